@@ -1,0 +1,79 @@
+//===- Schedule.h - Order and recomputation under a budget ----------------===//
+//
+// A schedule is a sequence of tasks in which a task may appear many times. Each
+// appearance makes a new instance of its outputs. A task reads the latest
+// instance of each input, and an instance dies at its last read. So a sequence
+// alone determines memory over time.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef LOWTIDE_PLANNING_SCHEDULE_H
+#define LOWTIDE_PLANNING_SCHEDULE_H
+
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace lowtide::planning {
+
+using Sequence = std::vector<int>;
+
+struct ScheduleProblem {
+  struct Value {
+    int64_t bytes = 0;
+    /// The task that makes this value again, or -1 if none may.
+    int recipe = -1;
+    bool overwritable = true;
+  };
+
+  struct InPlace {
+    int output, input;
+  };
+
+  struct Task {
+    std::vector<int> inputs, outputs;
+    double seconds = 0;
+    int64_t workspace = 0;
+    /// An output may take the memory of an input that dies here. Each output
+    /// takes the first such input that is still free.
+    std::vector<InPlace> inPlace;
+    /// Outputs that nothing reads are never written.
+    bool skipsUnreadOutputs = false;
+  };
+
+  std::vector<Value> values;
+  std::vector<Task> tasks;
+  /// The given order. Tasks that are only recipes are not in it.
+  Sequence order;
+
+  /// Whether `task` may be repeated, moved or left out.
+  bool isPure(int task) const;
+};
+
+struct Schedule {
+  Sequence sequence;
+  int64_t peakBytes = 0;
+  double seconds = 0;
+};
+
+/// The search lowers the peak until it is at most `bytes`, and spends no more
+/// than `seconds` on the step to get there.
+struct ScheduleGoal {
+  int64_t bytes = 0;
+  double seconds = std::numeric_limits<double>::infinity();
+};
+
+/// Returns the best schedule found from `start`, whether or not it reaches
+/// `goal.bytes`. The search is deterministic. Without a limit on time it takes
+/// one path whatever the goal, so a smaller goal never gives a higher peak.
+Schedule solveSchedule(const ScheduleProblem &problem, const Sequence &start, ScheduleGoal goal);
+
+/// Returns what is wrong with `schedule`, if anything. Shares no code with the
+/// solver.
+std::optional<std::string> checkSchedule(const ScheduleProblem &problem, const Schedule &schedule);
+
+} // namespace lowtide::planning
+
+#endif // LOWTIDE_PLANNING_SCHEDULE_H

@@ -1,0 +1,169 @@
+//===- Size.cpp - Static and symbolic sizes -------------------------------===//
+
+#include "lowtide/Support/Size.h"
+
+#include <algorithm>
+#include <iterator>
+
+using namespace lowtide;
+
+static constexpr int64_t kSaturated = int64_t{1} << 61;
+
+int64_t lowtide::saturatingAdd(int64_t a, int64_t b) {
+  return static_cast<int64_t>(std::clamp<__int128>(__int128{a} + b, -kSaturated, kSaturated));
+}
+
+int64_t lowtide::saturatingMul(int64_t a, int64_t b) {
+  return static_cast<int64_t>(std::clamp<__int128>(__int128{a} * b, -kSaturated, kSaturated));
+}
+
+Size::Size(int64_t constant, std::vector<Term> unsorted) : constant(constant) {
+  for (Term &term : unsorted)
+    std::ranges::sort(term.symbols);
+  std::ranges::sort(unsorted, [](const Term &a, const Term &b) {
+    if (a.symbols.size() != b.symbols.size())
+      return a.symbols.size() > b.symbols.size();
+    return a.symbols < b.symbols;
+  });
+  for (Term &term : unsorted) {
+    if (term.symbols.empty())
+      this->constant = saturatingAdd(this->constant, term.coefficient);
+    else if (!terms.empty() && terms.back().symbols == term.symbols)
+      terms.back().coefficient = saturatingAdd(terms.back().coefficient, term.coefficient);
+    else
+      terms.push_back(std::move(term));
+  }
+  std::erase_if(terms, [](const Term &term) { return term.coefficient == 0; });
+}
+
+std::vector<Size::Term> Size::allTerms() const {
+  std::vector<Term> all = terms;
+  if (constant != 0)
+    all.push_back({{}, constant});
+  return all;
+}
+
+uint64_t Size::getNumSymbols() const {
+  uint64_t count = 0;
+  for (const Term &term : terms)
+    count = std::max(count, uint64_t{term.symbols.back()} + 1);
+  return count;
+}
+
+static int64_t evaluateTerm(const Size::Term &term, std::span<const int64_t> symbols) {
+  int64_t product = term.coefficient;
+  for (uint32_t symbol : term.symbols)
+    product = saturatingMul(product, symbols[symbol]);
+  return product;
+}
+
+int64_t Size::evaluate(std::span<const int64_t> symbols) const {
+  int64_t sum = constant;
+  for (const Term &term : terms)
+    sum = saturatingAdd(sum, evaluateTerm(term, symbols));
+  return sum;
+}
+
+/// Substitutes s + 1 for each symbol s, so that the symbols range from zero.
+static Size shifted(const Size &size) {
+  Size sum = size.getConstant();
+  for (const Size::Term &term : size.getTerms()) {
+    Size product = term.coefficient;
+    for (uint32_t symbol : term.symbols)
+      product *= Size::symbol(symbol) + 1;
+    sum += product;
+  }
+  return sum;
+}
+
+int64_t Size::upperBound(std::span<const int64_t> bounds) const {
+  if (std::ranges::all_of(terms, [](const Term &term) { return term.coefficient > 0; }))
+    return evaluate(bounds);
+  std::vector<int64_t> ranges(bounds.begin(), bounds.end());
+  for (int64_t &range : ranges)
+    --range;
+  Size fromZero = shifted(*this);
+  std::erase_if(fromZero.terms, [](const Term &term) { return term.coefficient < 0; });
+  return fromZero.evaluate(ranges);
+}
+
+bool Size::isAtMost(const Size &other) const {
+  Size gap = shifted(other - *this);
+  return gap.constant >= 0 &&
+         std::ranges::all_of(gap.terms, [](const Term &term) { return term.coefficient > 0; });
+}
+
+std::pair<Size, Size> Size::divide(const Size &divisor) const {
+  if (divisor == 0)
+    return {0, *this};
+  if (isStatic() && divisor.isStatic())
+    return {constant / divisor.constant, constant % divisor.constant};
+  Term lead = divisor.allTerms().front();
+  Size quotient, remainder, rest = *this;
+  // Each round takes the leading term out of `rest` and adds only lower ones.
+  while (rest != 0) {
+    Term top = rest.allTerms().front();
+    if (std::ranges::includes(top.symbols, lead.symbols)) {
+      Term factor{{}, top.coefficient / lead.coefficient};
+      std::ranges::set_difference(top.symbols, lead.symbols, std::back_inserter(factor.symbols));
+      Size step(0, {factor});
+      quotient += step;
+      rest = rest - step * divisor;
+      top.coefficient %= lead.coefficient;
+    }
+    Size left(0, {top});
+    remainder += left;
+    rest = rest - left;
+  }
+  return {quotient, remainder};
+}
+
+std::optional<Size> Size::divideExactly(const Size &divisor) const {
+  auto [quotient, remainder] = divide(divisor);
+  if (divisor == 0 || remainder != 0)
+    return std::nullopt;
+  return quotient;
+}
+
+std::string Size::str() const {
+  std::string text;
+  for (const Term &term : allTerms()) {
+    int64_t factor = term.coefficient;
+    if (!text.empty()) {
+      text += factor < 0 ? " - " : " + ";
+      factor = std::abs(factor);
+    }
+    std::string product = factor == 1 && !term.symbols.empty() ? "" : std::to_string(factor);
+    for (uint32_t symbol : term.symbols)
+      product += (product.empty() ? "s" : " * s") + std::to_string(symbol);
+    text += product;
+  }
+  return text.empty() ? "0" : text;
+}
+
+namespace lowtide {
+
+Size operator+(const Size &a, const Size &b) {
+  int64_t constant = saturatingAdd(a.constant, b.constant);
+  if (a.isStatic() && b.isStatic())
+    return constant;
+  std::vector<Size::Term> terms = a.terms;
+  terms.insert(terms.end(), b.terms.begin(), b.terms.end());
+  return {constant, std::move(terms)};
+}
+
+Size operator*(const Size &a, const Size &b) {
+  if (a.isStatic() && b.isStatic())
+    return saturatingMul(a.constant, b.constant);
+  std::vector<Size::Term> terms;
+  for (const Size::Term &left : a.allTerms()) {
+    for (Size::Term term : b.allTerms()) {
+      term.symbols.insert(term.symbols.end(), left.symbols.begin(), left.symbols.end());
+      term.coefficient = saturatingMul(term.coefficient, left.coefficient);
+      terms.push_back(std::move(term));
+    }
+  }
+  return {0, std::move(terms)};
+}
+
+} // namespace lowtide
