@@ -1,0 +1,22 @@
+//===- Cost.h - The predicted time of a graph's ops -----------------------===//
+
+#ifndef LOWTIDE_ANALYSIS_COST_H
+#define LOWTIDE_ANALYSIS_COST_H
+
+#include "lowtide/Dialect/Tide.h"
+#include "lowtide/Planning/Device.h"
+
+namespace lowtide::tide {
+
+/// The device that `graph` names. Reports an error and returns null if unknown.
+const planning::Device *getDevice(GraphOp graph);
+
+planning::Work getWork(GraphOp graph, mlir::Operation *op);
+
+/// The predicted time of the step in eager PyTorch, if the graph describes it.
+/// Call it before any recomputation is added.
+std::optional<double> getEagerSeconds(GraphOp graph, const planning::Device &device);
+
+} // namespace lowtide::tide
+
+#endif // LOWTIDE_ANALYSIS_COST_H

@@ -1,0 +1,54 @@
+//===- Passes.h - Lower kernels to loops, and on to LLVM ------------------===//
+
+#ifndef LOWTIDE_CONVERSION_PASSES_H
+#define LOWTIDE_CONVERSION_PASSES_H
+
+#include "lowtide/Analysis/Nest.h"
+
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/Pass/Pass.h"
+
+namespace lowtide::tide {
+
+#define GEN_PASS_DECL
+#define GEN_PASS_REGISTRATION
+#include "lowtide/Conversion/Passes.h.inc"
+
+enum class Target : uint8_t { Host, Cuda };
+
+std::optional<Target> parseTarget(llvm::StringRef name);
+
+/// The dialects that lowering creates, and their conversions to LLVM.
+void registerLoweringDialects(mlir::DialectRegistry &registry);
+
+/// The code of one distinct kernel. Its buffers are the operands and then the
+/// results of the op, and its random streams are arguments, so that the same
+/// code serves every layer of a model.
+struct LoweredKernel {
+  std::string name;
+  mlir::ModuleOp module;
+  unsigned numBuffers = 0, numStreams = 0;
+  Size tasks, taskElements;
+  unsigned blockThreads = 0;
+};
+
+struct LoweredGraph {
+  struct Launch {
+    unsigned kernel = 0;
+    std::vector<uint32_t> streams;
+  };
+
+  /// Holds the module of each kernel.
+  mlir::OwningOpRef<mlir::ModuleOp> container;
+  std::vector<LoweredKernel> kernels;
+  llvm::DenseMap<mlir::Operation *, Launch> launches;
+};
+
+LoweredGraph lowerKernels(GraphOp graph, Target target);
+
+/// Converts every kernel of `lowered` to the LLVM dialect, and NVVM for CUDA.
+mlir::LogicalResult convertToLLVM(LoweredGraph &lowered, Target target);
+
+} // namespace lowtide::tide
+
+#endif // LOWTIDE_CONVERSION_PASSES_H

@@ -1,0 +1,318 @@
+//===- TideOps.td - The ops of the tide dialect ---------------------------===//
+
+#ifndef LOWTIDE_DIALECT_TIDEOPS_TD
+#define LOWTIDE_DIALECT_TIDEOPS_TD
+
+include "lowtide/Dialect/TideBase.td"
+include "mlir/IR/OpAsmInterface.td"
+include "mlir/Interfaces/InferTypeOpInterface.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+class Tide_Op<string mnemonic, list<Trait> traits = []> : Op<Tide_Dialect, mnemonic, traits>;
+class Tide_GraphLevelOp<string mnemonic, list<Trait> traits = []>
+    : Tide_Op<mnemonic, traits # [HasParent<"GraphOp">]>;
+class Tide_KernelLevelOp<string mnemonic, list<Trait> traits = []>
+    : Tide_Op<mnemonic, traits # [HasParent<"KernelOp">]>;
+
+def Tide_Position : ConfinedAttr<I32Attr, [IntNonNegative, IntMaxValue<1048576>]>;
+def Tide_Bytes : ConfinedAttr<I64Attr, [IntNonNegative, IntMaxValue<70368744177664>]>;
+def Tide_Scalar : AnyTypeOf<[I1, I8, I16, I32, I64, BF16, F16, F32, F64]>;
+
+//===----------------------------------------------------------------------===//
+// The graph and its edges
+//===----------------------------------------------------------------------===//
+
+def Tide_GraphOp : Tide_Op<"graph", [IsolatedFromAbove, NoTerminator, SingleBlock, NoRegionArguments]> {
+  let summary = "One training step";
+  let description = [{
+    `version` is the version of the graph format. `bounds` gives the largest value of each symbol
+    `s0`, `s1`, ...; the least is 1. `device` names the cost model and the target.
+
+    The `eager_` attributes describe the same step in eager PyTorch: its peak, and the operators,
+    bytes and random numbers of all that is not a `tide.call`. The budgets `auto` and `lean` are
+    relative to them. Planning records `budget_bytes`, `peak_bytes` and `seconds`.
+
+    ```mlir
+    tide.graph version 1 bounds [512] {
+      %x = tide.input 0 <[s0, 8]> : tensor<?x8xf32>
+      tide.end_forward %x : tensor<?x8xf32>
+    }
+    ```
+  }];
+  let arguments = (ins
+    I32Attr:$version,
+    DefaultValuedAttr<DenseI64ArrayAttr, "{}">:$bounds,
+    DefaultValuedStrAttr<StrAttr, "host">:$device,
+    OptionalAttr<Tide_SizeAttr>:$eager_peak,
+    OptionalAttr<Tide_SizeAttr>:$eager_bytes,
+    OptionalAttr<Tide_SizeAttr>:$eager_randoms,
+    OptionalAttr<Tide_Bytes>:$eager_launches,
+    OptionalAttr<Tide_Bytes>:$budget_bytes,
+    OptionalAttr<Tide_Bytes>:$peak_bytes,
+    OptionalAttr<F64Attr>:$seconds);
+  let regions = (region SizedRegion<1>:$region);
+  let assemblyFormat = [{
+    `version` custom<Version>($version) (`bounds` $bounds^)? attr-dict-with-keyword $region
+  }];
+  let hasVerifier = 1;
+  let hasRegionVerifier = 1;
+  let extraClassDeclaration = [{
+    /// The most that `size` can be.
+    int64_t bound(const Size &size) { return size.upperBound(getBounds()); }
+    EndForwardOp getEndForward();
+  }];
+}
+
+def Tide_InputOp : Tide_GraphLevelOp<"input"> {
+  let summary = "A weight, a buffer or an argument";
+  let description = [{
+    A `donated` input is the plan's to overwrite once it is dead. No other is changed, except by
+    `tide.write`.
+  }];
+  let arguments = (ins Tide_Position:$index, Tide_LayoutAttr:$layout, UnitAttr:$donated);
+  let results = (outs AnyRankedTensor:$result);
+  let assemblyFormat = "$index (`donated` $donated^)? $layout attr-dict `:` type($result)";
+}
+
+def Tide_WriteOp : Tide_GraphLevelOp<"write", [AllTypesMatch<["source", "target"]>]> {
+  let summary = "Stores a new value into an input";
+  let description = [{
+    This is how forward updates state such as running statistics. Nothing may compute from the
+    input afterwards, so no recomputation can see the wrong value.
+  }];
+  let arguments = (ins AnyRankedTensor:$source, AnyRankedTensor:$target);
+  let assemblyFormat = "$source `to` $target attr-dict `:` type($target)";
+}
+
+def Tide_EndForwardOp : Tide_GraphLevelOp<"end_forward"> {
+  let summary = "Returns the outputs of forward";
+  let description = "Whatever is live across this op is the state saved for backward.";
+  let arguments = (ins Variadic<AnyRankedTensor>:$outputs);
+  let assemblyFormat = "attr-dict ($outputs^ `:` type($outputs))?";
+}
+
+def Tide_TangentOp : Tide_GraphLevelOp<"tangent"> {
+  let summary = "The gradient that arrives for an output";
+  let description = [{
+    Tangents come first in backward. An output without one is not differentiated by this graph.
+  }];
+  let arguments = (ins Tide_Position:$index, Tide_LayoutAttr:$layout);
+  let results = (outs AnyRankedTensor:$result);
+  let assemblyFormat = "$index $layout attr-dict `:` type($result)";
+}
+
+def Tide_GradientOp : Tide_GraphLevelOp<"gradient"> {
+  let summary = "Hands over the gradient of an input";
+  let description = [{
+    The caller may keep and change it, so it must be computed in backward and share its storage
+    with no other gradient.
+  }];
+  let arguments = (ins Tide_Position:$index, AnyRankedTensor:$value);
+  let assemblyFormat = "$index `is` $value attr-dict `:` type($value)";
+}
+
+def Tide_EndStageOp : Tide_GraphLevelOp<"end_stage"> {
+  let summary = "Pauses backward so that the caller takes the gradients so far";
+  let assemblyFormat = "attr-dict";
+}
+
+//===----------------------------------------------------------------------===//
+// Values
+//===----------------------------------------------------------------------===//
+
+def Tide_ViewOp : Tide_GraphLevelOp<"view", [Pure]> {
+  let summary = "Another layout of the same storage";
+  let description = [{
+    Reshapes, transposes, slices and broadcasts are all views. The layout is relative to the
+    storage, not to `source`.
+  }];
+  let arguments = (ins AnyRankedTensor:$source, Tide_LayoutAttr:$layout);
+  let results = (outs AnyRankedTensor:$result);
+  let assemblyFormat = "$source $layout attr-dict `:` type($source) `to` type($result)";
+}
+
+def Tide_EmptyOp : Tide_GraphLevelOp<"empty", [Pure]> {
+  let summary = "Gives a result of `linalg.generic` its layout";
+  let description = "A reduction into it starts from the identity of its combiner.";
+  let arguments = (ins Tide_LayoutAttr:$layout);
+  let results = (outs AnyRankedTensor:$result);
+  let assemblyFormat = "$layout attr-dict `:` type($result)";
+}
+
+def Tide_PadOp : Tide_GraphLevelOp<"pad", [Pure, SameOperandsAndResultElementType]> {
+  let summary = "Places a tensor at position `low` among zeros";
+  let arguments = (ins RankedTensorOf<[Tide_Scalar]>:$source, Tide_SizesAttr:$low,
+                       Tide_LayoutAttr:$layout);
+  let results = (outs AnyRankedTensor:$result);
+  let assemblyFormat = "$source `low` $low `in` $layout attr-dict `:` type($source) `to` type($result)";
+}
+
+def Tide_CallOp : Tide_GraphLevelOp<"call", [AttrSizedOperandSegments, Tide_ComputeOpInterface]> {
+  let summary = "Calls a library operator";
+  let description = [{
+    `callee` is a PyTorch operator and its overload. `arguments` lists all its arguments in schema
+    order, with `unit` for None; without it they are the operands. `out` names an overload that
+    writes into given memory. Without one the call allocates its results, and the plan adopts them.
+    `positions` places the results among the operator's own, when some of those are not tensors.
+
+    | Effect | Recomputed | Dropped if unused |
+    |---|---|---|
+    | `pure` | yes | yes |
+    | `opaque` | no | yes |
+    | `random`, `ordered` | no | no |
+
+    ```mlir
+    %c = tide.call pure "aten::mm"(%a, %b) layouts [#tide.layout<[4, 4]>]
+           {out = "out", flops = #tide.size<256>}
+           : (tensor<4x8xf32>, tensor<8x4xf32>) -> tensor<4x4xf32>
+    ```
+  }];
+  let arguments = (ins
+    Tide_Effect:$effect,
+    StrAttr:$callee,
+    Variadic<AnyRankedTensor>:$inputs,
+    Variadic<Tide_BufferType>:$buffers,
+    Tide_LayoutArrayAttr:$layouts,
+    OptionalAttr<ArrayAttr>:$arguments,
+    OptionalAttr<DenseI32ArrayAttr>:$positions,
+    OptionalAttr<StrAttr>:$out,
+    OptionalAttr<Tide_SizeAttr>:$flops,
+    OptionalAttr<Tide_SizeAttr>:$workspace);
+  let results = (outs Variadic<AnyRankedTensor>:$results);
+  let assemblyFormat = [{
+    $effect $callee `(` $inputs `)` (`into` `(` $buffers^ `)`)? `layouts` $layouts attr-dict
+    `:` functional-type($inputs, $results)
+  }];
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    bool isRepeatable() { return getEffect() == Effect::Pure; }
+    bool allocatesResults() { return !getOut(); }
+    Size getScratch() { return getWorkspaceAttr() ? getWorkspaceAttr().getValue() : Size(); }
+  }];
+}
+
+def Tide_KernelOp : Tide_GraphLevelOp<"kernel", [
+    AttrSizedOperandSegments, IsolatedFromAbove, NoTerminator, SingleBlock, NoRegionArguments,
+    Tide_ComputeOpInterface]> {
+  let summary = "A fused loop nest";
+  let description = [{
+    The body is a scalar program for one point of `space`. `tide.reduce` combines a value over the
+    `reducing` dimensions, and later ops may use the result at every point, so one kernel can be a
+    softmax or a norm. The operands are whole storages. The last dimension is the one to vectorize.
+
+    ```mlir
+    %y = tide.kernel(%x) space <[4, 8]> reducing [1] layouts [#tide.layout<[4, 8]>]
+           : (tensor<4x8xf32>) -> tensor<4x8xf32> {
+      %v = tide.load 0 at <[8, 1]> : f32
+      %m = tide.reduce max %v : f32
+      %d = arith.subf %v, %m : f32
+      tide.store %d to 0 at <[8, 1]> : f32
+    }
+    ```
+  }];
+  let arguments = (ins
+    Variadic<AnyRankedTensor>:$inputs,
+    Variadic<Tide_BufferType>:$buffers,
+    Tide_SizesAttr:$space,
+    DefaultValuedAttr<DenseI32ArrayAttr, "{}">:$reducing,
+    Tide_LayoutArrayAttr:$layouts);
+  let results = (outs Variadic<AnyRankedTensor>:$results);
+  let regions = (region SizedRegion<1>:$region);
+  let assemblyFormat = [{
+    `(` $inputs `)` (`into` `(` $buffers^ `)`)? `space` $space (`reducing` $reducing^)?
+    `layouts` $layouts attr-dict `:` functional-type($inputs, $results) $region
+  }];
+  let extraClassDeclaration = [{
+    bool isRepeatable() { return true; }
+    bool allocatesResults() { return false; }
+    Size getScratch() { return 0; }
+  }];
+}
+
+//===----------------------------------------------------------------------===//
+// Scalars, in the body of a kernel or a linalg.generic
+//===----------------------------------------------------------------------===//
+
+def Tide_IndexOp : Tide_Op<"index", [Pure]> {
+  let summary = "A linear function of the loop indices and the symbols";
+  let arguments = (ins Tide_LinearAttr:$at);
+  let results = (outs I64:$result);
+  let assemblyFormat = "$at attr-dict";
+}
+
+def Tide_RandomOp : Tide_Op<"random", [Pure]> {
+  let summary = "A uniform number in [0, 1)";
+  let description = [{
+    For position `i` it is the top 24 bits of word `i % 4` of Philox4x32-10, keyed by the seed of
+    the call, at the counter (`i / 4`, `stream`). It has no state, so recomputing it, in any loop
+    order and on any target, gives the same number.
+  }];
+  let arguments = (ins Tide_Position:$stream, Tide_LinearAttr:$at);
+  let results = (outs F32:$result);
+  let assemblyFormat = "$stream `at` $at attr-dict";
+}
+
+def Tide_LoadOp : Tide_KernelLevelOp<"load", [Pure]> {
+  let summary = "Reads an element of a kernel's operand, or zero where `mask` is false";
+  let arguments = (ins Tide_Position:$input, Tide_LinearAttr:$at, Optional<I1>:$mask);
+  let results = (outs Tide_Scalar:$result);
+  let assemblyFormat = "$input `at` $at (`if` $mask^)? attr-dict `:` type($result)";
+}
+
+def Tide_ReduceOp : Tide_KernelLevelOp<"reduce", [Pure, SameOperandsAndResultType]> {
+  let summary = "Combines a value over the reducing dimensions";
+  let description = "`max` and `min` propagate NaN, and treat integers as signed.";
+  let arguments = (ins Tide_Combiner:$combiner, AnyTypeOf<[I32, I64, F32, F64]>:$value);
+  let results = (outs AnyTypeOf<[I32, I64, F32, F64]>:$result);
+  let assemblyFormat = "$combiner $value attr-dict `:` type($result)";
+}
+
+def Tide_StoreOp : Tide_KernelLevelOp<"store"> {
+  let summary = "Writes an element of a kernel's result";
+  let arguments = (ins Tide_Scalar:$value, Tide_Position:$output, Tide_LinearAttr:$at);
+  let assemblyFormat = "$value `to` $output `at` $at attr-dict `:` type($value)";
+}
+
+//===----------------------------------------------------------------------===//
+// Memory
+//===----------------------------------------------------------------------===//
+
+def Tide_BufferOp : Tide_GraphLevelOp<"buffer"> {
+  let summary = "Memory for one tensor, or for several in turn";
+  let description = [{
+    An `arena` buffer becomes a `tide.slot`. An `owned` one escapes to the caller, so it is an
+    allocation of its own. An `adopted` one is allocated by the call that first fills it.
+  }];
+  let arguments = (ins Tide_Ownership:$ownership, Tide_SizeAttr:$bytes);
+  let results = (outs Tide_BufferType:$result);
+  let assemblyFormat = "$ownership $bytes attr-dict";
+}
+
+def Tide_DonateOp : Tide_GraphLevelOp<"donate"> {
+  let summary = "The memory of an input, as a buffer";
+  let arguments = (ins AnyRankedTensor:$input);
+  let results = (outs Tide_BufferType:$result);
+  let assemblyFormat = "$input attr-dict `:` type($input)";
+}
+
+def Tide_SegmentOp : Tide_GraphLevelOp<"segment"> {
+  let summary = "Allocates a part of the arena";
+  let arguments = (ins Tide_Bytes:$bytes);
+  let results = (outs Tide_SegmentType:$result);
+  let assemblyFormat = "$bytes attr-dict";
+}
+
+def Tide_SlotOp : Tide_GraphLevelOp<"slot"> {
+  let summary = "A buffer at a static offset in a segment";
+  let arguments = (ins Tide_SegmentType:$segment, Tide_Bytes:$offset, Tide_SizeAttr:$bytes);
+  let results = (outs Tide_BufferType:$result);
+  let assemblyFormat = "$segment `offset` $offset `bytes` $bytes attr-dict";
+}
+
+def Tide_ReleaseOp : Tide_GraphLevelOp<"release"> {
+  let summary = "Gives up a buffer, a segment, an input or a tangent";
+  let arguments = (ins AnyTypeOf<[AnyRankedTensor, Tide_BufferType, Tide_SegmentType]>:$subject);
+  let assemblyFormat = "$subject attr-dict `:` type($subject)";
+}
+
+#endif // LOWTIDE_DIALECT_TIDEOPS_TD

@@ -1,0 +1,148 @@
+//===- Program.h - A compiled training step -------------------------------===//
+//
+// The contents of a program file: kernels, library calls, the memory plan, and
+// one list of instructions that runs forward and then each stage of backward.
+// Entries refer to each other by their index in the program's tables.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef LOWTIDE_RUNTIME_PROGRAM_H
+#define LOWTIDE_RUNTIME_PROGRAM_H
+
+#include "lowtide/Support/Size.h"
+
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace lowtide::runtime {
+
+constexpr uint32_t kProgramVersion = 1;
+
+/// What the runtime throws.
+struct Error : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+/// Memory that is acquired and released as a whole.
+struct Block {
+  enum class Kind : uint8_t {
+    Input,   ///< The caller's tensor.
+    Tangent, ///< The gradient of an output, given when backward starts.
+    Segment, ///< A part of the arena.
+    Owned,   ///< Allocated alone, because it escapes to the caller.
+    Adopted, ///< Allocated by a library call as its result.
+    Last = Adopted
+  };
+  Kind kind = Kind::Segment;
+  int64_t bytes = 0; ///< At the bounds of the symbols.
+};
+
+/// A range of a block, in use from instruction `first` to instruction `last`.
+struct Buffer {
+  uint32_t block = 0;
+  int64_t offset = 0; ///< At the bounds of the symbols.
+  Size bytes;
+  uint32_t first = 0, last = 0;
+};
+
+/// A strided view of a buffer, counted in elements.
+struct Tensor {
+  uint32_t buffer = 0;
+  std::string type; ///< The element type as MLIR spells it.
+  uint32_t elementBytes = 0;
+  std::vector<Size> sizes, strides;
+  Size offset;
+};
+
+struct Kernel {
+  std::string name;
+  /// Position-independent machine code, or PTX.
+  std::string code;
+  uint64_t entry = 0; ///< Where in machine code the kernel starts.
+  uint32_t numBuffers = 0, numStreams = 0;
+  /// Independent pieces of work, and the elements in each. On a GPU a task is
+  /// one thread, and blocks have `blockThreads` of them.
+  Size tasks, taskElements;
+  uint32_t blockThreads = 0;
+};
+
+struct Argument {
+  enum class Kind : uint8_t { None, Bool, Int, Float, String, Tensor, List, Last = List };
+  Kind kind = Kind::None;
+  Size integer; ///< A bool, an int or the index of a tensor.
+  double real = 0;
+  std::string text;
+  std::vector<Argument> items;
+};
+
+struct Call {
+  std::string name, overload;
+  std::vector<Argument> arguments;
+  /// Whether the results are passed as trailing `out=` arguments. Otherwise
+  /// the call allocates them and the plan adopts them.
+  bool writesResults = false;
+  /// A tensor for each flattened result, or -1 for one that is dropped.
+  std::vector<int32_t> results;
+};
+
+struct Instruction {
+  enum class Opcode : uint8_t {
+    Allocate, ///< Acquire block `subject`.
+    Release,  ///< Give up block `subject`.
+    Retire,   ///< Buffer `subject` of a segment is dead.
+    Launch,   ///< Run kernel `subject` on the buffers `operands`: reads, then writes.
+    Call,     ///< Run call `subject`.
+    Output,   ///< Tensor `subject` is output `operands[0]` of forward.
+    Gradient, ///< Tensor `subject` is the gradient of input `operands[0]`.
+    Pause,    ///< Forward, or a stage of backward, ends.
+    Last = Pause
+  };
+  Opcode opcode = Opcode::Pause;
+  uint32_t subject = 0;
+  std::vector<uint32_t> operands;
+  uint32_t numWrites = 0;        ///< How many of a launch's operands it writes.
+  std::vector<uint32_t> streams; ///< The random streams that a launch draws from.
+};
+
+/// A tensor that the caller supplies: input `index`, or the tangent of output `index`.
+struct Parameter {
+  uint32_t index = 0, tensor = 0;
+  bool written = false;
+};
+
+struct Summary {
+  int64_t peakBytes = 0;  ///< The most held on top of the inputs.
+  int64_t arenaBytes = 0; ///< The most held in segments.
+  int64_t inputBytes = 0;
+  int64_t placedBytes = 0, adoptedBytes = 0; ///< Totals over all buffers.
+  double seconds = 0;
+};
+
+struct Program {
+  /// "cuda", or the host triple that the kernels were compiled for.
+  std::string target;
+  std::vector<int64_t> bounds; ///< By symbol.
+  bool usesSeed = false;
+  Summary summary;
+  std::vector<Block> blocks;
+  std::vector<Buffer> buffers;
+  std::vector<Tensor> tensors;
+  std::vector<Kernel> kernels;
+  std::vector<Call> calls;
+  std::vector<Parameter> inputs, tangents;
+  std::vector<Instruction> instructions;
+};
+
+std::string writeProgram(const Program &program);
+
+/// Throws `Error` if `bytes` is not an intact program of a known version.
+Program readProgram(std::string_view bytes);
+
+/// Throws `Error` if an index, a symbol or an offset is out of range.
+void checkProgram(const Program &program);
+
+} // namespace lowtide::runtime
+
+#endif // LOWTIDE_RUNTIME_PROGRAM_H

@@ -1,0 +1,24 @@
+//===- Passes.h - The passes that plan a graph ----------------------------===//
+
+#ifndef LOWTIDE_TRANSFORMS_PASSES_H
+#define LOWTIDE_TRANSFORMS_PASSES_H
+
+#include "lowtide/Dialect/Tide.h"
+
+#include "mlir/Pass/Pass.h"
+
+namespace lowtide::tide {
+
+#define GEN_PASS_DECL
+#define GEN_PASS_REGISTRATION
+#include "lowtide/Transforms/Passes.h.inc"
+
+/// Adds every pass from an imported graph to a verified plan, nested in a module.
+void buildPlanPipeline(mlir::OpPassManager &module, const std::string &budget);
+
+/// Registers that pipeline as `tide-plan`.
+void registerPlanPipeline();
+
+} // namespace lowtide::tide
+
+#endif // LOWTIDE_TRANSFORMS_PASSES_H

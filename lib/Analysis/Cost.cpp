@@ -1,0 +1,58 @@
+//===- Cost.cpp - The predicted time of a graph's ops ---------------------===//
+
+#include "lowtide/Analysis/Cost.h"
+#include "lowtide/Analysis/Nest.h"
+
+#include "mlir/IR/TypeUtilities.h"
+
+using namespace mlir;
+using namespace lowtide;
+using namespace lowtide::tide;
+
+static double getAmount(GraphOp graph, SizeAttr size) {
+  return size ? std::max(0.0, static_cast<double>(graph.bound(size.getValue()))) : 0;
+}
+
+const planning::Device *tide::getDevice(GraphOp graph) {
+  if (const planning::Device *device = planning::findDevice(graph.getDevice()))
+    return device;
+  InFlightDiagnostic error = emitError(graph.getLoc(), "unknown device \"")
+                             << graph.getDevice() << "\"; the devices are ";
+  llvm::interleaveComma(planning::getDevices(), error,
+                        [&](const planning::Device &device) { error << StringRef(device.name); });
+  return nullptr;
+}
+
+planning::Work tide::getWork(GraphOp graph, Operation *op) {
+  if (Nest::describes(op))
+    return Nest::read(op).getWork(graph.getBounds());
+  auto call = dyn_cast<CallOp>(op);
+  if (!call)
+    return {};
+  // A library writes its workspace and reads it back.
+  planning::Work work{.launches = 2,
+                      .bytes = 2 * getAmount(graph, call.getWorkspaceAttr()),
+                      .matrixFlops = getAmount(graph, call.getFlopsAttr())};
+  for (ValueRange tensors : {ValueRange(call.getInputs()), ValueRange(call.getResults())}) {
+    for (Value tensor : tensors) {
+      Type element = getElementTypeOrSelf(tensor);
+      int64_t bytes = graph.bound(product(getLayout(tensor).sizes) * getElementBytes(element));
+      work.bytes += static_cast<double>(std::min(bytes, graph.bound(getStorageBytes(tensor))));
+      work.halfPrecision |= element.isF16() || element.isBF16();
+    }
+  }
+  return work;
+}
+
+std::optional<double> tide::getEagerSeconds(GraphOp graph, const planning::Device &device) {
+  if (!graph.getEagerBytesAttr())
+    return std::nullopt;
+  double seconds = device.seconds({
+      .launches = static_cast<double>(graph.getEagerLaunches().value_or(0)),
+      .bytes = getAmount(graph, graph.getEagerBytesAttr()),
+      .scalarOps = device.eagerRandomOps * getAmount(graph, graph.getEagerRandomsAttr()),
+  });
+  for (CallOp call : graph.getOps<CallOp>())
+    seconds += device.seconds(getWork(graph, call));
+  return seconds;
+}

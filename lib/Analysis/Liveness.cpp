@@ -1,0 +1,57 @@
+//===- Liveness.cpp - When each storage and buffer is live ----------------===//
+
+#include "lowtide/Analysis/Liveness.h"
+
+using namespace mlir;
+using namespace lowtide;
+using namespace lowtide::tide;
+
+bool Liveness::isStep(Operation *op) {
+  return !isa<InputOp, ViewOp, EmptyOp, EndStageOp, BufferOp, DonateOp, SegmentOp, SlotOp,
+              ReleaseOp>(op);
+}
+
+Liveness::Liveness(Operation *graph) {
+  for (Operation &op : *cast<GraphOp>(graph).getBody()) {
+    if (auto input = dyn_cast<InputOp>(op))
+      storages[input] = {};
+    if (!isStep(&op))
+      continue;
+    int step = static_cast<int>(steps.size());
+    steps.push_back(&op);
+    if (isa<EndForwardOp>(op))
+      endOfForward = step;
+    for (Value storage : getStoragesRead(&op)) {
+      Range &range = storages[storage];
+      range.last = step;
+      range.isOutput |= isa<EndForwardOp>(op);
+      range.isGradient |= isa<GradientOp>(op);
+    }
+    for (Value result : op.getResults())
+      storages[result] = {step, step};
+  }
+  for (auto &[storage, range] : storages) {
+    if (Value buffer = getBuffer(storage)) {
+      Range &whole = buffers.insert({buffer, range}).first->second;
+      whole.last = std::max(whole.last, range.last);
+      whole.isOutput |= range.isOutput;
+      whole.isGradient |= range.isGradient;
+    }
+  }
+}
+
+const Liveness::Range &Liveness::getRange(Value value) const {
+  return isa<BufferType>(value.getType()) ? buffers.find(value)->second
+                                          : storages.find(getStorage(value))->second;
+}
+
+Value tide::getBuffer(Value storage) {
+  auto compute = storage.getDefiningOp<ComputeOpInterface>();
+  if (!compute || compute.getBuffers().empty())
+    return {};
+  return compute.getBuffers()[cast<OpResult>(storage).getResultNumber()];
+}
+
+int64_t tide::getPlannedBytes(GraphOp graph, Value storage) {
+  return alignUp(graph.bound(getStorageBytes(storage)));
+}

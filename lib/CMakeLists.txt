@@ -1,0 +1,82 @@
+# The targets hold the layering: Planning and Runtime never see MLIR or LLVM, only the bridge sees
+# PyTorch, and the compiler never links PyTorch.
+
+add_library(LowtideSupport STATIC Support/Size.cpp)
+
+add_library(LowtidePlanning STATIC
+  Planning/Arena.cpp
+  Planning/ArenaChecker.cpp
+  Planning/Budget.cpp
+  Planning/Device.cpp
+  Planning/MinCut.cpp
+  Planning/Schedule.cpp
+  Planning/ScheduleChecker.cpp
+  Planning/Timeline.cpp)
+
+add_library(LowtideRuntime STATIC
+  Runtime/Binding.cpp
+  Runtime/Executable.cpp
+  Runtime/Frame.cpp
+  Runtime/ProgramChecker.cpp
+  Runtime/ProgramFile.cpp)
+target_link_libraries(LowtideRuntime PUBLIC LowtideSupport)
+
+if(LOWTIDE_BUILD_BRIDGE)
+  add_subdirectory(Runtime/Torch)
+endif()
+
+if(NOT LOWTIDE_BUILD_COMPILER)
+  return()
+endif()
+
+add_library(LowtideMLIR INTERFACE)
+target_include_directories(LowtideMLIR SYSTEM INTERFACE
+  ${LLVM_INCLUDE_DIRS} ${MLIR_INCLUDE_DIRS} ${PROJECT_BINARY_DIR}/include)
+target_link_libraries(LowtideMLIR INTERFACE MLIR LLVM)
+add_dependencies(LowtideMLIR LowtideGenerated)
+
+add_library(LowtideDialect STATIC
+  Dialect/GraphVerifier.cpp
+  Dialect/Layout.cpp
+  Dialect/LoopVerifier.cpp
+  Dialect/TideDialect.cpp
+  Dialect/TideOps.cpp)
+target_link_libraries(LowtideDialect PUBLIC LowtideMLIR LowtideSupport)
+
+add_library(LowtideAnalysis STATIC
+  Analysis/Cost.cpp
+  Analysis/Liveness.cpp
+  Analysis/Nest.cpp
+  Analysis/NestIR.cpp)
+target_link_libraries(LowtideAnalysis PUBLIC LowtideDialect LowtidePlanning)
+
+add_library(LowtideTransforms STATIC
+  Transforms/AssignBuffers.cpp
+  Transforms/AssignOffsets.cpp
+  Transforms/Fuse.cpp
+  Transforms/FusionGraph.cpp
+  Transforms/InsertReleases.cpp
+  Transforms/NestFusion.cpp
+  Transforms/Pipeline.cpp
+  Transforms/PrintLiveness.cpp
+  Transforms/RecomputeFusible.cpp
+  Transforms/Rematerialize.cpp
+  Transforms/StageBackward.cpp
+  Transforms/Utils.cpp
+  Transforms/VerifyPlan.cpp)
+target_link_libraries(LowtideTransforms PUBLIC LowtideAnalysis)
+
+add_library(LowtideConversion STATIC
+  Conversion/BodyEmitter.cpp
+  Conversion/ConvertToLLVM.cpp
+  Conversion/GpuKernel.cpp
+  Conversion/HostKernel.cpp
+  Conversion/LowerKernels.cpp
+  Conversion/Philox.cpp)
+target_link_libraries(LowtideConversion PUBLIC LowtideAnalysis)
+
+add_library(LowtideTarget STATIC
+  Target/CodeGen.cpp
+  Target/EmitProgram.cpp
+  Target/Linker.cpp)
+target_link_libraries(LowtideTarget PUBLIC LowtideConversion LowtideRuntime)

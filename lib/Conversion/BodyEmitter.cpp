@@ -1,0 +1,351 @@
+//===- BodyEmitter.cpp - The scalar program of a kernel, for any target ---===//
+
+#include "BodyEmitter.h"
+
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+
+using namespace mlir;
+using namespace lowtide;
+using namespace lowtide::tide;
+using Kind = Nest::Node::Kind;
+
+Type tide::withLanes(Type type, int64_t lanes) {
+  return lanes == 1 ? type : VectorType::get({lanes}, type);
+}
+
+static int64_t getLanes(Type type) {
+  auto vector = dyn_cast<VectorType>(type);
+  return vector ? vector.getNumElements() : 1;
+}
+
+/// Booleans are bytes in memory. Half types move as integers, because LLVM
+/// would otherwise call conversion routines on some processors.
+static Type getMemoryType(Type element) {
+  int64_t bytes = getElementBytes(element);
+  return bytes > 2 ? element : IntegerType::get(element.getContext(), bytes * 8);
+}
+
+BodyEmitter::BodyEmitter(ImplicitLocOpBuilder &builder, const Nest &nest, KernelArguments arguments)
+    : b(builder), nest(nest), arguments(std::move(arguments)), variation(nest.getVariation()) {
+  SmallVector<size_t> depth;
+  for (auto [index, node] : llvm::enumerate(nest.nodes)) {
+    size_t before = 0;
+    for (int operand : node.operands)
+      before = std::max(before, depth[operand]);
+    depth.push_back(before + (node.kind == Kind::Reduce ? 1 : 0));
+    if (node.kind == Kind::Reduce) {
+      passes.resize(std::max(passes.size(), before + 1));
+      passes[before].push_back(static_cast<int>(index));
+    }
+  }
+}
+
+SmallVector<int> BodyEmitter::getTerms(ArrayRef<int> reduces) const {
+  return llvm::map_to_vector(reduces, [&](int reduce) { return nest.nodes[reduce].operands[0]; });
+}
+
+SmallVector<Nest::Store> BodyEmitter::getStores(bool perRow) const {
+  SmallVector<Nest::Store> stores;
+  for (const Nest::Store &store : nest.stores)
+    if (perRow == (nest.reduced != 0 && (Nest::getDims(store.at) & nest.reduced) == 0))
+      stores.push_back(store);
+  return stores;
+}
+
+//===----------------------------------------------------------------------===//
+// Indices and loops
+//===----------------------------------------------------------------------===//
+
+Value BodyEmitter::constant(int64_t value) { return arith::ConstantIntOp::create(b, value, 64); }
+
+Value BodyEmitter::evaluate(const Size &size) {
+  Value sum = constant(size.getConstant());
+  for (const Size::Term &term : size.getTerms()) {
+    Value product = constant(term.coefficient);
+    for (uint32_t symbol : term.symbols)
+      product = b.createOrFold<arith::MulIOp>(arguments.symbols[symbol], product);
+    sum = b.createOrFold<arith::AddIOp>(product, sum);
+  }
+  return sum;
+}
+
+Value BodyEmitter::evaluate(const Linear &at, const Point &point) {
+  Value sum = evaluate(at.offset);
+  for (auto [coefficient, index] : llvm::zip_equal(at.coefficients, point.indices))
+    if (coefficient != 0)
+      sum = b.createOrFold<arith::AddIOp>(
+          b.createOrFold<arith::MulIOp>(index, evaluate(coefficient)), sum);
+  return sum;
+}
+
+Value BodyEmitter::evaluateLanes(const Linear &at, const Point &point, int64_t lanes) {
+  Value first = evaluate(at, point);
+  if (lanes == 1)
+    return first;
+  Value steps = arith::ConstantOp::create(b, b.getI64VectorAttr(llvm::to_vector(llvm::seq(lanes))));
+  Value stride = widen(evaluate(at.coefficients.back()), lanes);
+  return arith::AddIOp::create(b, widen(first, lanes),
+                               b.createOrFold<arith::MulIOp>(steps, stride));
+}
+
+void BodyEmitter::unflatten(Value position, ArrayRef<unsigned> dims, Point &point) {
+  for (unsigned dim : llvm::reverse(dims)) {
+    Value extent = evaluate(nest.extents[dim] == 0 ? 1 : nest.extents[dim]);
+    point.indices[dim] =
+        dim == dims.front() ? position : b.createOrFold<arith::RemUIOp>(position, extent);
+    position = b.createOrFold<arith::DivUIOp>(position, extent);
+  }
+}
+
+Value BodyEmitter::widen(Value value, int64_t lanes) {
+  if (getLanes(value.getType()) == lanes)
+    return value;
+  return b.createOrFold<vector::BroadcastOp>(withLanes(value.getType(), lanes), value);
+}
+
+SmallVector<Value> BodyEmitter::loop(Value begin, Value end, Value step, ValueRange carried,
+                                     LoopBody body) {
+  auto build = [&](OpBuilder &inner, Location, Value index, ValueRange values) {
+    OpBuilder::InsertionGuard guard(b);
+    b.setInsertionPointToEnd(inner.getInsertionBlock());
+    scf::YieldOp::create(b, body(index, values));
+  };
+  return scf::ForOp::create(b, begin, end, step, carried, build).getResults();
+}
+
+//===----------------------------------------------------------------------===//
+// Memory
+//===----------------------------------------------------------------------===//
+
+Value BodyEmitter::getAddress(Value base, Type element, Value index) {
+  return LLVM::GEPOp::create(b, withLanes(base.getType(), getLanes(index.getType())), element, base,
+                             ValueRange(index));
+}
+
+Value BodyEmitter::getAllLanes(int64_t lanes) {
+  return widen(arith::ConstantIntOp::create(b, 1, 1), lanes);
+}
+
+Value BodyEmitter::toMemory(Value value) {
+  Type element = getElementTypeOrSelf(value);
+  Type type = withLanes(getMemoryType(element), getLanes(value.getType()));
+  if (element.isInteger(1))
+    return arith::ExtUIOp::create(b, type, value);
+  return b.createOrFold<arith::BitcastOp>(type, value);
+}
+
+Value BodyEmitter::fromMemory(Value value, Type element) {
+  if (!element.isInteger(1))
+    return b.createOrFold<arith::BitcastOp>(withLanes(element, getLanes(value.getType())), value);
+  Value zero = arith::ConstantOp::create(b, b.getZeroAttr(value.getType()));
+  return arith::CmpIOp::create(b, arith::CmpIPredicate::ne, value, zero);
+}
+
+Value BodyEmitter::emitLoad(const Nest::Node &node, Point &point, int64_t lanes) {
+  Type element = getMemoryType(node.type), type = withLanes(element, lanes);
+  auto alignment = static_cast<unsigned>(getElementBytes(element));
+  Value mask = lanes > 1 ? point.laneMask : Value();
+  if (!node.operands.empty()) {
+    Value wanted = widen(emit(node.operands[0], point), lanes);
+    mask = mask ? arith::AndIOp::create(b, mask, wanted) : wanted;
+  }
+  Value base = arguments.buffers[node.id], zero = arith::ConstantOp::create(b, b.getZeroAttr(type));
+  if (lanes > 1 && node.at.coefficients.back() != 1) {
+    Value addresses = getAddress(base, element, evaluateLanes(node.at, point, lanes));
+    return LLVM::masked_gather::create(b, type, addresses, mask ? mask : getAllLanes(lanes), zero,
+                                       alignment);
+  }
+  Value address = getAddress(base, element, evaluate(node.at, point));
+  if (!mask)
+    return LLVM::LoadOp::create(b, type, address, alignment);
+  if (lanes > 1)
+    return LLVM::MaskedLoadOp::create(b, type, address, mask, zero, alignment);
+  auto load = [&](OpBuilder &inner, Location loc) {
+    scf::YieldOp::create(inner, loc,
+                         Value(LLVM::LoadOp::create(inner, loc, type, address, alignment)));
+  };
+  auto skip = [&](OpBuilder &inner, Location loc) { scf::YieldOp::create(inner, loc, zero); };
+  return scf::IfOp::create(b, mask, load, skip).getResult(0);
+}
+
+void BodyEmitter::emitStores(ArrayRef<Nest::Store> stores, Point &point) {
+  auto values = llvm::map_to_vector(stores, [&](const Nest::Store &store) {
+    return toMemory(widen(emit(store.node, point), point.lanes));
+  });
+  for (auto [store, value] : llvm::zip_equal(stores, values)) {
+    Type element = getElementTypeOrSelf(value);
+    auto alignment = static_cast<unsigned>(getElementBytes(element));
+    Value base = arguments.buffers[store.buffer];
+    if (point.lanes > 1 && store.at.coefficients.back() != 1)
+      LLVM::masked_scatter::create(
+          b, value, getAddress(base, element, evaluateLanes(store.at, point, point.lanes)),
+          point.laneMask ? point.laneMask : getAllLanes(point.lanes), alignment);
+    else if (Value address = getAddress(base, element, evaluate(store.at, point)); point.laneMask)
+      LLVM::MaskedStoreOp::create(b, value, address, point.laneMask, alignment);
+    else
+      LLVM::StoreOp::create(b, value, address, alignment);
+  }
+}
+
+void BodyEmitter::readFromScratch(int node, Value memory, Type type) {
+  scratch[node] = {memory, type};
+}
+
+Value BodyEmitter::loadScratch(Value memory, Type type, const Point &point) {
+  Type element = getMemoryType(type);
+  return fromMemory(LLVM::LoadOp::create(b, withLanes(element, point.lanes),
+                                         getAddress(memory, element, point.scratchIndex),
+                                         getElementBytes(element)),
+                    type);
+}
+
+void BodyEmitter::storeScratch(Value memory, Value value, const Point &point) {
+  value = toMemory(widen(value, point.lanes));
+  Type element = getElementTypeOrSelf(value);
+  LLVM::StoreOp::create(b, value, getAddress(memory, element, point.scratchIndex),
+                        getElementBytes(element));
+}
+
+//===----------------------------------------------------------------------===//
+// Nodes
+//===----------------------------------------------------------------------===//
+
+Value BodyEmitter::emitRandom(const Nest::Node &node, const Point &point, int64_t lanes) {
+  // When the lanes are whole groups of four, each group costs one Philox.
+  auto isAligned = [](const Size &size) { return size.divideExactly(4).has_value(); };
+  bool grouped = lanes >= 8 && node.at.coefficients.back() == 1 && isAligned(node.at.offset) &&
+                 llvm::all_of(ArrayRef(node.at.coefficients).drop_back(), isAligned);
+  int64_t counters = grouped ? lanes / 4 : lanes;
+  auto splat = [&](int64_t value, int64_t count) { return widen(constant(value), count); };
+  Linear at = node.at;
+  Point origin = point;
+  if (grouped) {
+    at.coefficients.back() = 4;
+    origin.indices.back() = arith::ShRUIOp::create(b, point.indices.back(), constant(2));
+  }
+  Value position = evaluateLanes(at, origin, counters);
+  std::array<Value, 4> words =
+      emitPhilox(b, widen(arguments.seed, counters), widen(arguments.streams[node.id], counters),
+                 arith::ShRUIOp::create(b, position, splat(2, counters)));
+  Value word;
+  if (grouped) {
+    auto pack = [&](Value low, Value high) -> Value {
+      return arith::OrIOp::create(b, low, arith::ShLIOp::create(b, high, splat(32, counters)));
+    };
+    Value pairs =
+        vector::InterleaveOp::create(b, pack(words[0], words[1]), pack(words[2], words[3]));
+    word = vector::BitCastOp::create(b, withLanes(b.getI32Type(), lanes), pairs);
+  } else {
+    auto choose = [&](int64_t bit, Value clear, Value set) -> Value {
+      Value masked = arith::AndIOp::create(b, position, splat(bit, lanes));
+      return arith::SelectOp::create(
+          b, arith::CmpIOp::create(b, arith::CmpIPredicate::eq, masked, splat(0, lanes)), clear,
+          set);
+    };
+    Value even = choose(1, words[0], words[1]), odd = choose(1, words[2], words[3]);
+    word = arith::TruncIOp::create(b, withLanes(b.getI32Type(), lanes), choose(2, even, odd));
+  }
+  Value top = arith::ShRUIOp::create(b, word, widen(arith::ConstantIntOp::create(b, 8, 32), lanes));
+  Value scale = widen(arith::ConstantOp::create(b, b.getF32FloatAttr(0x1p-24F)), lanes);
+  return arith::MulFOp::create(b, arith::SIToFPOp::create(b, scale.getType(), top), scale);
+}
+
+Value BodyEmitter::create(int index, Point &point) {
+  const Nest::Node &node = nest.nodes[index];
+  int64_t lanes = variesAlong(index, DimSet{1} << (nest.getRank() - 1)) ? point.lanes : 1;
+  if (auto found = scratch.find(index); found != scratch.end())
+    return narrow(index, loadScratch(found->second.first, found->second.second, point));
+  switch (node.kind) {
+  case Kind::Index:
+    return evaluateLanes(node.at, point, lanes);
+  case Kind::Random:
+    return emitRandom(node, point, lanes);
+  case Kind::Load:
+    return fromMemory(emitLoad(node, point, lanes), node.type);
+  case Kind::Reduce:
+    llvm_unreachable("a pass reads only the reductions of earlier passes");
+  case Kind::Arithmetic:
+    break;
+  }
+  auto operands = llvm::map_to_vector(
+      node.operands, [&](int operand) { return widen(emit(operand, point), lanes); });
+  OperationState state(b.getLoc(), node.name.getValue(), operands, withLanes(node.type, lanes),
+                       node.attributes.getValue());
+  return static_cast<OpBuilder &>(b).create(state)->getResult(0);
+}
+
+Value BodyEmitter::emit(int node, Point &point) {
+  if (Value known = point.values.lookup(node))
+    return known;
+  Value value = create(node, point);
+  return point.values[node] = value;
+}
+
+void BodyEmitter::hoist(ArrayRef<int> roots, DimSet dims, Point &point) {
+  SmallVector<bool> needed(nest.nodes.size(), false);
+  for (int root : roots)
+    needed[root] = true;
+  for (int node = static_cast<int>(needed.size()) - 1; node >= 0; --node) {
+    if (!needed[node] || scratch.contains(node))
+      continue;
+    if (!variesAlong(node, dims))
+      emit(node, point);
+    else
+      for (int operand : nest.nodes[node].operands)
+        needed[operand] = true;
+  }
+}
+
+//===----------------------------------------------------------------------===//
+// Reductions
+//===----------------------------------------------------------------------===//
+
+Type BodyEmitter::getAccumulatorType(int reduce, bool isLong) const {
+  const Nest::Node &node = nest.nodes[reduce];
+  bool sums = static_cast<Combiner>(node.id) == Combiner::Add;
+  return isLong && sums && node.type.isF32() ? b.getF64Type() : node.type;
+}
+
+Value BodyEmitter::getIdentity(int reduce, Type type) {
+  using arith::AtomicRMWKind;
+  static constexpr AtomicRMWKind kFloats[] = {AtomicRMWKind::addf, AtomicRMWKind::maximumf,
+                                              AtomicRMWKind::minimumf};
+  static constexpr AtomicRMWKind kIntegers[] = {AtomicRMWKind::addi, AtomicRMWKind::maxs,
+                                                AtomicRMWKind::mins};
+  AtomicRMWKind kind = (isa<FloatType>(type) ? kFloats : kIntegers)[nest.nodes[reduce].id];
+  return arith::getIdentityValue(kind, type, b, b.getLoc());
+}
+
+Value BodyEmitter::combine(int reduce, Value x, Value y) {
+  auto combiner = static_cast<Combiner>(nest.nodes[reduce].id);
+  if (!isa<FloatType>(nest.nodes[reduce].type)) {
+    if (combiner == Combiner::Add)
+      return arith::AddIOp::create(b, x, y);
+    return combiner == Combiner::Max ? Value(arith::MaxSIOp::create(b, x, y))
+                                     : arith::MinSIOp::create(b, x, y);
+  }
+  if (combiner == Combiner::Add)
+    return arith::AddFOp::create(b, x, y);
+  // Cheaper than arith.maximumf, which also orders the two zeros.
+  using arith::CmpFPredicate;
+  Value better = arith::CmpFOp::create(
+      b, combiner == Combiner::Max ? CmpFPredicate::OGT : CmpFPredicate::OLT, y, x);
+  Value isNaN = arith::CmpFOp::create(b, CmpFPredicate::UNO, y, y);
+  return arith::SelectOp::create(b, arith::OrIOp::create(b, better, isNaN), y, x);
+}
+
+Value BodyEmitter::accumulate(int reduce, Value accumulator, Point &point) {
+  Value term = widen(emit(nest.nodes[reduce].operands[0], point), point.lanes);
+  if (term.getType() != accumulator.getType())
+    term = arith::ExtFOp::create(b, accumulator.getType(), term);
+  Value combined = combine(reduce, accumulator, term);
+  return point.laneMask ? arith::SelectOp::create(b, point.laneMask, combined, accumulator)
+                        : combined;
+}
+
+Value BodyEmitter::narrow(int reduce, Value accumulator) {
+  Type type = withLanes(nest.nodes[reduce].type, getLanes(accumulator.getType()));
+  return type == accumulator.getType() ? accumulator
+                                       : arith::TruncFOp::create(b, type, accumulator);
+}

@@ -1,0 +1,93 @@
+//===- LowerKernels.cpp - Lower each distinct kernel once -----------------===//
+
+#include "BodyEmitter.h"
+
+#include "llvm/ADT/SetVector.h"
+
+namespace lowtide::tide {
+#define GEN_PASS_DEF_LOWERKERNELSPASS
+#include "lowtide/Conversion/Passes.h.inc"
+} // namespace lowtide::tide
+
+using namespace mlir;
+using namespace lowtide;
+using namespace lowtide::tide;
+
+std::optional<Target> tide::parseTarget(StringRef name) {
+  if (name == "host" || name == "cuda")
+    return name == "host" ? Target::Host : Target::Cuda;
+  return std::nullopt;
+}
+
+/// Names a kernel after the work in it that a profile's reader would recognize.
+static std::string getName(const Nest &nest, size_t number) {
+  llvm::SmallSetVector<StringRef, 4> words;
+  for (const Nest::Node &node : nest.nodes) {
+    if (node.kind == Nest::Node::Kind::Reduce)
+      words.insert(nest.isReduced(nest.getRank() - 1) ? "rows" : "columns");
+    else if (node.kind == Nest::Node::Kind::Random)
+      words.insert("random");
+    else if (node.name && node.name.getValue().starts_with("math."))
+      words.insert(node.name.getValue().split('.').second);
+  }
+  return "lowtide_" + std::to_string(number) + "_" +
+         (words.empty() ? "map" : llvm::join(words, "_"));
+}
+
+/// Makes the nest's buffers and streams positions among a launch's arguments.
+static Nest readAsCode(KernelOp op, std::vector<uint32_t> &streams) {
+  Nest nest = Nest::read(op);
+  nest.renameBuffers([](int input) { return input; },
+                     [&](int output) { return output + static_cast<int>(op.getInputs().size()); });
+  for (Nest::Node &node : nest.nodes)
+    if (node.kind == Nest::Node::Kind::Random)
+      streams.push_back(std::exchange(node.id, static_cast<int>(streams.size())));
+  return nest;
+}
+
+LoweredGraph tide::lowerKernels(GraphOp graph, Target target) {
+  LoweredGraph lowered;
+  lowered.container = ModuleOp::create(graph.getLoc());
+  OpBuilder builder = OpBuilder::atBlockEnd(lowered.container->getBody());
+  std::vector<Nest> distinct;
+  for (KernelOp op : graph.getOps<KernelOp>()) {
+    LoweredGraph::Launch &launch = lowered.launches[op];
+    Nest nest = readAsCode(op, launch.streams);
+    launch.kernel = llvm::find(distinct, nest) - distinct.begin();
+    if (launch.kernel < distinct.size())
+      continue;
+    LoweredKernel kernel{.name = getName(nest, launch.kernel),
+                         .module = ModuleOp::create(builder, op.getLoc()),
+                         .numBuffers =
+                             static_cast<unsigned>(op.getInputs().size()) + op.getNumResults(),
+                         .numStreams = static_cast<unsigned>(launch.streams.size())};
+    (target == Target::Host ? emitHostKernel : emitGpuKernel)(nest, graph.getBounds(), kernel);
+    lowered.kernels.push_back(std::move(kernel));
+    distinct.push_back(std::move(nest));
+  }
+  return lowered;
+}
+
+namespace {
+
+struct LowerKernelsPass : tide::impl::LowerKernelsPassBase<LowerKernelsPass> {
+  using Base::Base;
+
+  void getDependentDialects(DialectRegistry &registry) const override {
+    registerLoweringDialects(registry);
+  }
+
+  void runOnOperation() override {
+    std::optional<Target> chosen = parseTarget(target);
+    if (!chosen) {
+      emitError(getOperation().getLoc(), "unknown target \"") << target << "\"; give host or cuda";
+      return signalPassFailure();
+    }
+    for (GraphOp graph : llvm::make_early_inc_range(getOperation().getOps<GraphOp>())) {
+      OpBuilder(graph).insert(lowerKernels(graph, *chosen).container.release());
+      graph.erase();
+    }
+  }
+};
+
+} // namespace

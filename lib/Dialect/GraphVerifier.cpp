@@ -1,0 +1,198 @@
+//===- GraphVerifier.cpp - Check a graph as a whole -----------------------===//
+//
+// Every pass relies on what is checked here and does not check it again. Ops
+// are checked in order, so each check may assume that its operands are sound.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Verifiers.h"
+
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+using namespace lowtide;
+using namespace lowtide::tide;
+
+namespace {
+
+void collectSizes(Attribute attribute, SmallVectorImpl<const Size *> &sizes) {
+  auto add = [&](const Sizes &list) { llvm::append_range(sizes, llvm::make_pointer_range(list)); };
+  if (auto size = dyn_cast<SizeAttr>(attribute)) {
+    sizes.push_back(&size.getValue());
+  } else if (auto list = dyn_cast<SizesAttr>(attribute)) {
+    add(list.getValue());
+  } else if (auto linear = dyn_cast<LinearAttr>(attribute)) {
+    add(linear.getValue().coefficients);
+    sizes.push_back(&linear.getValue().offset);
+  } else if (auto layout = dyn_cast<LayoutAttr>(attribute)) {
+    add(layout.getValue().sizes);
+    add(layout.getValue().strides);
+    sizes.push_back(&layout.getValue().offset);
+  } else if (auto array = dyn_cast<ArrayAttr>(attribute)) {
+    for (Attribute item : array)
+      collectSizes(item, sizes);
+  }
+}
+
+class GraphVerifier {
+public:
+  explicit GraphVerifier(GraphOp graph) : graph(graph) {}
+
+  LogicalResult run() {
+    if (graph->walk([&](Operation *op) { return WalkResult(verifySizes(op)); }).wasInterrupted())
+      return failure();
+    for (Operation &op : *graph.getBody())
+      if (failed(verifyOperands(&op)) || failed(verifyResults(&op)) || failed(verifyOrder(&op)) ||
+          failed(verifyLoops(graph, &op)))
+        return failure();
+    return phase == Phase::Forward ? graph.emitOpError("has no tide.end_forward") : success();
+  }
+
+private:
+  enum class Phase : uint8_t { Forward, Tangents, Backward };
+
+  int64_t atBounds(const Size &size) { return size.evaluate(graph.getBounds()); }
+
+  LogicalResult verifySizes(Operation *op) {
+    SmallVector<const Size *> sizes;
+    for (NamedAttribute attribute : op->getAttrDictionary())
+      collectSizes(attribute.getValue(), sizes);
+    // Totals of work may be far larger than any one tensor.
+    bool totals = isa<GraphOp, CallOp>(op);
+    for (const Size *size : sizes) {
+      if (size->getNumSymbols() > graph.getBounds().size())
+        return op->emitOpError("uses s") << size->getNumSymbols() - 1 << ", which has no bound";
+      if (!totals && (graph.bound(*size) > kMaxSize || atBounds(*size) < -kMaxSize))
+        return op->emitOpError("has the size ") << size->str() << ", which is too large";
+    }
+    return success();
+  }
+
+  LogicalResult verifyOperands(Operation *op) {
+    if (!isa<linalg::GenericOp>(op) &&
+        (!isa_and_present<TideDialect>(op->getDialect()) || isa<GraphOp, IndexOp, RandomOp>(op)))
+      return op->emitOpError("cannot appear in a graph");
+    auto generic = dyn_cast<linalg::GenericOp>(op);
+    for (OpOperand &operand : op->getOpOperands()) {
+      Operation *source = operand.get().getDefiningOp();
+      if (!seen.contains(source))
+        return op->emitOpError("uses a value before it is defined");
+      if (isa<EmptyOp>(source) != (generic && generic.isDpsInit(&operand)))
+        return op->emitOpError("must take a tide.empty for each of a linalg.generic's outs, and "
+                               "nowhere else");
+    }
+    seen.insert(op);
+    auto compute = dyn_cast<ComputeOpInterface>(op);
+    if (compute && compute.getLayouts().size() != op->getNumResults())
+      return op->emitOpError("needs one layout for each result");
+    if (compute && !compute.getBuffers().empty() &&
+        compute.getBuffers().size() != op->getNumResults())
+      return op->emitOpError("needs one buffer for each result");
+    if (compute &&
+        (atBounds(compute.getScratch()) < 0 || graph.bound(compute.getScratch()) > kMaxSize))
+      return op->emitOpError("has a workspace that is out of range");
+    return success();
+  }
+
+  LogicalResult verifyTensor(Operation *op, Value tensor) {
+    const Layout &layout = getLayout(tensor);
+    Type element = getElementTypeOrSelf(tensor);
+    auto negative = [&](const Size &size) { return atBounds(size) < 0; };
+    if (getElementBytes(element) == 0)
+      return op->emitOpError("has the element type ") << element << ", which no tensor has";
+    if (llvm::any_of(layout.sizes, negative) || llvm::any_of(layout.strides, negative) ||
+        negative(layout.offset))
+      return op->emitOpError("has a negative size, stride or offset");
+    if (Type expected = getTensorType(layout, element); tensor.getType() != expected)
+      return op->emitOpError("has the type ")
+             << tensor.getType() << " and a layout for " << expected;
+    Size bytes = layout.getSpan() * getElementBytes(element);
+    if (graph.bound(bytes) > kMaxSize || graph.bound(product(layout.sizes)) > kMaxSize)
+      return op->emitOpError("has a tensor that is too large");
+    if (atBounds(bytes) > atBounds(getStorageBytes(tensor)))
+      return op->emitOpError("reaches byte ")
+             << bytes.str() << " of a storage of " << getStorageBytes(tensor).str();
+    if (!isa<ViewOp>(op) && layout.offset != 0)
+      return op->emitOpError("has an offset, which only a view may have");
+    if (isa<EmptyOp, PadOp, KernelOp>(op) && !layout.getDenseOrder())
+      return op->emitOpError("needs a layout without gaps or overlaps");
+    return success();
+  }
+
+  LogicalResult verifyResults(Operation *op) {
+    for (Value result : op->getResults())
+      if (isa<RankedTensorType>(result.getType()) && failed(verifyTensor(op, result)))
+        return failure();
+    return success();
+  }
+
+  LogicalResult verifyWrite(WriteOp write) {
+    if (phase != Phase::Forward || !write.getTarget().getDefiningOp<InputOp>())
+      return write.emitOpError("must store into a tide.input, during forward");
+    if (getLayout(write.getSource()).sizes != getLayout(write.getTarget()).sizes)
+      return write.emitOpError("stores a tensor of other sizes");
+    written.insert(write.getTarget());
+    return success();
+  }
+
+  LogicalResult verifyTangent(TangentOp tangent) {
+    if (phase != Phase::Tangents)
+      return tangent.emitOpError("must come first in backward");
+    OperandRange outputs = graph.getEndForward().getOutputs();
+    if (tangent.getIndex() >= outputs.size() || !tangents.insert(tangent.getIndex()).second ||
+        getLayout(outputs[tangent.getIndex()]).sizes != tangent.getLayout().sizes)
+      return tangent.emitOpError("must be the only tangent of an output of the same sizes");
+    return success();
+  }
+
+  LogicalResult verifyGradient(GradientOp gradient) {
+    Value input = inputs.lookup(gradient.getIndex()), storage = getStorage(gradient.getValue());
+    if (!input || !differentiated.insert(input).second ||
+        getLayout(input).sizes != getLayout(gradient.getValue()).sizes)
+      return gradient.emitOpError("must be the only gradient of an input of the same sizes");
+    if (!backwardValues.erase(storage))
+      return gradient.emitOpError("needs a storage of its own that backward computes");
+    return success();
+  }
+
+  LogicalResult verifyOrder(Operation *op) {
+    if (!isa<EndForwardOp>(op))
+      for (Value storage : getStoragesRead(op))
+        if (written.contains(storage))
+          return op->emitOpError("uses an input after a tide.write to it");
+    if (phase == Phase::Tangents && !isa<TangentOp, ReleaseOp>(op))
+      phase = Phase::Backward;
+    if (phase == Phase::Backward)
+      backwardValues.insert(op->result_begin(), op->result_end());
+    return TypeSwitch<Operation *, LogicalResult>(op)
+        .Case([&](InputOp input) -> LogicalResult {
+          if (phase != Phase::Forward || !inputs.insert({input.getIndex(), input}).second)
+            return input.emitOpError("must be in forward and have an index of its own");
+          return success();
+        })
+        .Case([&](EndForwardOp end) -> LogicalResult {
+          if (std::exchange(phase, Phase::Tangents) != Phase::Forward)
+            return end.emitOpError("appears twice");
+          return success();
+        })
+        .Case([&](EndStageOp end) {
+          return phase == Phase::Backward ? success() : end.emitOpError("must be in backward");
+        })
+        .Case([&](WriteOp write) { return verifyWrite(write); })
+        .Case([&](TangentOp tangent) { return verifyTangent(tangent); })
+        .Case([&](GradientOp gradient) { return verifyGradient(gradient); })
+        .Default(success());
+  }
+
+  GraphOp graph;
+  Phase phase = Phase::Forward;
+  DenseSet<Operation *> seen;
+  DenseMap<uint32_t, Value> inputs;
+  DenseSet<uint32_t> tangents;
+  DenseSet<Value> written, differentiated, backwardValues;
+};
+
+} // namespace
+
+LogicalResult GraphOp::verifyRegions() { return GraphVerifier(*this).run(); }

@@ -1,0 +1,144 @@
+//===- TideOps.cpp - The ops of the tide dialect --------------------------===//
+
+#include "lowtide/Dialect/Tide.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "llvm/ADT/SetVector.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+using namespace lowtide;
+using namespace lowtide::tide;
+
+static InFlightDiagnostic describeVersion(InFlightDiagnostic diagnostic, int64_t version) {
+  return std::move(diagnostic) << "has format version " << version
+                               << ", and this release reads version " << kGraphVersion;
+}
+
+// The version is checked before the body is parsed, since a later format may
+// hold ops whose errors would hide the cause.
+static ParseResult parseVersion(OpAsmParser &parser, IntegerAttr &version) {
+  SMLoc loc = parser.getCurrentLocation();
+  int32_t number = 0;
+  if (parser.parseInteger(number))
+    return failure();
+  if (number != kGraphVersion)
+    return describeVersion(parser.emitError(loc), number);
+  version = parser.getBuilder().getI32IntegerAttr(number);
+  return success();
+}
+
+static void printVersion(OpAsmPrinter &printer, Operation *, IntegerAttr version) {
+  printer << version.getInt();
+}
+
+#define GET_OP_CLASSES
+#include "lowtide/Dialect/TideOps.cpp.inc"
+
+LogicalResult GraphOp::verify() {
+  if (getVersion() != kGraphVersion)
+    return describeVersion(emitOpError(), getVersion());
+  for (auto [symbol, bound] : llvm::enumerate(getBounds()))
+    if (bound < 1 || bound > kMaxSize)
+      return emitOpError("gives s")
+             << symbol << " the bound " << bound << ", which is out of range";
+  return success();
+}
+
+EndForwardOp GraphOp::getEndForward() { return *getOps<EndForwardOp>().begin(); }
+
+static LogicalResult verifyArgument(CallOp call, Attribute argument) {
+  if (auto list = dyn_cast<ArrayAttr>(argument))
+    return success(
+        llvm::all_of(list, [&](Attribute item) { return succeeded(verifyArgument(call, item)); }));
+  if (auto operand = dyn_cast<OperandAttr>(argument)) {
+    if (operand.getIndex() >= call.getInputs().size())
+      return call.emitOpError("has no operand ") << operand.getIndex();
+    return success();
+  }
+  if (auto integer = dyn_cast<IntegerAttr>(argument))
+    if (integer.getType().isSignlessInteger(64) || integer.getType().isSignlessInteger(1))
+      return success();
+  if (isa<UnitAttr, FloatAttr, StringAttr, SizeAttr>(argument))
+    return success();
+  return call.emitOpError("cannot pass the argument ") << argument;
+}
+
+LogicalResult CallOp::verify() {
+  if (std::optional<ArrayRef<int32_t>> positions = getPositions()) {
+    if (getOut() || positions->size() != getNumResults() ||
+        llvm::any_of(*positions,
+                     [](int32_t position) { return position < 0 || position > 65535; }) ||
+        std::ranges::adjacent_find(*positions, std::greater_equal()) != positions->end())
+      return emitOpError("needs an increasing position for each result, and no `out` overload");
+  }
+  return getArguments() ? verifyArgument(*this, *getArguments()) : success();
+}
+
+Value tide::getStorage(Value tensor) {
+  while (auto view = tensor.getDefiningOp<ViewOp>())
+    tensor = view.getSource();
+  return tensor;
+}
+
+const Layout &tide::getLayout(Value tensor) {
+  Operation *op = tensor.getDefiningOp();
+  unsigned result = cast<OpResult>(tensor).getResultNumber();
+  if (auto generic = dyn_cast<linalg::GenericOp>(op))
+    return getLayout(generic.getOutputs()[result]);
+  if (auto compute = dyn_cast<ComputeOpInterface>(op))
+    return cast<LayoutAttr>(compute.getLayouts()[result]).getValue();
+  return TypeSwitch<Operation *, LayoutAttr>(op)
+      .Case<InputOp, TangentOp, ViewOp, EmptyOp, PadOp>([](auto op) { return op.getLayoutAttr(); })
+      .DefaultUnreachable("the graph's verifier admits no other source of tensors")
+      .getValue();
+}
+
+int64_t tide::getElementBytes(Type type) {
+  if (auto complex = dyn_cast<ComplexType>(type))
+    return 2 * getElementBytes(complex.getElementType());
+  if (!type.isIntOrFloat())
+    return 0;
+  unsigned bits = type.getIntOrFloatBitWidth();
+  return llvm::is_contained({1U, 8U, 16U, 32U, 64U}, bits) ? (bits + 7) / 8 : 0;
+}
+
+Size tide::getStorageBytes(Value tensor) {
+  Value storage = getStorage(tensor);
+  return getLayout(storage).getSpan() * getElementBytes(getElementTypeOrSelf(storage));
+}
+
+RankedTensorType tide::getTensorType(const Layout &layout, Type element) {
+  SmallVector<int64_t> shape;
+  for (const Size &size : layout.sizes)
+    shape.push_back(size.isStatic() ? size.getConstant() : ShapedType::kDynamic);
+  return RankedTensorType::get(shape, element);
+}
+
+SmallVector<Value> tide::getStoragesRead(Operation *op) {
+  if (isa<ViewOp, ReleaseOp, DonateOp>(op))
+    return {};
+  llvm::SmallSetVector<Value, 8> storages;
+  for (Value operand : op->getOperands())
+    if (isa<RankedTensorType>(operand.getType()) && !operand.getDefiningOp<EmptyOp>())
+      storages.insert(getStorage(operand));
+  return llvm::to_vector(storages);
+}
+
+bool tide::isWritten(Value storage) {
+  return llvm::any_of(storage.getUsers(), [&](Operation *user) {
+    auto write = dyn_cast<WriteOp>(user);
+    return write && write.getTarget() == storage;
+  });
+}
+
+std::optional<Combiner> tide::matchCombiner(Operation *op) {
+  if (isa_and_present<arith::AddFOp, arith::AddIOp>(op))
+    return Combiner::Add;
+  if (isa_and_present<arith::MaximumFOp, arith::MaxSIOp>(op))
+    return Combiner::Max;
+  if (isa_and_present<arith::MinimumFOp, arith::MinSIOp>(op))
+    return Combiner::Min;
+  return std::nullopt;
+}

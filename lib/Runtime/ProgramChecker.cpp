@@ -1,0 +1,130 @@
+//===- ProgramChecker.cpp - Check the references within a program ---------===//
+
+#include "lowtide/Runtime/Program.h"
+
+using namespace lowtide;
+using namespace lowtide::runtime;
+
+namespace {
+
+void require(bool holds, const char *what) {
+  if (!holds)
+    throw Error(std::string("the program is inconsistent: ") + what);
+}
+
+struct Checker {
+  void size(const Size &value) const {
+    require(value.getNumSymbols() <= program.bounds.size(), "a size uses an unknown symbol");
+  }
+
+  void tensorIndex(int64_t index) const {
+    require(index >= 0 && index < std::ssize(program.tensors), "a tensor does not exist");
+  }
+
+  Block::Kind kindOf(uint32_t tensor) const {
+    return program.blocks[program.buffers[program.tensors[tensor].buffer].block].kind;
+  }
+
+  void memory() const {
+    for (int64_t bound : program.bounds)
+      require(bound >= 1 && bound <= kMaxSize, "a symbol's bound is out of range");
+    for (const Block &block : program.blocks)
+      require(block.bytes >= 0 && block.bytes <= kMaxSize, "a block's size is out of range");
+    for (const Buffer &buffer : program.buffers) {
+      require(buffer.block < program.blocks.size(), "a buffer's block does not exist");
+      size(buffer.bytes);
+      require(buffer.offset >= 0 && buffer.offset % kAlignment == 0 &&
+                  saturatingAdd(buffer.offset, buffer.bytes.evaluate(program.bounds)) <=
+                      program.blocks[buffer.block].bytes,
+              "a buffer lies outside its block");
+    }
+    for (const Tensor &tensor : program.tensors) {
+      require(tensor.buffer < program.buffers.size(), "a tensor's buffer does not exist");
+      require(tensor.sizes.size() == tensor.strides.size() && tensor.elementBytes > 0,
+              "a tensor's layout is malformed");
+      size(tensor.offset);
+      for (const auto *sizes : {&tensor.sizes, &tensor.strides})
+        for (const Size &value : *sizes)
+          size(value);
+    }
+  }
+
+  void argument(const Argument &value) const {
+    size(value.integer);
+    if (value.kind == Argument::Kind::Tensor)
+      tensorIndex(value.integer.getConstant());
+    for (const Argument &item : value.items)
+      argument(item);
+  }
+
+  void work() const {
+    for (const Kernel &kernel : program.kernels) {
+      require(kernel.entry < kernel.code.size(), "a kernel starts outside its code");
+      size(kernel.tasks);
+      size(kernel.taskElements);
+    }
+    for (const Call &call : program.calls) {
+      for (const Argument &value : call.arguments)
+        argument(value);
+      for (int32_t result : call.results) {
+        if (result == -1 && !call.writesResults)
+          continue;
+        tensorIndex(result);
+        require(call.writesResults || kindOf(result) == Block::Kind::Adopted,
+                "a call allocates a result that the plan does not adopt");
+      }
+    }
+  }
+
+  void parameters(const std::vector<Parameter> &list, Block::Kind kind) const {
+    for (const Parameter &parameter : list) {
+      tensorIndex(parameter.tensor);
+      require(kindOf(parameter.tensor) == kind, "a parameter has the wrong kind of block");
+    }
+  }
+
+  void instruction(const Instruction &step) const {
+    switch (step.opcode) {
+    case Instruction::Opcode::Allocate:
+    case Instruction::Opcode::Release:
+      return require(step.subject < program.blocks.size(), "a block does not exist");
+    case Instruction::Opcode::Retire:
+      return require(step.subject < program.buffers.size(), "a buffer does not exist");
+    case Instruction::Opcode::Launch:
+      require(step.subject < program.kernels.size(), "a kernel does not exist");
+      require(step.operands.size() == program.kernels[step.subject].numBuffers &&
+                  step.streams.size() == program.kernels[step.subject].numStreams &&
+                  step.numWrites <= step.operands.size(),
+              "a launch has the wrong number of operands");
+      for (uint32_t buffer : step.operands)
+        require(buffer < program.buffers.size(), "a buffer does not exist");
+      return;
+    case Instruction::Opcode::Call:
+      return require(step.subject < program.calls.size(), "a call does not exist");
+    case Instruction::Opcode::Output:
+    case Instruction::Opcode::Gradient:
+      tensorIndex(step.subject);
+      require(step.operands.size() == 1, "a result has no position");
+      return require(kindOf(step.subject) != Block::Kind::Segment, "a result is in the arena");
+    case Instruction::Opcode::Pause:
+      return;
+    }
+  }
+
+  const Program &program;
+};
+
+} // namespace
+
+void runtime::checkProgram(const Program &program) {
+  Checker checker{program};
+  checker.memory();
+  checker.work();
+  checker.parameters(program.inputs, Block::Kind::Input);
+  checker.parameters(program.tangents, Block::Kind::Tangent);
+  for (const Instruction &step : program.instructions)
+    checker.instruction(step);
+  require(!program.instructions.empty() &&
+              program.instructions.back().opcode == Instruction::Opcode::Pause,
+          "the last instruction is not a pause");
+}

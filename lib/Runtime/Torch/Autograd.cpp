@@ -1,0 +1,312 @@
+//===- Autograd.cpp - A program as nodes of PyTorch's autograd graph ------===//
+//
+// Backward is a chain of nodes, one for each stage:
+//
+//   outputs -> stage 0 --token--> stage 1 --token--> stage 2
+//                 |                  |                  |
+//             gradients          gradients          gradients
+//
+// So hooks fire and gradients accumulate as backward goes, as they do in eager.
+// The first node owns what forward saved. The backward in progress travels in
+// the token, an empty tensor, and so dies with it if the engine stops early.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Autograd.h"
+
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/saved_variable.h>
+
+using namespace lowtide;
+using namespace lowtide::runtime;
+namespace autograd = torch::autograd;
+using TensorMap = std::map<uint32_t, at::Tensor>;
+
+namespace {
+
+/// PyTorch has held its nodes by two kinds of pointer over the years.
+using NodePointer = decltype(autograd::Edge::function);
+
+template <typename Node, typename Pointer = NodePointer, typename... Args>
+Pointer makeNode(Args &&...args) {
+  if constexpr (std::is_same_v<Pointer, std::shared_ptr<autograd::Node>>)
+    return std::make_shared<Node>(std::forward<Args>(args)...);
+  else
+    return c10::make_intrusive<Node>(std::forward<Args>(args)...);
+}
+
+/// Notices changes to a block. Unlike autograd's own check, it also works under
+/// saved-tensor hooks, and after backward has started.
+struct Watch {
+  Watch(uint32_t block, const at::Tensor &tensor)
+      : block(block), counter(tensor.unsafeGetTensorImpl()->version_counter()),
+        version(counter.enabled() ? counter.current_version() : 0) {}
+
+  bool hasChanged() const { return counter.enabled() && counter.current_version() != version; }
+
+  uint32_t block;
+  c10::VariableVersion counter;
+  uint32_t version;
+};
+
+[[noreturn]] void throwModified(const Watch &watch) {
+  TORCH_CHECK(false,
+              "one of the variables needed for gradient computation has been modified by an "
+              "inplace operation: a tensor of a graph compiled by Lowtide is at version ",
+              watch.counter.current_version(), "; expected version ", watch.version, " instead.");
+}
+
+/// One backward in progress.
+struct Run {
+  std::shared_ptr<const LoadedProgram> program;
+  std::optional<Frame> frame; ///< Empty if `gradients` is already complete.
+  std::vector<Watch> watches;
+  TensorMap gradients;
+};
+
+at::Tensor makeToken(std::unique_ptr<Run> run) {
+  auto destroy = [](void *context) { delete static_cast<Run *>(context); };
+  c10::Storage storage(c10::Storage::use_byte_size_t(), 0,
+                       c10::DataPtr(nullptr, run.release(), destroy, at::kCPU));
+  return at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKey::CPU,
+                                                  caffe2::TypeMeta::Make<float>());
+}
+
+void giveTangents(Frame &frame, TensorMap tangents) {
+  const Program &program = frame.getProgram();
+  for (const Parameter &parameter : program.tangents) {
+    const Tensor &expected = program.tensors[parameter.tensor];
+    at::Tensor given = std::move(tangents[parameter.index]);
+    frame.getBlock(getBlockOf(program, parameter.tensor)) =
+        hold(given.defined() ? conform(std::move(given), expected, frame.getBinding(), "a tangent")
+                             : allocateLike(expected, frame.getBinding(), at::kCPU).zero_());
+  }
+}
+
+class Stage : public autograd::Node {
+public:
+  /// The node's edges are to `inputs`, and then to the next stage if there is one.
+  Stage(std::vector<uint32_t> inputs, autograd::edge_list edges)
+      : Node(std::move(edges)), inputs(std::move(inputs)) {}
+
+  std::string name() const override { return "LowtideBackward"; }
+
+protected:
+  autograd::variable_list apply(autograd::variable_list &&given) override {
+    if (!given[0].defined())
+      return autograd::variable_list(num_outputs());
+    return advance(std::move(given[0]));
+  }
+
+  autograd::variable_list advance(at::Tensor token) {
+    Run &run = *static_cast<Run *>(token.storage().data_ptr().get_context());
+    if (run.frame) {
+      for (const Watch &watch : run.watches)
+        if (run.frame->getBlock(watch.block).owner && watch.hasChanged())
+          throwModified(watch);
+      run.gradients = resume(*run.program, *run.frame);
+    }
+    autograd::variable_list results;
+    for (uint32_t input : inputs)
+      results.push_back(std::move(run.gradients[input]));
+    if (results.size() < num_outputs())
+      results.push_back(std::move(token));
+    return results;
+  }
+
+private:
+  std::vector<uint32_t> inputs;
+};
+
+class FirstStage final : public Stage {
+public:
+  FirstStage(std::vector<uint32_t> inputs, autograd::edge_list edges,
+             std::shared_ptr<const LoadedProgram> loaded, Frame frame, Differentiation how)
+      : Stage(std::move(inputs), std::move(edges)), program(std::move(loaded)),
+        paused(std::move(frame)), how(std::move(how)) {
+    for (uint32_t block = 0; block < program->getProgram().blocks.size(); ++block) {
+      if (Memory memory = std::exchange(paused.getBlock(block), {}); memory.owner) {
+        watches.emplace_back(block, getOwner(memory));
+        saved.emplace_back(getOwner(memory), /*is_output=*/false);
+      }
+    }
+    for (const at::Tensor &input : std::exchange(this->how.replayInputs, {}))
+      replayInputs.emplace_back(input, /*is_output=*/false);
+  }
+
+  void release_variables() override {
+    std::scoped_lock lock(mutex_);
+    release();
+  }
+
+private:
+  void release() {
+    saved.clear();
+    replayInputs.clear();
+    released = true;
+  }
+
+  bool isInput(uint32_t block) const {
+    return program->getProgram().blocks[block].kind == Block::Kind::Input;
+  }
+
+  /// Whether the saved state can serve these tangents.
+  bool canResume(const TensorMap &tangents) const {
+    std::vector<uint32_t> present, expected;
+    for (const auto &entry : tangents)
+      present.push_back(entry.first);
+    for (const Parameter &tangent : program->getProgram().tangents)
+      expected.push_back(tangent.index);
+    std::ranges::sort(expected);
+    if (present != expected && how.observe)
+      how.observe(present);
+    bool intact = true;
+    for (const Watch &watch : watches) {
+      if (watch.hasChanged() && (isInput(watch.block) || !how.replay))
+        throwModified(watch);
+      intact &= !watch.hasChanged();
+    }
+    bool covered = std::ranges::includes(expected, present);
+    TORCH_CHECK(covered || how.replay,
+                "an output was differentiated that the program does not cover");
+    return intact && covered;
+  }
+
+  static std::vector<at::Tensor> unpack(const std::vector<autograd::SavedVariable> &variables) {
+    std::vector<at::Tensor> tensors;
+    tensors.reserve(variables.size());
+    for (const autograd::SavedVariable &variable : variables)
+      tensors.push_back(variable.unpack());
+    return tensors;
+  }
+
+  /// Backward overwrites saved blocks. If the graph is retained, or the caller
+  /// still holds an output, someone else has the block and backward gets a copy.
+  void restore(Run &run, std::vector<at::Tensor> tensors) const {
+    Frame &frame = run.frame.emplace(paused);
+    for (size_t index = 0; index < tensors.size(); ++index) {
+      uint32_t block = watches[index].block;
+      at::Tensor tensor = std::move(tensors[index]);
+      if (program->overwritten[block] && !isExclusive(tensor))
+        tensor = tensor.clone();
+      // A hook may have unpacked the same values in another layout.
+      if (const Tensor *layout = program->wholeTensors[block])
+        tensor = conform(std::move(tensor), *layout, frame.getBinding(), "a saved tensor");
+      run.watches.emplace_back(block, tensor);
+      frame.getBlock(block) = hold(std::move(tensor));
+    }
+  }
+
+  autograd::variable_list apply(autograd::variable_list &&given) override {
+    TORCH_CHECK(!at::GradMode::is_enabled(),
+                "Lowtide does not support create_graph=True (double backward). Run the part of the "
+                "model that is differentiated twice outside torch.compile.");
+    TensorMap tangents;
+    for (size_t index = 0; index < given.size(); ++index)
+      if (given[index].defined())
+        tangents[how.outputs[index]] = std::move(given[index]);
+    if (tangents.empty())
+      return autograd::variable_list(num_outputs());
+
+    bool resumes = canResume(tangents);
+    std::unique_lock lock(mutex_);
+    TORCH_CHECK(!released, autograd::ERR_BACKWARD_TWICE);
+    std::vector<at::Tensor> tensors = unpack(resumes ? saved : replayInputs);
+    if (!autograd::get_current_graph_task_keep_graph())
+      release();
+    lock.unlock();
+
+    auto run = std::make_unique<Run>(Run{.program = program});
+    if (resumes) {
+      restore(*run, std::move(tensors));
+      giveTangents(*run->frame, std::move(tangents));
+    } else {
+      run->gradients = how.replay(tensors, tangents);
+    }
+    return advance(makeToken(std::move(run)));
+  }
+
+  std::shared_ptr<const LoadedProgram> program;
+  Frame paused; // Holds no memory: `saved` does, where hooks can see it.
+  Differentiation how;
+  std::vector<Watch> watches; // One for each of `saved`.
+  std::vector<autograd::SavedVariable> saved, replayInputs;
+  bool released = false;
+};
+
+Frame start(const LoadedProgram &loaded, std::vector<at::Tensor> inputs,
+            const CallOptions &options) {
+  const Program &program = loaded.getProgram();
+  Frame frame(loaded.executable, loaded.bind(options.symbols), options.seed, options.checking);
+  for (const Parameter &parameter : program.inputs) {
+    std::string what = "input " + std::to_string(parameter.index);
+    if (parameter.index >= inputs.size() || !inputs[parameter.index].defined() ||
+        !inputs[parameter.index].is_cpu())
+      throw Error(what + " is not a CPU tensor");
+    const at::Tensor &given = inputs[parameter.index];
+    at::Tensor tensor = conform(given, program.tensors[parameter.tensor], frame.getBinding(), what);
+    if (parameter.written && !tensor.is_same(given))
+      throw Error(what + " is updated in place, but has other strides than were traced");
+    frame.getBlock(getBlockOf(program, parameter.tensor)) = hold(std::move(tensor));
+  }
+  return frame;
+}
+
+/// Builds the chain from its end. Inputs that the program gives no gradient
+/// hang on the last stage, for the sake of a replay.
+NodePointer connect(const std::shared_ptr<const LoadedProgram> &program, Frame frame,
+                    std::map<uint32_t, autograd::Edge> edges, Differentiation how) {
+  std::vector<std::vector<uint32_t>> stages = program->stages;
+  stages.resize(std::max<size_t>(stages.size(), 1));
+  std::vector<autograd::edge_list> lists(stages.size());
+  for (size_t stage = 0; stage < stages.size(); ++stage) {
+    for (uint32_t input : stages[stage]) {
+      lists[stage].push_back(std::move(edges[input]));
+      edges.erase(input);
+    }
+  }
+  for (auto &[input, edge] : edges) {
+    stages.back().push_back(input);
+    lists.back().push_back(std::move(edge));
+  }
+  for (size_t stage = stages.size() - 1; stage > 0; --stage) {
+    NodePointer node = makeNode<Stage>(std::move(stages[stage]), std::move(lists[stage]));
+    node->add_input_metadata(makeToken(nullptr));
+    lists[stage - 1].emplace_back(std::move(node), 0);
+  }
+  return makeNode<FirstStage>(std::move(stages[0]), std::move(lists[0]), program, std::move(frame),
+                              std::move(how));
+}
+
+} // namespace
+
+std::vector<at::Tensor> runtime::runForward(const std::shared_ptr<const LoadedProgram> &program,
+                                            std::vector<at::Tensor> inputs,
+                                            const CallOptions &options, Differentiation how) {
+  std::map<uint32_t, autograd::Edge> edges;
+  for (uint32_t input : how.inputs)
+    edges[input] = autograd::impl::gradient_edge(inputs.at(input));
+  Frame frame = start(*program, std::move(inputs), options);
+  std::vector<at::Tensor> outputs;
+  for (auto &entry : resume(*program, frame))
+    outputs.push_back(std::move(entry.second));
+  if (std::vector<uint32_t> differentiable = how.outputs; !differentiable.empty()) {
+    NodePointer node = connect(program, std::move(frame), std::move(edges), std::move(how));
+    for (uint32_t output : differentiable)
+      autograd::set_history(outputs.at(output), node);
+  }
+  return outputs;
+}
+
+TensorMap runtime::runWhole(const LoadedProgram &program, std::vector<at::Tensor> inputs,
+                            const CallOptions &options, TensorMap tangents) {
+  Frame frame = start(program, std::move(inputs), options);
+  resume(program, frame);
+  giveTangents(frame, std::move(tangents));
+  TensorMap gradients;
+  for (size_t stage = 0; stage < program.stages.size(); ++stage)
+    gradients.merge(resume(program, frame));
+  return gradients;
+}

@@ -1,0 +1,46 @@
+//===- Autograd.h - A program as nodes of PyTorch's autograd graph --------===//
+
+#ifndef LOWTIDE_RUNTIME_TORCH_AUTOGRAD_H
+#define LOWTIDE_RUNTIME_TORCH_AUTOGRAD_H
+
+#include "TorchHost.h"
+
+namespace lowtide::runtime {
+
+/// How the outputs of one call are differentiated.
+struct Differentiation {
+  /// The outputs that require a gradient, and the inputs that can receive one.
+  /// Both may be more than the program was specialized for.
+  std::vector<uint32_t> outputs, inputs;
+
+  /// Told which outputs received tangents, if the program expected others.
+  std::function<void(const std::vector<uint32_t> &)> observe;
+
+  /// Computes every gradient from `replayInputs` and the tangents, without the
+  /// saved state. It is used if a tangent arrives that the program does not
+  /// take, or if the caller has changed an output that backward reads.
+  std::function<std::map<uint32_t, at::Tensor>(const std::vector<at::Tensor> &,
+                                               const std::map<uint32_t, at::Tensor> &)>
+      replay;
+  std::vector<at::Tensor> replayInputs;
+};
+
+struct CallOptions {
+  std::vector<int64_t> symbols;
+  int64_t seed = 0;
+  bool checking = false;
+};
+
+/// Runs forward and connects its outputs to autograd.
+std::vector<at::Tensor> runForward(const std::shared_ptr<const LoadedProgram> &program,
+                                   std::vector<at::Tensor> inputs, const CallOptions &options,
+                                   Differentiation differentiation);
+
+/// Runs forward and all of backward apart from autograd. Returns the gradients.
+std::map<uint32_t, at::Tensor> runWhole(const LoadedProgram &program,
+                                        std::vector<at::Tensor> inputs, const CallOptions &options,
+                                        std::map<uint32_t, at::Tensor> tangents);
+
+} // namespace lowtide::runtime
+
+#endif // LOWTIDE_RUNTIME_TORCH_AUTOGRAD_H

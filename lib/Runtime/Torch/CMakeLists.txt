@@ -1,0 +1,14 @@
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c
+          "import importlib.util; print(importlib.util.find_spec('torch').submodule_search_locations[0])"
+  OUTPUT_VARIABLE torch_dir OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+
+Python_add_library(_runtime MODULE WITH_SOABI Autograd.cpp Module.cpp Tensors.cpp TorchHost.cpp)
+target_include_directories(_runtime SYSTEM PRIVATE ${torch_dir}/include)
+target_link_directories(_runtime PRIVATE ${torch_dir}/lib)
+target_link_libraries(_runtime PRIVATE LowtideRuntime c10 torch_cpu torch_python)
+set_target_properties(_runtime PROPERTIES
+  CXX_VISIBILITY_PRESET hidden
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+install(TARGETS _runtime LIBRARY DESTINATION lowtide/bin)

@@ -1,0 +1,82 @@
+//===- Module.cpp - The Python extension ----------------------------------===//
+
+#include "Autograd.h"
+
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+
+using namespace lowtide::runtime;
+namespace py = pybind11;
+using TensorMap = std::map<uint32_t, at::Tensor>;
+
+/// Empties `list`, so that the executor's references are the last ones. What is
+/// no tensor becomes an undefined one.
+static std::vector<at::Tensor> take(py::list &list) {
+  std::vector<at::Tensor> tensors;
+  py::object tensorType = py::module_::import("torch").attr("Tensor");
+  for (py::handle item : list)
+    tensors.push_back(py::isinstance(item, tensorType) ? item.cast<at::Tensor>() : at::Tensor());
+  list.attr("clear")();
+  return tensors;
+}
+
+static bool savesOutputs(const LoadedProgram &program) {
+  std::vector<bool> held = program.returned;
+  for (const Instruction &step : program.getProgram().instructions) {
+    if (step.opcode == Instruction::Opcode::Pause)
+      break;
+    if (step.opcode == Instruction::Opcode::Release)
+      held[step.subject] = false;
+  }
+  return std::ranges::find(held, true) != held.end();
+}
+
+PYBIND11_MODULE(_runtime, module) {
+  py::class_<Summary>(module, "Summary")
+      .def_readonly("peak_bytes", &Summary::peakBytes)
+      .def_readonly("arena_bytes", &Summary::arenaBytes)
+      .def_readonly("input_bytes", &Summary::inputBytes)
+      .def_readonly("placed_bytes", &Summary::placedBytes)
+      .def_readonly("adopted_bytes", &Summary::adoptedBytes)
+      .def_readonly("seconds", &Summary::seconds);
+
+  py::class_<CallOptions>(module, "CallOptions")
+      .def(py::init<std::vector<int64_t>, int64_t, bool>(), py::arg("symbols"), py::arg("seed"),
+           py::arg("checking"));
+
+  py::class_<Differentiation>(module, "Differentiation")
+      .def(py::init<>())
+      .def_readwrite("outputs", &Differentiation::outputs)
+      .def_readwrite("inputs", &Differentiation::inputs)
+      .def_readwrite("observe", &Differentiation::observe)
+      .def("set_replay",
+           [](Differentiation &self, decltype(Differentiation::replay) replay, py::list inputs) {
+             self.replay = std::move(replay);
+             self.replayInputs = take(inputs);
+           });
+
+  using Pointer = std::shared_ptr<LoadedProgram>;
+  py::class_<LoadedProgram, Pointer>(module, "Program")
+      .def(py::init<std::string_view>())
+      .def_property_readonly("summary",
+                             [](const Pointer &self) { return self->getProgram().summary; })
+      .def_property_readonly("uses_seed",
+                             [](const Pointer &self) { return self->getProgram().usesSeed; })
+      .def_property_readonly("saves_outputs", savesOutputs)
+      .def("forward",
+           torch::wrap_pybind_function([](const Pointer &self, py::list inputs,
+                                          const CallOptions &options, Differentiation &how) {
+             std::vector<at::Tensor> tensors = take(inputs);
+             py::gil_scoped_release unlocked;
+             return runForward(self, std::move(tensors), options, std::move(how));
+           }))
+      .def("gradients",
+           torch::wrap_pybind_function([](const Pointer &self, py::list inputs,
+                                          const CallOptions &options, TensorMap tangents) {
+             std::vector<at::Tensor> tensors = take(inputs);
+             py::gil_scoped_release unlocked;
+             return runWhole(*self, std::move(tensors), options, std::move(tangents));
+           }));
+}

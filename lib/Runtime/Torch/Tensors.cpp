@@ -1,0 +1,110 @@
+//===- Tensors.cpp - Between a frame's memory and PyTorch's tensors -------===//
+
+#include "Tensors.h"
+
+#include <ATen/core/grad_mode.h>
+#include <ATen/ops/empty_strided.h>
+
+using namespace lowtide;
+using namespace lowtide::runtime;
+
+at::ScalarType runtime::parseScalarType(std::string_view name) {
+  static constexpr std::pair<std::string_view, at::ScalarType> kTypes[] = {
+      {"f32", at::kFloat},
+      {"bf16", at::kBFloat16},
+      {"f16", at::kHalf},
+      {"i64", at::kLong},
+      {"i1", at::kBool},
+      {"f64", at::kDouble},
+      {"i32", at::kInt},
+      {"i16", at::kShort},
+      {"i8", at::kChar},
+      {"ui8", at::kByte},
+      {"ui16", at::kUInt16},
+      {"ui32", at::kUInt32},
+      {"ui64", at::kUInt64},
+      {"complex<f32>", at::kComplexFloat},
+      {"complex<f64>", at::kComplexDouble},
+      {"f8E4M3FN", at::kFloat8_e4m3fn},
+      {"f8E5M2", at::kFloat8_e5m2}};
+  for (auto [spelling, type] : kTypes)
+    if (spelling == name)
+      return type;
+  throw Error("PyTorch has no element type " + std::string(name));
+}
+
+Memory runtime::hold(at::Tensor tensor) {
+  auto *data = static_cast<char *>(tensor.data_ptr());
+  return {std::make_shared<at::Tensor>(std::move(tensor)), data};
+}
+
+const at::Tensor &runtime::getOwner(const Memory &memory) {
+  return *static_cast<const at::Tensor *>(memory.owner.get());
+}
+
+bool runtime::isExclusive(const at::Tensor &tensor) {
+  return tensor.use_count() == 1 && tensor.storage().use_count() == 1;
+}
+
+static at::DimVector evaluate(const std::vector<Size> &sizes, const Binding &binding) {
+  at::DimVector values;
+  for (const Size &size : sizes)
+    values.push_back(binding(size));
+  return values;
+}
+
+at::Tensor runtime::allocateLike(const Tensor &expected, const Binding &binding,
+                                 at::Device device) {
+  return at::empty_strided(evaluate(expected.sizes, binding), evaluate(expected.strides, binding),
+                           at::dtype(parseScalarType(expected.type)).device(device));
+}
+
+at::Tensor runtime::conform(at::Tensor given, const Tensor &expected, const Binding &binding,
+                            std::string_view what) {
+  at::DimVector sizes = evaluate(expected.sizes, binding),
+                strides = evaluate(expected.strides, binding);
+  at::ScalarType type = parseScalarType(expected.type);
+  if (given.sizes() != at::IntArrayRef(sizes) || given.scalar_type() != type)
+    throw Error(c10::str(what, " is ", given.scalar_type(), given.sizes(), ", but was traced as ",
+                         type, at::IntArrayRef(sizes)));
+  if (given.layout() != at::kStrided)
+    given = given.to_dense();
+  bool fits = !given.is_neg() && !given.is_conj() && !given._is_zerotensor();
+  for (int64_t dim = 0; dim < given.dim() && given.numel() > 0; ++dim)
+    fits &= sizes[dim] == 1 || given.stride(dim) == strides[dim];
+  if (fits)
+    return given;
+  at::NoGradGuard noGrad;
+  at::Tensor copy = allocateLike(expected, binding, given.device()), distinct = copy;
+  for (int64_t dim = 0; dim < given.dim(); ++dim) {
+    if (strides[dim] == 0 && sizes[dim] > 1) {
+      distinct = distinct.narrow(dim, 0, 1);
+      given = given.narrow(dim, 0, 1);
+    }
+  }
+  distinct.copy_(given);
+  return copy;
+}
+
+uint32_t runtime::getBlockOf(const Program &program, uint32_t tensor) {
+  return program.buffers[program.tensors[tensor].buffer].block;
+}
+
+at::Tensor runtime::materialize(Frame &frame, uint32_t index) {
+  const Tensor &tensor = frame.getProgram().tensors[index];
+  const Binding &binding = frame.getBinding();
+  const char *address = frame.getAddress(tensor.buffer);
+  const at::Tensor &owner = getOwner(frame.getBlock(getBlockOf(frame.getProgram(), index)));
+  caffe2::TypeMeta type = c10::scalarTypeToTypeMeta(parseScalarType(tensor.type));
+  int64_t bytesIn = address ? address - static_cast<const char *>(owner.storage().data()) : 0;
+  if (type.itemsize() != tensor.elementBytes || bytesIn % tensor.elementBytes != 0)
+    throw Error("a tensor of the program is misaligned for its type");
+  auto result = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(owner.storage()),
+      c10::DispatchKeySet(c10::computeDispatchKey(std::nullopt, at::kStrided, owner.device())),
+      type);
+  result.unsafeGetTensorImpl()->set_sizes_and_strides(
+      at::IntArrayRef(evaluate(tensor.sizes, binding)), evaluate(tensor.strides, binding),
+      bytesIn / tensor.elementBytes + binding(tensor.offset));
+  return result;
+}

@@ -1,0 +1,38 @@
+//===- Tensors.h - Between a frame's memory and PyTorch's tensors ---------===//
+
+#ifndef LOWTIDE_RUNTIME_TORCH_TENSORS_H
+#define LOWTIDE_RUNTIME_TORCH_TENSORS_H
+
+#include "lowtide/Runtime/Executor.h"
+
+#include <ATen/core/Tensor.h>
+
+namespace lowtide::runtime {
+
+/// The scalar type that MLIR spells `name`. Throws `Error` if there is none.
+at::ScalarType parseScalarType(std::string_view name);
+
+/// A block that starts at `tensor`'s first element and keeps it alive.
+Memory hold(at::Tensor tensor);
+const at::Tensor &getOwner(const Memory &memory);
+
+/// Whether nothing but `tensor` refers to its storage.
+bool isExclusive(const at::Tensor &tensor);
+
+/// Returns `given` if it lies in memory as `expected` says, or else a copy that
+/// does. Throws `Error`, naming `what`, if the sizes or the type differ.
+at::Tensor conform(at::Tensor given, const Tensor &expected, const Binding &binding,
+                   std::string_view what);
+
+/// An uninitialized tensor with the layout `expected`.
+at::Tensor allocateLike(const Tensor &expected, const Binding &binding, at::Device device);
+
+/// Tensor `index` of the program, over the frame's memory. Autograd does not
+/// see it as a view.
+at::Tensor materialize(Frame &frame, uint32_t index);
+
+uint32_t getBlockOf(const Program &program, uint32_t tensor);
+
+} // namespace lowtide::runtime
+
+#endif // LOWTIDE_RUNTIME_TORCH_TENSORS_H

@@ -1,0 +1,225 @@
+//===- TorchHost.cpp - Run a program on PyTorch's allocator and threads ---===//
+
+#include "TorchHost.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/record_function.h>
+#include <torch/csrc/stable/c/shim.h>
+
+using namespace lowtide;
+using namespace lowtide::runtime;
+using Opcode = Instruction::Opcode;
+
+LoadedProgram::LoadedProgram(std::string_view bytes)
+    : executable(std::make_shared<Executable>(readProgram(bytes))) {
+  const Program &program = getProgram();
+  wholeTensors.resize(program.blocks.size());
+  for (const Call &call : program.calls) {
+    auto found = c10::Dispatcher::singleton().findSchema({call.name, call.overload});
+    if (!found)
+      throw Error("PyTorch has no operator " + call.name + " with overload \"" + call.overload +
+                  '"');
+    operators.push_back(*found);
+    for (int32_t result : call.results)
+      if (result >= 0 && !call.writesResults)
+        wholeTensors[getBlockOf(program, result)] = &program.tensors[result];
+  }
+  for (const Parameter &input : program.inputs)
+    wholeTensors[getBlockOf(program, input.tensor)] = &program.tensors[input.tensor];
+  returned.resize(program.blocks.size());
+  for (const Block &block : program.blocks)
+    overwritten.push_back(block.kind == Block::Kind::Segment);
+  for (const Instruction &step : program.instructions) {
+    if (step.opcode == Opcode::Pause)
+      stages.emplace_back();
+    else if (step.opcode == Opcode::Output)
+      returned[getBlockOf(program, step.subject)] = true;
+    else if (step.opcode == Opcode::Gradient && !stages.empty())
+      stages.back().push_back(step.operands[0]);
+    else if (!stages.empty())
+      for (uint32_t buffer : getBuffersWritten(program, step))
+        overwritten[program.buffers[buffer].block] = true;
+  }
+  stages.pop_back();
+}
+
+std::shared_ptr<const Binding> LoadedProgram::bind(const std::vector<int64_t> &symbols) const {
+  std::scoped_lock lock(mutex);
+  if (!latest || latest->symbols != symbols)
+    latest = std::make_shared<Binding>(getProgram(), symbols);
+  return latest;
+}
+
+namespace {
+
+c10::IValue convert(const Argument &argument, const c10::TypePtr &type, Frame &frame);
+
+c10::IValue convertString(const std::string &text, c10::TypeKind kind) {
+  if (kind == c10::TypeKind::DeviceObjType)
+    return c10::Device(text);
+  if (kind == c10::TypeKind::ScalarTypeType)
+    return parseScalarType(text);
+  if (kind == c10::TypeKind::LayoutType && text == "strided")
+    return at::kStrided;
+  if (kind != c10::TypeKind::MemoryFormatType)
+    return text;
+  static const std::map<std::string, at::MemoryFormat> kFormats = {
+      {"contiguous_format", at::MemoryFormat::Contiguous},
+      {"preserve_format", at::MemoryFormat::Preserve},
+      {"channels_last", at::MemoryFormat::ChannelsLast},
+      {"channels_last_3d", at::MemoryFormat::ChannelsLast3d}};
+  return kFormats.at(text);
+}
+
+c10::IValue convertNumber(const at::Scalar &number, c10::TypeKind kind) {
+  if (kind == c10::TypeKind::FloatType)
+    return number.toDouble();
+  if (kind == c10::TypeKind::BoolType)
+    return number.toBool();
+  if (kind != c10::TypeKind::TensorType)
+    return number;
+  // A Python number in the place of a tensor takes part in promotion as a number.
+  at::Tensor wrapped = at::scalar_tensor(number, number.type());
+  wrapped.unsafeGetTensorImpl()->set_wrapped_number(true);
+  return wrapped;
+}
+
+c10::IValue convertList(const Argument &argument, const c10::TypePtr &type, Frame &frame) {
+  c10::TypePtr element = type->expectRef<c10::ListType>().getElementType();
+  c10::impl::GenericList list(element->kind() == c10::TypeKind::SymIntType ? c10::IntType::get()
+                                                                           : element);
+  for (const Argument &item : argument.items)
+    list.push_back(convert(item, element, frame));
+  return list;
+}
+
+c10::IValue convert(const Argument &argument, const c10::TypePtr &type, Frame &frame) {
+  if (auto *optional = type->castRaw<c10::OptionalType>())
+    return argument.kind == Argument::Kind::None
+               ? c10::IValue()
+               : convert(argument, optional->getElementType(), frame);
+  switch (argument.kind) {
+  case Argument::Kind::None:
+    return type->kind() == c10::TypeKind::TensorType ? c10::IValue(at::Tensor()) : c10::IValue();
+  case Argument::Kind::Bool:
+    return convertNumber(argument.integer != 0, type->kind());
+  case Argument::Kind::Int:
+    return convertNumber(frame.getBinding()(argument.integer), type->kind());
+  case Argument::Kind::Float:
+    return convertNumber(argument.real, type->kind());
+  case Argument::Kind::String:
+    return convertString(argument.text, type->kind());
+  case Argument::Kind::Tensor:
+    return materialize(frame, argument.integer.getConstant());
+  case Argument::Kind::List:
+    break;
+  }
+  return convertList(argument, type, frame);
+}
+
+std::vector<at::Tensor> flatten(torch::jit::Stack stack) {
+  std::vector<at::Tensor> tensors;
+  for (c10::IValue &value : stack) {
+    if (!value.isList()) {
+      tensors.push_back(value.isTensor() ? std::move(value).toTensor() : at::Tensor());
+      continue;
+    }
+    for (const c10::IValue &item : value.toListRef())
+      tensors.push_back(item.isTensor() ? item.toTensor() : at::Tensor());
+  }
+  return tensors;
+}
+
+class TorchHost final : public Host {
+public:
+  explicit TorchHost(const LoadedProgram &program) : program(program) {}
+
+  Memory allocate(int64_t bytes) override { return hold(at::empty({bytes}, at::kByte)); }
+
+  void launch(const Kernel &kernel, int64_t tasks, int64_t grain,
+              const std::function<void(int64_t, int64_t)> &body) override {
+    RECORD_FUNCTION(kernel.name, c10::ArrayRef<const c10::IValue>());
+    const auto *pointer = &body;
+    auto forward = [](int64_t begin, int64_t end, void *context) {
+      (**static_cast<decltype(pointer) *>(context))(begin, end);
+    };
+    if (torch_parallel_for(0, tasks, grain, forward, static_cast<void *>(&pointer)) != 0)
+      throw Error("PyTorch's threads failed to run " + kernel.name);
+  }
+
+  void call(Frame &frame, uint32_t index) override {
+    const Call &call = program.getProgram().calls[index];
+    torch::jit::Stack stack = pushArguments(frame, index);
+    program.operators[index].callBoxed(stack);
+    std::vector<at::Tensor> results = flatten(std::move(stack));
+    if (results.size() < call.results.size())
+      throw Error(call.name + " returned fewer results than were traced");
+    for (size_t position = 0; position < call.results.size(); ++position) {
+      if (call.results[position] < 0)
+        continue;
+      if (!call.writesResults)
+        adopt(frame, call, std::move(results[position]), call.results[position]);
+      else if (!results[position].is_set_to(materialize(frame, call.results[position])) &&
+               results[position].numel() > 0)
+        throw Error(call.name + " changed the layout of its planned result");
+    }
+  }
+
+  void deliver(Frame &frame, uint32_t tensor, uint32_t position) override {
+    at::Tensor result = materialize(frame, tensor);
+    // A change through any tensor over this block must show on all of them.
+    const at::Tensor &owner = getOwner(frame.getBlock(getBlockOf(frame.getProgram(), tensor)));
+    if (!result.is_inference() && !owner.is_inference())
+      result.unsafeGetTensorImpl()->set_version_counter(
+          owner.unsafeGetTensorImpl()->version_counter());
+    delivered[position] = std::move(result);
+  }
+
+  std::map<uint32_t, at::Tensor> delivered;
+
+private:
+  torch::jit::Stack pushArguments(Frame &frame, uint32_t index) const {
+    const Call &call = program.getProgram().calls[index];
+    torch::jit::Stack stack;
+    auto given = call.arguments.begin();
+    auto result = call.results.begin();
+    for (const c10::Argument &formal : program.operators[index].schema().arguments()) {
+      if (call.writesResults && formal.is_out() && result != call.results.end())
+        stack.emplace_back(materialize(frame, *result++));
+      else if (given != call.arguments.end())
+        stack.push_back(convert(*given++, formal.real_type(), frame));
+      else if (const std::optional<c10::IValue> &fallback = formal.default_value())
+        stack.push_back(*fallback);
+      else
+        throw Error(call.name + " is given no argument " + formal.name());
+    }
+    return stack;
+  }
+
+  /// The plan may overwrite or hand over a result, so it must own it outright.
+  static void adopt(Frame &frame, const Call &call, at::Tensor result, uint32_t index) {
+    const Tensor &expected = frame.getProgram().tensors[index];
+    const Binding &binding = frame.getBinding();
+    if (!result.defined())
+      result = allocateLike(expected, binding, at::kCPU).zero_();
+    result = conform(std::move(result), expected, binding, "a result of " + call.name);
+    if (!isExclusive(result) || static_cast<int64_t>(result.storage().nbytes()) >
+                                    alignUp(binding.bufferBytes[expected.buffer]))
+      result = conform(result.clone(), expected, binding, call.name);
+    frame.getBlock(getBlockOf(frame.getProgram(), index)) = hold(std::move(result));
+  }
+
+  const LoadedProgram &program;
+};
+
+} // namespace
+
+std::map<uint32_t, at::Tensor> runtime::resume(const LoadedProgram &program, Frame &frame) {
+  // The graph already holds autograd's and autocast's work.
+  at::NoGradGuard noGrad;
+  c10::impl::ExcludeDispatchKeyGuard noAutocast(c10::autocast_dispatch_keyset);
+  TorchHost host(program);
+  frame.resume(host);
+  return std::move(host.delivered);
+}

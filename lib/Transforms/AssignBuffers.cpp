@@ -1,0 +1,103 @@
+//===- AssignBuffers.cpp - Give each result a buffer ----------------------===//
+
+#include "Utils.h"
+#include "lowtide/Analysis/Liveness.h"
+#include "lowtide/Transforms/Passes.h"
+
+namespace lowtide::tide {
+#define GEN_PASS_DEF_ASSIGNBUFFERSPASS
+#include "lowtide/Transforms/Passes.h.inc"
+} // namespace lowtide::tide
+
+using namespace mlir;
+using namespace lowtide;
+using namespace lowtide::tide;
+
+namespace {
+
+/// Whether `result` is what forward will store into `input`, and nothing needs
+/// the old value after `step` or the new one after the store.
+bool isUpdateOf(Value result, Value input, int step, const Liveness &liveness) {
+  auto write = dyn_cast<WriteOp>(liveness.getSteps()[liveness.getRange(result).last]);
+  if (!write || write.getSource() != result || write.getTarget() != input ||
+      getLayout(result) != getLayout(input))
+    return false;
+  ArrayRef<Operation *> between = liveness.getSteps().take_front(liveness.getRange(result).last);
+  return llvm::none_of(between.drop_front(step + 1), [&](Operation *op) {
+    return llvm::is_contained(getStoragesRead(op), input);
+  });
+}
+
+/// For each result that reuses memory, the storage whose memory it is.
+DenseMap<Value, Value> chooseDonors(const Liveness &liveness) {
+  DenseMap<Value, Value> donors;
+  for (auto [index, op] : llvm::enumerate(liveness.getSteps())) {
+    auto kernel = dyn_cast<KernelOp>(op);
+    if (!kernel)
+      continue;
+    int step = static_cast<int>(index);
+    // An operand that is listed twice must pass the test under both numbers.
+    Nest nest = Nest::read(kernel);
+    OperandRange inputs = kernel.getInputs();
+    nest.renameBuffers(
+        [&](int operand) {
+          return static_cast<int>(llvm::find(inputs, inputs[operand]) - inputs.begin());
+        },
+        [](int result) { return result; });
+    auto pairs =
+        findInPlacePairs(nest, [&](int operand) { return getStorageBytes(inputs[operand]); });
+    DenseSet<Value> taken;
+    auto donate = [&](function_ref<bool(Value, Value)> allows) {
+      for (auto [store, operand] : pairs) {
+        Value result = kernel.getResult(store), donor = inputs[operand];
+        if (!donors.contains(result) && allows(result, donor) && taken.insert(donor).second)
+          donors[result] = donor;
+      }
+    };
+    donate([&](Value result, Value donor) { return isUpdateOf(result, donor, step, liveness); });
+    donate([&](Value, Value donor) {
+      auto input = donor.getDefiningOp<InputOp>();
+      return liveness.getRange(donor).last == step && !donor.getDefiningOp<TangentOp>() &&
+             (!input || (input.getDonated() && !liveness.getRange(donor).isOutput));
+    });
+  }
+  return donors;
+}
+
+struct AssignBuffersPass : tide::impl::AssignBuffersPassBase<AssignBuffersPass> {
+  void runOnOperation() override {
+    GraphOp graph = getOperation();
+    if (failed(requireFused(graph, getArgument())))
+      return signalPassFailure();
+    for (Operation &op : *graph.getBody()) {
+      if (isa<BufferOp, DonateOp, SlotOp, ReleaseOp>(op)) {
+        op.emitError() << getArgument() << " must run before buffers and releases are added";
+        return signalPassFailure();
+      }
+    }
+    Liveness liveness(graph);
+    DenseMap<Value, Value> donors = chooseDonors(liveness);
+    for (ComputeOpInterface op : graph.getOps<ComputeOpInterface>()) {
+      OpBuilder builder(op);
+      SmallVector<Value> buffers;
+      for (Value result : op->getResults()) {
+        Value donor = donors.lookup(result);
+        Value buffer = donor ? getBuffer(donor) : Value();
+        if (donor && !buffer)
+          buffer = DonateOp::create(builder, op.getLoc(), donor);
+        if (!buffer)
+          buffer = BufferOp::create(builder, op.getLoc(),
+                                    op.allocatesResults() ? Ownership::Adopted : Ownership::Arena,
+                                    getStorageBytes(result));
+        auto allocation = buffer.getDefiningOp<BufferOp>();
+        if (liveness.getRange(result).escapes() && allocation &&
+            allocation.getOwnership() == Ownership::Arena)
+          allocation.setOwnership(Ownership::Owned);
+        buffers.push_back(buffer);
+      }
+      op.getBuffersMutable().assign(buffers);
+    }
+  }
+};
+
+} // namespace

@@ -1,0 +1,42 @@
+//===- Pipeline.cpp - From an imported graph to a verified plan -----------===//
+
+#include "lowtide/Transforms/Passes.h"
+
+#include "mlir/Pass/PassManager.h"
+
+using namespace mlir;
+using namespace lowtide;
+
+void tide::buildPlanPipeline(OpPassManager &module, const std::string &budget) {
+  OpPassManager &graph = module.nest<GraphOp>();
+
+  // Recomputation that is free comes first, while single ops can still be
+  // copied next to their readers. Recomputation that costs time comes after
+  // fusion, when it is known which values exist at all. No CSE may follow
+  // either, since it would undo them.
+  graph.addPass(createRecomputeFusiblePass());
+  graph.addPass(createFusePass());
+  graph.addPass(createRematerializePass({budget}));
+  graph.addPass(createStageBackwardPass());
+
+  // The order is now fixed, and so is every lifetime.
+  graph.addPass(createAssignBuffersPass());
+  graph.addPass(createInsertReleasesPass());
+  graph.addPass(createAssignOffsetsPass());
+  graph.addPass(createVerifyPlanPass());
+}
+
+namespace {
+struct PlanOptions : PassPipelineOptions<PlanOptions> {
+  Option<std::string> budget{*this, "budget", llvm::cl::init("auto"),
+                             llvm::cl::desc("auto, lean, min, or a size such as 12GiB")};
+};
+} // namespace
+
+void tide::registerPlanPipeline() {
+  PassPipelineRegistration<PlanOptions>("tide-plan",
+                                        "Plan a graph: schedule, buffers, arena and verification",
+                                        [](OpPassManager &module, const PlanOptions &options) {
+                                          buildPlanPipeline(module, options.budget);
+                                        });
+}

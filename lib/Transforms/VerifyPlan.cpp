@@ -1,0 +1,220 @@
+//===- VerifyPlan.cpp - Check a finished plan -----------------------------===//
+//
+// Plays the plan as the executor would, tracking which value each piece of
+// memory holds. It deliberately uses neither the liveness analysis nor anything
+// else that made the plan.
+//
+//===----------------------------------------------------------------------===//
+
+#include "lowtide/Transforms/Passes.h"
+
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "llvm/ADT/MapVector.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+namespace lowtide::tide {
+#define GEN_PASS_DEF_VERIFYPLANPASS
+#include "lowtide/Transforms/Passes.h.inc"
+} // namespace lowtide::tide
+
+using namespace mlir;
+using namespace lowtide;
+using namespace lowtide::tide;
+
+namespace {
+
+class PlanVerifier {
+public:
+  explicit PlanVerifier(GraphOp graph) : graph(graph) {}
+
+  LogicalResult run() {
+    for (Operation &op : *graph.getBody())
+      if (failed(checkReads(&op)) || failed(play(&op)))
+        return failure();
+    for (auto &[handle, memory] : memories)
+      if (!memory.released)
+        return handle.getDefiningOp()->emitOpError("is never released");
+    if (graph.getPeakBytes().value_or(peak) != static_cast<uint64_t>(peak))
+      return emitError(graph.getLoc(), "the plan peaks at ")
+             << peak << " bytes, not at its peak_bytes";
+    if (graph.getBudgetBytes().value_or(peak) < static_cast<uint64_t>(peak))
+      return emitError(graph.getLoc(), "the plan peaks at ") << peak << " bytes, over its budget";
+    graph.setPeakBytes(peak);
+    return success();
+  }
+
+private:
+  /// A buffer, a segment, an input or a tangent.
+  struct Memory {
+    Size capacity;
+    int64_t counted = 0; ///< What it adds to the peak.
+    Value content;
+    bool released = false, handedOver = false;
+    SmallVector<SlotOp> slots; ///< The live ones, of a segment.
+  };
+
+  void open(Value handle, const Size &capacity, bool counts, Value content = {}) {
+    int64_t counted = counts ? alignUp(graph.bound(capacity)) : 0;
+    memories[handle] = {capacity, counted, content};
+    live += counted;
+  }
+
+  static Value getHandle(Value buffer) {
+    auto donate = buffer.getDefiningOp<DonateOp>();
+    return donate ? donate.getInput() : buffer;
+  }
+
+  LogicalResult checkReads(Operation *op) {
+    for (Value storage : getStoragesRead(op)) {
+      const Memory &memory = memories[homes.lookup(storage)];
+      if (memory.released)
+        return op->emitOpError("reads a value after its release");
+      auto write = dyn_cast<WriteOp>(op);
+      if (memory.content != storage && !(write && write.getTarget() == storage))
+        return op->emitOpError("reads a value that has been overwritten");
+    }
+    return success();
+  }
+
+  /// Whether result `index` of `op` may replace `storage`, which `op` reads.
+  static bool isElementwise(Operation *op, unsigned index, Value storage) {
+    auto kernel = dyn_cast<KernelOp>(op);
+    if (!kernel)
+      return false;
+    StoreOp store = *llvm::find_if(kernel.getOps<StoreOp>(),
+                                   [&](StoreOp store) { return store.getOutput() == index; });
+    return getLayout(op->getResult(index)).getSpan() == product(kernel.getSpace()) &&
+           llvm::all_of(kernel.getOps<LoadOp>(), [&](LoadOp load) {
+             return kernel.getInputs()[load.getInput()] != storage ||
+                    (load.getAt() == store.getAt() &&
+                     getElementBytes(load.getType()) ==
+                         getElementBytes(store.getValue().getType()));
+           });
+  }
+
+  LogicalResult fill(ComputeOpInterface op, OpResult result) {
+    Value handle = getHandle(op.getBuffers()[result.getResultNumber()]);
+    Memory &memory = memories[handle];
+    auto buffer = handle.getDefiningOp<BufferOp>();
+    bool adopts = buffer && buffer.getOwnership() == Ownership::Adopted && !memory.content;
+    if (memory.released || memory.handedOver)
+      return op.emitOpError("writes to a buffer that the plan no longer holds");
+    if (!getStorageBytes(result).isAtMost(memory.capacity))
+      return op.emitOpError("writes ")
+             << getStorageBytes(result).str() << " bytes to a buffer of " << memory.capacity.str();
+    if (adopts != op.allocatesResults())
+      return op.emitOpError("must fill a new adopted buffer exactly if it allocates its results");
+    if (memory.content && (memory.content.getDefiningOp() == op ||
+                           (llvm::is_contained(getStoragesRead(op), memory.content) &&
+                            !isElementwise(op, result.getResultNumber(), memory.content))))
+      return op.emitOpError("overwrites a value that it still needs");
+    memory.content = result;
+    homes[result] = handle;
+    return success();
+  }
+
+  LogicalResult compute(ComputeOpInterface op) {
+    if (op.getBuffers().size() != op->getNumResults())
+      return op.emitOpError("has no buffers");
+    for (OpResult result : op->getResults())
+      if (failed(fill(op, result)))
+        return failure();
+    peak = std::max(peak, live + graph.bound(op.getScratch()));
+    return success();
+  }
+
+  LogicalResult place(SlotOp slot) {
+    auto end = [&](SlotOp op) { return op.getOffset() + graph.bound(op.getBytes()); };
+    Memory &segment = memories[slot.getSegment()];
+    if (segment.released || slot.getOffset() % kAlignment != 0 ||
+        graph.bound(slot.getBytes()) < 0 ||
+        end(slot) > static_cast<uint64_t>(segment.capacity.getConstant()))
+      return slot.emitOpError("is not an aligned range of a live segment");
+    for (SlotOp other : segment.slots)
+      if (std::max(slot.getOffset(), other.getOffset()) < std::min(end(slot), end(other)))
+        return slot.emitOpError("overlaps a live slot").attachNote(other.getLoc()) << "this one";
+    segment.slots.push_back(slot);
+    open(slot, slot.getBytes(), /*counts=*/false);
+    return success();
+  }
+
+  LogicalResult release(ReleaseOp op) {
+    Value handle = op.getSubject();
+    if (!memories.contains(handle) || std::exchange(memories[handle].released, true))
+      return op.emitOpError("releases something that the plan does not hold");
+    Memory &memory = memories[handle];
+    if (!memory.slots.empty())
+      return op.emitOpError("releases a segment that has live slots");
+    if (auto input = handle.getDefiningOp<InputOp>();
+        input && !input.getDonated() && memory.content != handle)
+      return op.emitOpError("gives back an input that has been overwritten");
+    if (auto slot = handle.getDefiningOp<SlotOp>())
+      llvm::erase(memories[slot.getSegment()].slots, slot);
+    live -= memory.handedOver ? 0 : memory.counted;
+    return success();
+  }
+
+  LogicalResult escape(Operation *op) {
+    for (Value storage : getStoragesRead(op)) {
+      if (homes.lookup(storage).getDefiningOp<SlotOp>())
+        return op->emitOpError("lets a value escape from the arena");
+      memories[homes.lookup(storage)].handedOver |= isa<GradientOp>(op);
+    }
+    peak = std::max(peak, live);
+    return success();
+  }
+
+  LogicalResult receive(Value tensor, bool counts) {
+    open(tensor, getStorageBytes(tensor), counts, tensor);
+    homes[tensor] = tensor;
+    peak = std::max(peak, live);
+    return success();
+  }
+
+  LogicalResult play(Operation *op) {
+    return TypeSwitch<Operation *, LogicalResult>(op)
+        .Case([&](InputOp input) { return receive(input, /*counts=*/false); })
+        .Case([&](TangentOp tangent) { return receive(tangent, /*counts=*/true); })
+        .Case([&](BufferOp buffer) -> LogicalResult {
+          if (buffer.getOwnership() == Ownership::Arena || graph.bound(buffer.getBytes()) < 0)
+            return buffer.emitOpError("has no place in memory");
+          open(buffer, buffer.getBytes(), /*counts=*/true);
+          return success();
+        })
+        .Case([&](SegmentOp segment) {
+          open(segment, static_cast<int64_t>(segment.getBytes()), /*counts=*/true);
+          return success();
+        })
+        .Case([&](DonateOp donate) -> LogicalResult {
+          auto input = donate.getInput().getDefiningOp<InputOp>();
+          if (!input || !(input.getDonated() || isWritten(input)))
+            return donate.emitOpError("takes what is neither a donated nor a written input");
+          return success();
+        })
+        .Case([&](WriteOp write) {
+          memories[write.getTarget()].content = write.getTarget();
+          return success();
+        })
+        .Case([&](SlotOp slot) { return place(slot); })
+        .Case([&](ReleaseOp op) { return release(op); })
+        .Case([&](ComputeOpInterface op) { return compute(op); })
+        .Case<EndForwardOp, GradientOp>([&](Operation *op) { return escape(op); })
+        .Case<linalg::GenericOp, PadOp, EmptyOp>(
+            [](Operation *op) { return op->emitOpError("has not been fused into a kernel"); })
+        .Default(success());
+  }
+
+  GraphOp graph;
+  llvm::MapVector<Value, Memory> memories;
+  DenseMap<Value, Value> homes; // The memory in which each storage was put.
+  int64_t live = 0, peak = 0;
+};
+
+struct VerifyPlanPass : tide::impl::VerifyPlanPassBase<VerifyPlanPass> {
+  void runOnOperation() override {
+    if (failed(PlanVerifier(getOperation()).run()))
+      signalPassFailure();
+  }
+};
+
+} // namespace
