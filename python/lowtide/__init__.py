@@ -1,0 +1,6 @@
+"""Train PyTorch models in less memory: `torch.compile(model, backend="lowtide")`."""
+
+from lowtide._errors import BudgetError, UnplannedWarning
+from lowtide._plan import Plan, plans
+
+__all__ = ["BudgetError", "Plan", "UnplannedWarning", "plans"]

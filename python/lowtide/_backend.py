@@ -1,0 +1,58 @@
+"""The entry point of `torch.compile(..., backend="lowtide")`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+from torch.fx import GraphModule
+
+from lowtide import _plan, _torch
+from lowtide._capture import capture
+from lowtide._errors import UnplannableError
+from lowtide._options import Options
+from lowtide._step import Step
+
+
+def backend(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    **others: Any,
+) -> Callable[..., Any]:
+    """Trace the joint graph. It is planned and compiled when it is first called.
+
+    Dynamo wraps whatever a backend raises in an error of its own. So `ValueError` and `BudgetError`
+    are left for the call, from where they reach the user as they are.
+    """
+    try:
+        chosen = Options.parse({**(options or {}), **others})
+    except ValueError as error:
+        return _refusal(str(error))
+
+    reasons: set[str] = set()
+
+    def note(error: UnplannableError) -> None:
+        if str(error) not in reasons:
+            reasons.add(str(error))
+            _plan.record(_plan.Plan(budget=chosen.budget, unplanned_reason=str(error)))
+
+    try:
+        planned = _torch.trace(module, inputs, lambda joint: Step(capture(joint), chosen))
+    except UnplannableError as error:
+        note(error)
+        return module.forward
+
+    def run(*args: Any) -> Any:
+        try:
+            return planned(*args)
+        except UnplannableError as error:
+            note(error)
+        return module.forward(*args)
+
+    return _torch.without_dynamo(run)
+
+
+def _refusal(message: str) -> Callable[..., NoReturn]:
+    def refuse(*_: object) -> NoReturn:
+        raise ValueError(message)
+
+    return refuse

@@ -1,0 +1,190 @@
+"""Writes the ops of a graph file."""
+
+import itertools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from lowtide import _mlir, _operators
+from lowtide._graph import Node, Origin, Tensor
+from lowtide._scalars import FLOATS, GENERATED_TYPES, Expr, load, require
+from lowtide._sizes import Shape, Size, spell
+
+_COMBINERS = {"add": ("addf", "addi"), "max": ("maximumf", "maxsi"), "min": ("minimumf", "minsi")}
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.names: dict[Tensor, str] = {}
+        self.locations: dict[Origin, str] = {}
+        self.origin = Origin()
+        self.streams = itertools.count()
+        self._counter = itertools.count()
+
+    def emit(self, text: str, results: Sequence[Tensor] = ()) -> None:
+        names = [f"%{next(self._counter)}" for _ in results]
+        self.names.update(zip(results, names, strict=True))
+        alias = self.locations.setdefault(self.origin, f"#loc{len(self.locations)}")
+        self.lines.append(f"  {', '.join(names)}{' = ' if names else ''}{text} loc({alias})")
+
+    def name(self, tensor: Tensor) -> str:
+        if tensor.base is not None:
+            types = f"{_mlir.tensor_type(tensor.base)} to {_mlir.tensor_type(tensor)}"
+            self.emit(
+                f"tide.view {self.names[tensor.base]} {_mlir.layout(tensor)} : {types}", [tensor]
+            )
+        return self.names[tensor]
+
+    def typed(self, tensors: Sequence[Tensor]) -> str:
+        """`%a, %b : type, type`"""
+        names = ", ".join(map(self.name, tensors))
+        return f"{names} : {', '.join(map(_mlir.tensor_type, tensors))}"
+
+    def store(self, value: Expr, result: Tensor) -> Tensor:
+        """Define `result` as `value` at each of its elements."""
+        require(result.order is not None or result.numel == 0)
+        self._generic(value.to(result.dtype), result.sizes, result)
+        return result
+
+    def keep(self, value: Expr, like: Tensor) -> Tensor:
+        """Give `value` a tensor of its own with the sizes of `like`, for several readers."""
+        return self.store(value, Tensor.dense(value.dtype, like.sizes, like.order))
+
+    def reduce(self, combiner: str, value: Expr, like: Tensor, dims: Collection[int]) -> Tensor:
+        """Combine `value` over `dims` of the sizes of `like`. The result lacks those dimensions."""
+        require(value.dtype in (torch.float32, torch.float64, torch.int32, torch.int64))
+        sizes = tuple(size for dim, size in enumerate(like.sizes) if dim not in dims)
+        result = Tensor.dense(value.dtype, sizes)
+        if not dims:
+            return self.store(value, result)
+        if value.tensor is None or value.tensor.sizes != like.sizes:
+            value = load(self.keep(value, like))
+        self._generic(
+            value, like.sizes, result, dims, _COMBINERS[combiner][value.dtype not in FLOATS]
+        )
+        return result
+
+    def pad(self, source: Tensor, low: Sequence[Size], like: Tensor) -> Expr:
+        """`source` at position `low` among zeros, in the sizes of `like`."""
+        require(source.dtype in GENERATED_TYPES)
+        result = Tensor.dense(source.dtype, like.sizes, like.order)
+        types = f"{_mlir.tensor_type(source)} to {_mlir.tensor_type(result)}"
+        text = f"tide.pad {self.name(source)} low <{_mlir.sizes(low)}> in {_mlir.layout(result)}"
+        self.emit(f"{text} : {types}", [result])
+        return load(result, source.dtype)
+
+    def _generic(
+        self,
+        value: Expr,
+        loops: Shape,
+        result: Tensor,
+        reduced: Collection[int] = (),
+        combine: str = "",
+    ) -> None:
+        inputs: dict[Tensor, str] = {}
+        body: list[str] = []
+        names: dict[Expr, str] = {}
+
+        def visit(expr: Expr) -> str:
+            if expr.tensor is not None:
+                return inputs.setdefault(expr.tensor, f"%in{len(inputs)}")
+            if expr not in names:
+                operands = [visit(operand) for operand in expr.operands]
+                coefficients, offset = expr.at or ((), 0)
+                padded = (0,) * (len(loops) - len(coefficients)) + coefficients
+                at = _mlir.linear(padded, offset) if expr.at else ""
+                names[expr] = f"%v{len(names)}"
+                body.append(f"{names[expr]} = {expr.template.format(*operands, at=at)}")
+            return names[expr]
+
+        last = visit(value)
+        if combine:
+            body.append(f"%sum = arith.{combine} %out, {last} : {value.type}")
+        body.append(f"linalg.yield {'%sum' if combine else last} : {value.type}")
+
+        dims = [f"d{dim}" for dim in range(len(loops))]
+        indices = [_broadcast(tensor.sizes, loops) for tensor in inputs]
+        indices.append([name for dim, name in enumerate(dims) if dim not in reduced])
+        maps = ", ".join(f"affine_map<({', '.join(dims)}) -> ({', '.join(i)})>" for i in indices)
+        kinds = ", ".join(
+            '"reduction"' if d in reduced else '"parallel"' for d in range(len(loops))
+        )
+        ins = f" ins({self.typed(list(inputs))})" if inputs else ""
+        arguments = [f"{name}: {_mlir.ELEMENT_TYPES[t.dtype]}" for t, name in inputs.items()]
+        self.emit(f"tide.empty {_mlir.layout(result)} : {_mlir.tensor_type(result)}", [result])
+        head = f"linalg.generic {{indexing_maps = [{maps}], iterator_types = [{kinds}]}}"
+        block = f"  ^bb0({', '.join([*arguments, f'%out: {value.type}'])}):"
+        lines = [
+            f"{head}{ins} outs({self.typed([result])}) {{",
+            block,
+            *(f"    {op}" for op in body),
+        ]
+        self.emit("\n".join([*lines, f"  }} -> {_mlir.tensor_type(result)}"]), [result])
+
+    def call(self, node: Node) -> None:
+        operands: dict[Tensor, int] = {}
+
+        def argument(value: Any) -> str:
+            if isinstance(value, Tensor):
+                return f"#tide.operand<{operands.setdefault(value, len(operands))}>"
+            if isinstance(value, list | tuple):
+                return f"[{', '.join(map(argument, value))}]"
+            return _spell_constant(value)
+
+        facts, results = _operators.describe(node), node.outputs
+        attributes = [f"arguments = {argument(node.args)}"]
+        if results and len(results) < len(node.results):
+            positions = [str(i) for i, result in enumerate(node.results) if result is not None]
+            attributes.append(f"positions = array<i32: {', '.join(positions)}>")
+        if facts.out:
+            attributes.append(f'out = "{facts.out}"')
+        for key, amount in (("flops", facts.flops), ("workspace", facts.workspace)):
+            if amount != 0:
+                attributes.append(f"{key} = #tide.size<{spell(amount)}>")
+        layouts = ", ".join(f"#tide.layout{_mlir.layout(result)}" for result in results)
+        types = [", ".join(map(_mlir.tensor_type, tensors)) for tensors in (operands, results)]
+        self.emit(
+            f"tide.call {facts.effect} {_mlir.string(node.op.name())}"
+            f"({', '.join(map(self.name, operands))}) layouts [{layouts}] "
+            f"{{{', '.join(attributes)}}} : ({types[0]}) -> ({types[1]})",
+            results,
+        )
+
+    def copy(self, source: Tensor, like: Tensor) -> Tensor:
+        """`source` in a new dense storage, with the type and sizes of `like`."""
+        result = Tensor.dense(like.dtype, like.sizes, like.order)
+        if source.dtype in GENERATED_TYPES and like.dtype in GENERATED_TYPES:
+            return self.store(load(source, source.dtype), result)
+        args = (list(result.sizes), list(result.strides), result.dtype, None, None, None)
+        blank = Tensor(result.dtype, result.sizes, result.strides)
+        self.call(Node(torch.ops.aten.empty_strided.default, args, [blank]))
+        self.call(Node(torch.ops.aten.copy.default, (blank, source, False), [result]))
+        return result
+
+
+def _broadcast(sizes: Shape, loops: Shape) -> list[str]:
+    indices = []
+    for dim, size in enumerate(sizes, len(loops) - len(sizes)):
+        # Two symbolic sizes may be equal only by a guard, which the graph file cannot state.
+        require(dim >= 0 and size in (1, loops[dim]))
+        indices.append(f"d{dim}" if size == loops[dim] else "0")
+    return indices
+
+
+def _spell_constant(value: Any) -> str:
+    if value is None:
+        return "unit"
+    if isinstance(value, bool | int):
+        return str(value).lower()
+    if isinstance(value, float):
+        return _mlir.number(value, torch.float64)
+    if isinstance(value, sympy.Expr):
+        return f"#tide.size<{spell(value)}>"
+    if isinstance(value, torch.dtype):
+        return _mlir.string(_mlir.ELEMENT_TYPES[value])
+    if isinstance(value, torch.layout | torch.memory_format):
+        return _mlir.string(str(value).removeprefix("torch."))
+    return _mlir.string(str(value))

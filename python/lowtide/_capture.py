@@ -1,0 +1,181 @@
+"""Reads PyTorch's joint graph into a `Graph`, after which the fake tensors can go."""
+
+import operator
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from lowtide import _operators, _torch
+from lowtide._errors import UnplannableError
+from lowtide._graph import Graph, Node, Origin, Tensor
+from lowtide._mlir import ELEMENT_TYPES
+from lowtide._sizes import Symbols
+
+aten = torch.ops.aten
+
+_PLAIN = (
+    type(None),
+    bool,
+    int,
+    float,
+    str,
+    torch.dtype,
+    torch.device,
+    torch.layout,
+    torch.memory_format,
+)
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+
+
+@dataclass
+class Captured:
+    graph: Graph
+    symbols: Symbols
+    constants: list[torch.Tensor]  # They follow the call's arguments as inputs.
+    returns: list[
+        Any
+    ]  # For each result of the call: a tensor of `graph.outputs`, or a plain value.
+
+
+def capture(joint: _torch.Joint) -> Captured:
+    return _Reader(joint).read()
+
+
+class _Reader:
+    def __init__(self, joint: _torch.Joint) -> None:
+        self.joint = joint
+        self.placeholders = joint.module.graph.find_nodes(op="placeholder")
+        self.symbols = Symbols(
+            [node.meta.get("val") for node in self.placeholders[: joint.num_inputs]]
+        )
+        self.graph = Graph()
+        self.constants: list[torch.Tensor] = []
+        self.values: dict[fx.Node, Any] = {}
+        # Where each storage starts within the fake one. An input may itself be a view.
+        self.starts: dict[Tensor, Any] = {}
+
+    def read(self) -> Captured:
+        joint, graph = self.joint, self.graph
+        results = _torch.tree_leaves(joint.module.graph.output_node().args[0])
+        in_forward = self.find_forward(results[: joint.num_outputs])
+        for node in joint.module.graph.nodes:
+            if node.op == "placeholder" and isinstance(node.meta.get("val"), torch.Tensor):
+                self.values[node] = self.new_tensor(node.meta["val"])
+            elif node.op == "get_attr":
+                self.read_constant(node)
+            elif node.op == "call_function":
+                self.read_call(node, graph.forward if node in in_forward else graph.backward)
+        for index, node in enumerate(self.placeholders[: joint.num_inputs]):
+            if node in self.values:
+                graph.inputs[index] = self.values[node]
+
+        returns = [self.argument(result) for result in results[: joint.num_outputs]]
+        tangents = dict(
+            zip(joint.differentiable, self.placeholders[joint.num_inputs :], strict=True)
+        )
+        for index, value in enumerate(returns):
+            if index in tangents:
+                graph.tangents[len(graph.outputs)] = self.values[tangents[index]]
+            if isinstance(value, Tensor):
+                graph.outputs.append(value)
+        for index, gradient in enumerate(results[joint.num_outputs :]):
+            if gradient is not None:
+                graph.gradients[index] = self.argument(gradient)
+        return Captured(graph, self.symbols, self.constants, returns)
+
+    def find_forward(self, outputs: list[Any]) -> set[fx.Node]:
+        """Forward is what was traced as such, and whatever that needs."""
+        nodes = self.joint.module.graph.nodes
+        forward = {output for output in outputs if isinstance(output, fx.Node)}
+        for node in reversed(nodes):
+            tag = node.meta.get("partitioner_tag", "")
+            if node in forward or tag.endswith("forward") or not self.joint.differentiable:
+                forward.update((node, *node.all_input_nodes))
+        return forward
+
+    def new_tensor(self, fake: torch.Tensor, base: Tensor | None = None) -> Tensor:
+        if fake.device.type != "cpu":
+            raise UnplannableError(f"the executor does not run {fake.device.type} tensors")
+        if fake.layout != torch.strided or fake.is_nested or fake.is_conj() or fake.is_neg():
+            raise UnplannableError("it has a sparse, nested or lazily conjugated tensor")
+        if fake.dtype not in ELEMENT_TYPES:
+            raise UnplannableError(f"it has a tensor of {fake.dtype}")
+        sizes = tuple(map(self.symbols.convert, fake.shape))
+        tensor = Tensor(fake.dtype, sizes, tuple(map(self.symbols.convert, fake.stride())), 0, base)
+        start = fake.storage_offset() * fake.element_size()
+        if base is None:
+            self.starts[tensor] = start
+        elif tensor.numel != 0:
+            tensor.offset = self.symbols.convert((start - self.starts[base]) // fake.element_size())
+        return tensor
+
+    def read_constant(self, node: fx.Node) -> None:
+        value = operator.attrgetter(str(node.target))(self.joint.module)
+        if type(value) in (torch.Tensor, torch.nn.Parameter):
+            self.values[node] = self.new_tensor(value)
+            self.graph.inputs[self.joint.num_inputs + len(self.constants)] = self.values[node]
+            self.constants.append(value)
+
+    def argument(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [self.argument(item) for item in value]
+        if isinstance(value, fx.Node):
+            if isinstance(self.values.get(value), Tensor):
+                return self.values[value]
+            value = value.meta.get("val")
+        if isinstance(value, torch.SymInt):
+            return self.symbols.convert(value)
+        if not isinstance(value, _PLAIN):
+            raise UnplannableError(f"an operator takes a {type(value).__name__}")
+        return value
+
+    def read_call(self, node: fx.Node, phase: list[Node]) -> None:
+        op, fake = node.target, node.meta.get("val")
+        if op is operator.getitem and node.args[0] in self.values:
+            self.values[node] = self.values[node.args[0]][node.args[1]]  # type: ignore[index]
+            return
+        if isinstance(fake, torch.SymInt):
+            self.symbols.check(fake)
+        if isinstance(fake, torch.SymInt | torch.SymFloat | torch.SymBool | int | float):
+            return
+        if not isinstance(op, _torch.OpOverload):
+            raise UnplannableError(f"it calls {op}, which is not a plain operator")
+        if _operators.is_annotation(op):
+            return
+        given = dict(zip((a.name for a in _torch.schema(op).arguments), node.args, strict=False))
+        given |= node.kwargs
+        args = tuple(
+            self.argument(given.get(formal.name, _operators.default(formal)))
+            for formal in _torch.schema(op).arguments
+        )
+        if op is aten.copy_.default and phase is self.graph.forward and args[0].base is None:
+            self.graph.writes.append((args[0], args[1]))
+            self.values[node] = args[0]
+            return
+        _operators.check_supported(op, args)
+        base = args[0].storage if _operators.is_view(op) else None
+        self.values[node] = _torch.tree_map(
+            lambda leaf: self.new_tensor(leaf, base) if isinstance(leaf, torch.Tensor) else None,
+            fake,
+        )
+        if base is None:
+            results = _torch.tree_leaves(self.values[node])
+            phase.append(Node(op, args, results, _find_origin(node), _find_checkpoint(node)))
+
+
+def _find_origin(node: fx.Node) -> Origin:
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    module = list(stack.values())[-1][0] if stack else ""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    # The innermost frame that is the model's own code says the most.
+    own = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + "/")]
+    file, line = (own or frames or [("", "0")])[-1]
+    return Origin(re.sub(r"^L\['(\w+)'\]", r"\1", module), file, int(line))
+
+
+def _find_checkpoint(node: fx.Node) -> int | None:
+    recomputes = "RECOMPUTE" in getattr(node.meta.get("recompute"), "name", "")
+    return node.meta.get("ac_graph_id") if recomputes else None

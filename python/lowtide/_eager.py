@@ -1,0 +1,72 @@
+"""Predicts what a graph costs in eager PyTorch, which the named budgets are relative to."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from lowtide import _operators
+from lowtide._graph import Graph, Node, Tensor
+from lowtide._sizes import Size, at_bounds
+
+
+@dataclass(frozen=True)
+class EagerStep:
+    peak: int
+    # Of the operators that Lowtide generates code for. Library calls cost the same either way.
+    launches: int
+    traffic: int
+    randoms: int
+
+
+def predict(graph: Graph, generated: Collection[Node], bounds: Sequence[int]) -> EagerStep:
+    def amount(size: Size) -> int:
+        return at_bounds(size, bounds)
+
+    traffic = sum(
+        min(amount(tensor.nbytes), amount(tensor.storage.nbytes))
+        for node in generated
+        for tensor in (*node.inputs, *node.outputs)
+    )
+    random = [node for node in generated if _operators.effect(node) == "random"]
+    randoms = sum(amount(node.outputs[0].numel) for node in random)
+
+    nodes = [*graph.forward, None, *graph.backward]
+    change = [0] * (len(nodes) + 1)
+    for first, last, storage in _find_lifetimes(graph, nodes):
+        change[first] += amount(storage.nbytes)
+        change[last + 1] -= amount(storage.nbytes)
+    peak = max(
+        live
+        + (amount(_operators.describe(node).workspace) if node and node not in generated else 0)
+        for live, node in zip(itertools.accumulate(change), nodes, strict=False)
+    )
+    return EagerStep(peak, len(generated), traffic, randoms)
+
+
+def _find_lifetimes(graph: Graph, nodes: list[Node | None]) -> list[tuple[int, int, Tensor]]:
+    end = len(graph.forward)
+    reads: dict[Tensor, list[int]] = defaultdict(list)
+    for step, node in enumerate(nodes):
+        for tensor in graph.outputs if node is None else node.inputs:
+            reads[tensor.storage].append(step)
+    for gradient in graph.gradients.values():
+        reads[gradient.storage].append(len(nodes) - 1)
+
+    lifetimes = [(end, max([end, *reads[tangent]]), tangent) for tangent in graph.tangents.values()]
+    regions = [node and node.checkpoint for node in nodes]
+    replayed: dict[int, list[Tensor]] = defaultdict(list)
+    for step, node in enumerate(nodes):
+        for storage in node.outputs if node else ():
+            early = [read for read in reads[storage] if read <= end]
+            region = regions[step] if step < end else None
+            # A checkpointed region keeps nothing, and makes it all again when backward gets there.
+            if region is not None and all(regions[read] == region for read in early):
+                lifetimes.append((step, max([step, *early]), storage))
+                replayed[region] += [storage] if len(early) < len(reads[storage]) else []
+            else:
+                lifetimes.append((step, max([step, *reads[storage]]), storage))
+    for storages in filter(None, replayed.values()):
+        first = min(read for storage in storages for read in reads[storage] if read > end)
+        lifetimes += [(first, reads[storage][-1], storage) for storage in storages]
+    return lifetimes

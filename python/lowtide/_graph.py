@@ -1,0 +1,121 @@
+"""A traced training step as plain data. It refers to no tensor, real or fake."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+
+from lowtide._sizes import Shape, Size, normal, product
+from lowtide._torch import OpOverload, tree_leaves
+
+
+@dataclass(eq=False)
+class Tensor:
+    dtype: torch.dtype
+    sizes: Shape
+    strides: Shape
+    offset: Size = 0
+    base: "Tensor | None" = None  # The tensor that defines the storage, if this is a view.
+
+    @classmethod
+    def dense(cls, dtype: torch.dtype, sizes: Shape, order: list[int] | None = None) -> Self:
+        """A new tensor whose dimensions lie in `order`, innermost first."""
+        strides: list[Size] = [1] * len(sizes)
+        stride: Size = 1
+        for dim in reversed(range(len(sizes))) if order is None else order:
+            strides[dim] = stride
+            stride = normal(stride * (sizes[dim] or 1))
+        return cls(dtype, sizes, tuple(strides))
+
+    @property
+    def storage(self) -> "Tensor":
+        return self.base or self
+
+    @property
+    def rank(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def numel(self) -> Size:
+        return product(self.sizes)
+
+    @property
+    def nbytes(self) -> Size:
+        return self.numel * self.dtype.itemsize
+
+    @property
+    def order(self) -> list[int] | None:
+        """The dimensions from innermost to outermost, if the elements leave no gap or overlap."""
+        order = [dim for dim, size in enumerate(self.sizes) if size == 1]
+        stride: Size = 1
+        while len(order) < self.rank:
+            dims = [d for d in range(self.rank) if d not in order and self.strides[d] == stride]
+            if not dims:
+                return None
+            order.append(dims[0])
+            stride = normal(stride * self.sizes[dims[0]])
+        return order
+
+    @property
+    def is_contiguous(self) -> bool:
+        expected = Tensor.dense(self.dtype, self.sizes).strides
+        return all(
+            n == 1 or a == b for n, a, b in zip(self.sizes, self.strides, expected, strict=True)
+        )
+
+    def view(self, sizes: Shape, strides: Shape, shift: Size = 0) -> "Tensor":
+        sizes, strides = tuple(map(normal, sizes)), tuple(map(normal, strides))
+        return Tensor(self.dtype, sizes, strides, normal(self.offset + shift), self.storage)
+
+    def reshape(self, sizes: Shape) -> "Tensor":
+        """A view of a contiguous tensor."""
+        return self.view(sizes, Tensor.dense(self.dtype, sizes).strides)
+
+    def narrow(self, dim: int, start: Size, length: Size) -> "Tensor":
+        sizes = (*self.sizes[:dim], length, *self.sizes[dim + 1 :])
+        return self.view(sizes, self.strides, start * self.strides[dim])
+
+    def unsqueeze(self, *dims: int) -> "Tensor":
+        """Add dimensions of size 1, which end up at the positions `dims`."""
+        sizes, strides = list(self.sizes), list(self.strides)
+        for dim in sorted(dims):
+            sizes.insert(dim, 1)
+            strides.insert(dim, 0)
+        return self.view(tuple(sizes), tuple(strides))
+
+
+@dataclass(frozen=True)
+class Origin:
+    module: str = ""
+    file: str = ""
+    line: int = 0
+
+
+@dataclass(eq=False)
+class Node:
+    """One operator that computes. Views are not nodes: they are part of a `Tensor`."""
+
+    op: OpOverload
+    args: tuple[Any, ...]  # All of them, in the order of the schema.
+    results: list[Tensor | None]  # Flattened.
+    origin: Origin = Origin()
+    checkpoint: int | None = None  # The region of torch.utils.checkpoint that it is in.
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [leaf for leaf in tree_leaves(self.args) if isinstance(leaf, Tensor)]
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return [result for result in self.results if result is not None]
+
+
+@dataclass
+class Graph:
+    inputs: dict[int, Tensor] = field(default_factory=dict)
+    forward: list[Node] = field(default_factory=list)
+    writes: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # An input, its new value.
+    outputs: list[Tensor] = field(default_factory=list)
+    tangents: dict[int, Tensor] = field(default_factory=dict)  # By position in `outputs`.
+    backward: list[Node] = field(default_factory=list)
+    gradients: dict[int, Tensor] = field(default_factory=dict)  # By input.

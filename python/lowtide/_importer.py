@@ -1,0 +1,104 @@
+"""Writes a `Graph` as a graph file."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lowtide import _eager, _mlir, _operators
+from lowtide._builder import Builder
+from lowtide._errors import UnplannableError
+from lowtide._graph import Graph, Node, Origin, Tensor
+from lowtide._lowerings import lower
+from lowtide._options import Options
+
+
+def write_graph(graph: Graph, bounds: Sequence[int], options: Options) -> str:
+    importer = _Importer(graph, options)
+    importer.write_forward()
+    importer.write_backward()
+    eager = _eager.predict(graph, importer.generated, bounds)
+    head = (
+        f"tide.graph version {_mlir.GRAPH_VERSION}{f' bounds {list(bounds)}' if bounds else ''} "
+        f"attributes {{eager_peak = #tide.size<{eager.peak}>, eager_launches = {eager.launches}, "
+        f"eager_bytes = #tide.size<{eager.traffic}>, eager_randoms = #tide.size<{eager.randoms}>}} {{"
+    )
+    builder = importer.builder
+    locations = [
+        f"{alias} = {_mlir.location(origin)}" for origin, alias in builder.locations.items()
+    ]
+    return "\n".join([head, *builder.lines, "}", *locations, ""])
+
+
+class _Importer:
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self.graph = graph
+        self.options = options
+        self.builder = Builder()
+        self.generated: set[Node] = set()
+        read = [tensor for node in (*graph.forward, *graph.backward) for tensor in node.inputs]
+        read += [*graph.outputs, *graph.gradients.values(), *(value for _, value in graph.writes)]
+        self.needed = {tensor.storage for tensor in read}
+
+    def write_nodes(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            self.builder.origin = node.origin
+            draws_as_eager = self.options.rng == "eager" and _operators.effect(node) == "random"
+            if not draws_as_eager and lower(self.builder, node):
+                self.generated.add(node)
+            else:
+                self.builder.call(self.without_unused_results(node))
+        self.builder.origin = Origin()
+
+    def without_unused_results(self, node: Node) -> Node:
+        """Fake tensors are least faithful for the auxiliary results that nothing reads."""
+        if _operators.describe(node).out or self.needed.isdisjoint(node.outputs):
+            return node
+        return replace(node, results=[r if r in self.needed else None for r in node.results])
+
+    def write_parameters(self, op: str, tensors: dict[int, Tensor]) -> None:
+        for index, tensor in sorted(tensors.items()):
+            text = f"tide.{op} {index} {_mlir.layout(tensor)} : {_mlir.tensor_type(tensor)}"
+            self.builder.emit(text, [tensor])
+
+    def write_forward(self) -> None:
+        graph, builder = self.graph, self.builder
+        self.write_parameters("input", graph.inputs)
+        self.write_nodes(graph.forward)
+
+        # All that is read from an input is read before any input changes.
+        targets = [target for target, _ in graph.writes]
+        read_later = {tensor.storage for node in graph.backward for tensor in node.inputs}
+        old = {target: builder.copy(target, target) for target in targets if target in read_later}
+        values = [
+            builder.copy(value, target)
+            if value.storage in targets
+            or (value.dtype, value.sizes) != (target.dtype, target.sizes)
+            else value
+            for target, value in graph.writes
+        ]
+        for target, value in zip(targets, values, strict=True):
+            builder.emit(f"tide.write {builder.name(value)} to {builder.typed([target])}")
+        builder.emit(f"tide.end_forward {builder.typed(graph.outputs) if graph.outputs else ''}")
+        for target, copy in old.items():
+            if target.order is None:
+                raise UnplannableError("backward reads a strided input that forward changes")
+            builder.names[target] = builder.names[copy]
+
+    def write_backward(self) -> None:
+        graph, builder = self.graph, self.builder
+        self.write_parameters("tangent", graph.tangents)
+        self.write_nodes(graph.backward)
+
+        # Autograd adopts a gradient as `.grad`, so it may share its storage with nothing.
+        free = {result for node in graph.backward for result in node.outputs}
+        gradients = {}
+        for index, gradient in graph.gradients.items():
+            is_whole = gradient.order is not None and gradient.nbytes == gradient.storage.nbytes
+            if gradient.storage in free and is_whole:
+                free.remove(gradient.storage)
+                gradients[index] = gradient
+            else:
+                gradients[index] = builder.copy(
+                    gradient, replace(graph.inputs[index], dtype=gradient.dtype)
+                )
+        for index, gradient in gradients.items():
+            builder.emit(f"tide.gradient {index} is {builder.typed([gradient])}")

@@ -1,0 +1,6 @@
+"""The operators that become generated code. Any other stays a library call."""
+
+from lowtide._lowerings import activations, losses, movement, norms, pointwise, reductions
+from lowtide._lowerings.registry import lower
+
+__all__ = ["activations", "losses", "lower", "movement", "norms", "pointwise", "reductions"]

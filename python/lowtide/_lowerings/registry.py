@@ -1,0 +1,70 @@
+"""The table of lowerings."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from lowtide._builder import Builder
+from lowtide._graph import Node, Tensor
+from lowtide._scalars import (
+    GENERATED_TYPES,
+    Expr,
+    NotGeneratedError,
+    Operand,
+    load,
+    opmath,
+    require,
+)
+from lowtide._torch import OpOverload
+
+
+@dataclass
+class Context:
+    """What a lowering gets ahead of the operator's own arguments."""
+
+    builder: Builder
+    results: list[Any]
+
+    @property
+    def result(self) -> Tensor:
+        return self.results[0]  # type: ignore[no-any-return]
+
+    def load(self, value: Operand) -> Expr:
+        """`value` in the type that the first result is computed in."""
+        return load(value, opmath(self.result.dtype))
+
+
+# It returns an expression for each result, or the result itself if it has defined it.
+Lowering = TypeVar("Lowering", bound=Callable[..., Any])
+_LOWERINGS: dict[OpOverload, Callable[..., Any]] = {}
+
+
+def lowers(names: str) -> Callable[[Lowering], Lowering]:
+    """Register a function for ATen overloads, given as in `"add.Tensor neg"`."""
+
+    def register(function: Lowering) -> Lowering:
+        for name in names.split():
+            op = operator.attrgetter(name if "." in name else f"{name}.default")(torch.ops.aten)
+            _LOWERINGS[op] = function
+        return function
+
+    return register
+
+
+def lower(builder: Builder, node: Node) -> bool:
+    """Write `node` as generated code if there is any for it. What a failure leaves is dead."""
+    try:
+        require(node.op in _LOWERINGS and node.outputs[0].numel != 0)
+        require(all(tensor.dtype in GENERATED_TYPES for tensor in (*node.inputs, *node.outputs)))
+        values = _LOWERINGS[node.op](Context(builder, node.results), *node.args)
+        values = values if isinstance(values, tuple) else (values,)
+        for value, result in zip(values, node.results, strict=True):
+            if result is not None and value is not result:
+                require(value is not None)
+                builder.store(load(value, result.dtype), result)
+    except NotGeneratedError:
+        return False
+    return True

@@ -1,0 +1,130 @@
+"""What is known of the operators that stay library calls: effects, cost and workspace."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lowtide import _convolution
+from lowtide._errors import UnplannableError
+from lowtide._graph import Node, Tensor
+from lowtide._sizes import Size
+from lowtide._torch import OpOverload, schema
+
+aten = torch.ops.aten
+
+# Views that do not say so in their schemas.
+_UNMARKED_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes}
+
+# The `out=` overloads of these write in place. Many others allocate a result and copy it.
+_WRITE_IN_PLACE = {
+    getattr(aten, name)
+    for name in """
+        mm addmm bmm baddbmm cat index_select gather cumsum sin cos tan atan pow exp2 log2 log10
+        elu elu_backward mish softplus softplus_backward max_pool2d_with_indices
+        max_pool2d_with_indices_backward avg_pool2d avg_pool2d_backward
+    """.split()  # noqa: SIM905
+}
+
+
+@dataclass(frozen=True)
+class Facts:
+    effect: str
+    out: str | None  # The overload that writes into given memory.
+    flops: Size
+    workspace: Size
+
+
+def is_view(op: OpOverload) -> bool:
+    return op.namespace in ("aten", "prims") and (
+        op.is_view or op.overloadpacket in _UNMARKED_VIEWS
+    )
+
+
+def is_annotation(op: OpOverload) -> bool:
+    """Whether the operator only states what tracing has established."""
+    return op.overloadpacket in (aten._assert_tensor_metadata, aten.sym_constrain_range_for_size)
+
+
+def default(formal: torch.Argument) -> Any:
+    return formal.default_value if formal.has_default_value() else None
+
+
+def argument(node: Node, name: str) -> Any:
+    names = [formal.name for formal in schema(node.op).arguments]
+    return node.args[names.index(name)] if name in names else None
+
+
+def check_supported(op: OpOverload, args: tuple[Any, ...]) -> None:
+    updates_statistics = op is aten.native_batch_norm.default and args[3] is not None and args[5]
+    if schema(op).is_mutable or updates_statistics:
+        raise UnplannableError(f"{op} changes a tensor in place")
+    if "c10d" in op.namespace:
+        raise UnplannableError(f"it has the collective {op}")
+
+
+def effect(node: Node) -> str:
+    if not node.outputs:
+        return "ordered"
+    if torch.Tag.nondeterministic_seeded in node.op.tags and argument(node, "dropout_p") != 0:
+        return "random"
+    # Nothing promises that a custom operator is cheap, or gives the same answer twice.
+    return "pure" if node.op.namespace in ("aten", "prims") else "opaque"
+
+
+def describe(node: Node) -> Facts:
+    flops, workspace = _COSTS.get(node.op.overloadpacket, _unknown)(node)
+    in_place = node.op.overloadpacket in _WRITE_IN_PLACE and all(t.order for t in node.outputs)
+    return Facts(effect(node), _find_out(node.op) if in_place else None, flops, workspace)
+
+
+@functools.cache
+def _find_out(op: OpOverload) -> str | None:
+    def signature(overload: OpOverload) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in schema(overload).arguments if not a.is_out]
+
+    for name in op.overloadpacket.overloads():
+        other = getattr(op.overloadpacket, name)
+        if schema(other).is_mutable and signature(other) == signature(op):
+            return str(name)
+    return None
+
+
+def _unknown(node: Node) -> tuple[Size, Size]:
+    """Most operators that are not pointwise first make their inputs contiguous."""
+    if torch.Tag.pointwise in node.op.tags or node.op.overloadpacket in _WRITE_IN_PLACE:
+        return 0, 0
+    return 0, sum(
+        tensor.nbytes for tensor in node.inputs if tensor.order is None and 0 not in tensor.strides
+    )
+
+
+def _matrix_product(node: Node) -> tuple[Size, Size]:
+    left, right = node.inputs[-2:]
+    # BLAS needs each matrix to be contiguous along one dimension.
+    copies = sum(t.nbytes for t in (left, right) if t.rank == 2 and 1 not in t.strides)
+    return 2 * left.numel * right.sizes[-1], copies
+
+
+def _attention(products: int) -> Callable[[Node], tuple[Size, Size]]:
+    def cost(node: Node) -> tuple[Size, Size]:
+        query: Tensor = argument(node, "query")
+        share = 1 if argument(node, "is_causal") else 2
+        # The softmax between the products takes about half as long as they do.
+        return (products + products // 2) * share * query.numel * argument(node, "key").sizes[-2], 0
+
+    return cost
+
+
+_COSTS: dict[Any, Callable[[Node], tuple[Size, Size]]] = {
+    aten.mm: _matrix_product,
+    aten.addmm: _matrix_product,
+    aten.bmm: _matrix_product,
+    aten.baddbmm: _matrix_product,
+    aten.convolution: _convolution.forward_cost,
+    aten.convolution_backward: _convolution.backward_cost,
+    aten._scaled_dot_product_flash_attention_for_cpu: _attention(2),
+    aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention(5),
+}

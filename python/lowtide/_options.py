@@ -1,0 +1,37 @@
+"""The `options` of `torch.compile(..., backend="lowtide")`."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+_NAMED_BUDGETS = ("auto", "lean", "min")
+_SIZE = re.compile(r"[0-9]+(\.[0-9]+)? *([kmgt]i?b|b)?", re.IGNORECASE)
+_RNGS = ("counter", "eager")
+
+
+@dataclass(frozen=True)
+class Options:
+    budget: str = "auto"
+    rng: str = "counter"
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        names = [field.name for field in fields(cls)]
+        for name in given:
+            if name not in names:
+                raise ValueError(f"Lowtide has no option {name!r}; it accepts {', '.join(names)}")
+        rng = given.get("rng", cls.rng)
+        if rng not in _RNGS:
+            raise ValueError(f"invalid rng {rng!r}; Lowtide accepts 'counter' or 'eager'")
+        return cls(_parse_budget(given.get("budget", cls.budget)), rng)
+
+
+def _parse_budget(budget: object) -> str:
+    text = f"{budget:f}" if isinstance(budget, float) else str(budget).strip()
+    if text not in _NAMED_BUDGETS and not _SIZE.fullmatch(text):
+        raise ValueError(
+            f"invalid budget {budget!r}; Lowtide accepts 'auto', 'lean', 'min', a number of bytes, "
+            "or a size in B, KB, MB, GB, TB, KiB, MiB, GiB or TiB such as '12GiB'"
+        )
+    return text

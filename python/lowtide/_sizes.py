@@ -1,0 +1,133 @@
+"""Sizes as polynomials over a graph's symbols, and the symbols' values in a call."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import sympy
+import torch
+
+from lowtide import _torch
+from lowtide._errors import UnplannableError
+
+Size: TypeAlias = int | sympy.Expr
+Shape: TypeAlias = tuple[Size, ...]
+
+# A declared bound further than this above the traced size is taken for no bound at all.
+_PLAUSIBLE_GROWTH = 64
+
+
+def normal(size: Size) -> Size:
+    """The form in which equal sizes compare equal."""
+    if isinstance(size, int):
+        return size
+    size = sympy.expand(size)
+    return int(size) if size.is_Integer else size
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return normal(math.prod(sizes))
+
+
+def spell(size: Size) -> str:
+    size = normal(size)
+    if isinstance(size, int):
+        return str(size)
+    terms = []
+    for term in size.as_ordered_terms():
+        coefficient, monomial = term.as_coeff_Mul()
+        powers = monomial.as_powers_dict().items() if monomial != 1 else ()
+        factors = [str(symbol) for symbol, power in powers for _ in range(power)]
+        terms.append(" * ".join([str(coefficient), *factors]))
+    return " + ".join(terms)
+
+
+@dataclass(frozen=True)
+class _Source:
+    """Where a call's arguments hold the value of one of PyTorch's symbols."""
+
+    argument: int
+    reader: str | None  # A method of the tensor, or None if the argument is the value.
+    position: tuple[int, ...]
+    bound: int | None
+
+    def read(self, args: Sequence[Any]) -> int:
+        value = args[self.argument]
+        return int(value if self.reader is None else getattr(value, self.reader)(*self.position))
+
+
+class Symbols:
+    """Maps PyTorch's size expressions to polynomials. What is no polynomial becomes a symbol."""
+
+    def __init__(self, inputs: Sequence[Any]) -> None:
+        self._sources: dict[sympy.Expr, _Source] = {}
+        self._symbols: dict[sympy.Expr, sympy.Symbol] = {}
+        self._converted: dict[sympy.Expr, Size] = {}
+        for argument, value in enumerate(inputs):
+            self._offer(value, argument, None)
+            if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+                self._offer(value.storage_offset(), argument, "storage_offset")
+                for dim in range(value.dim()):
+                    self._offer(value.size(dim), argument, "size", dim)
+                    self._offer(value.stride(dim), argument, "stride", dim)
+
+    def _offer(self, value: object, argument: int, reader: str | None, *position: int) -> None:
+        if isinstance(value, torch.SymInt) and _torch.expression(value).is_Symbol:
+            source = _Source(argument, reader, position, _torch.declared_bound(value))
+            self._sources.setdefault(_torch.expression(value), source)
+
+    def check(self, value: torch.SymInt) -> None:
+        if not _torch.expression(value).free_symbols <= self._sources.keys():
+            raise UnplannableError("a size depends on the values in a tensor")
+
+    def convert(self, value: int | torch.SymInt) -> Size:
+        if isinstance(value, int):
+            return value
+        expression = _torch.expression(value)
+        if expression not in self._converted:
+            self.check(value)
+            self._converted[expression] = normal(self._polynomial(expression))
+        return self._converted[expression]
+
+    def _polynomial(self, expression: sympy.Expr) -> sympy.Expr:
+        if expression.is_Integer:
+            return expression
+        if isinstance(expression, _torch.MAXIMA) and expression.args[0] == 1:
+            # PyTorch writes strides so in case of an empty tensor, and Dynamo specializes on those.
+            return self._polynomial(expression.func(*expression.args[1:]))
+        is_power = expression.is_Pow and expression.exp.is_Integer and expression.exp > 0
+        is_whole = all(arg.is_integer for arg in expression.args)
+        if (expression.is_Add or expression.is_Mul or is_power) and is_whole:
+            return expression.func(*map(self._polynomial, expression.args))
+        shift = int(isinstance(expression, _torch.REMAINDERS))  # Symbols are at least 1.
+        name = sympy.Symbol(f"s{len(self._symbols)}", integer=True, positive=True)
+        return self._symbols.setdefault(expression + shift, name) - shift
+
+    def _evaluate(self, sources: dict[sympy.Expr, int]) -> list[int]:
+        numbers = {symbol: sympy.Integer(value) for symbol, value in sources.items()}
+        return [int(expression.xreplace(numbers)) for expression in self._symbols]
+
+    def values(self, args: Sequence[Any]) -> list[int]:
+        """The value of each symbol in a call."""
+        values = self._evaluate({key: source.read(args) for key, source in self._sources.items()})
+        if any(value < 1 for value in values):
+            raise UnplannableError("a symbolic size is zero or negative")
+        return values
+
+    def roomy_bounds(self, args: Sequence[Any]) -> list[int]:
+        """Bounds that cover a call and leave room to grow: as declared, or powers of two."""
+        grown = {}
+        for key, source in self._sources.items():
+            value = source.read(args)
+            if source.bound is not None and source.bound <= _PLAUSIBLE_GROWTH * value:
+                grown[key] = source.bound
+            else:
+                grown[key] = 1 << max(value - 1, 0).bit_length()
+        return [max(pair) for pair in zip(self._evaluate(grown), self.values(args), strict=True)]
+
+
+def at_bounds(size: Size, bounds: Sequence[int]) -> int:
+    if isinstance(size, int):
+        return size
+    return int(size.xreplace({s: bounds[int(s.name[1:])] for s in size.free_symbols}))

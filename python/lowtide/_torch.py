@@ -1,0 +1,125 @@
+"""Every private name of PyTorch that Lowtide relies on."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import aot_autograd as aot
+from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
+from torch._functorch._aot_autograd.schemas import OutputType
+from torch._ops import OpOverload
+from torch.fx import GraphModule
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._sympy.functions import Max, Mod, PythonMod
+
+from lowtide._errors import UnplannableError
+
+__all__ = ["OpOverload", "tree_leaves", "tree_map"]
+
+MAXIMA = (sympy.Max, Max)
+REMAINDERS = (sympy.Mod, Mod, PythonMod)
+# A function that empties the list of its arguments.
+Boxed = Callable[[list[Any]], Sequence[Any]]
+
+
+@dataclass
+class Joint:
+    """Forward and backward as one functional graph, traced on fake tensors.
+
+    It takes the inputs and then a tangent for each of `differentiable`. It returns `num_outputs`
+    outputs and then, if there are tangents, a gradient or None for each input.
+    """
+
+    module: GraphModule
+    num_inputs: int
+    num_outputs: int
+    differentiable: list[int]
+
+
+def trace(
+    module: GraphModule, inputs: Sequence[Any], compile_joint: Callable[[Joint], Boxed]
+) -> Callable[..., Any]:
+    """Trace with AOTAutograd, and let `compile_joint` take over from the joint graph.
+
+    AOTAutograd's own second stage would make all of backward one autograd node. This stands in for
+    that stage, and keeps its wrappers, which replay mutations of inputs and aliases among outputs.
+    """
+    original = aot.aot_stage2_compile
+
+    def marker(*_: object) -> None:
+        raise AssertionError("Lowtide's second stage calls no compiler")
+
+    def second_stage(state: Any, capture: Any, *args: Any, **kwargs: Any) -> Any:
+        if marker not in (*args, *kwargs.values()):
+            return original(state, capture, *args, **kwargs)
+        metadata, config = state.fw_metadata, state.aot_config
+        compiled = compile_joint(_describe(state, capture))
+        metadata.make_runtime_safe()
+        # The function connects its outputs to autograd itself, whatever the grad mode.
+        wrapper = runtime_wrappers.RuntimeWrapper([], trace_joint=False, disable_amp=False)
+
+        def boxed(args: list[Any]) -> Sequence[Any]:
+            return compiled(args)
+
+        boxed._boxed_call = True  # type: ignore[attr-defined]
+        function = wrapper.post_compile(boxed, config, runtime_metadata=metadata)
+        return runtime_wrappers.post_compile(
+            capture.wrappers, function, config, runtime_metadata=metadata
+        )
+
+    backend = aot_autograd(fw_compiler=marker, keep_inference_input_mutations=True)
+    with mock.patch.object(aot, "aot_stage2_compile", second_stage):
+        return backend(module, inputs)
+
+
+def _describe(state: Any, capture: Any) -> Joint:
+    metadata, module = state.fw_metadata, capture.graph_module
+    if capture.maybe_subclass_meta is not None:
+        raise UnplannableError("it has tensor subclasses")
+    if metadata.tokens or metadata.num_backward_tokens:
+        raise UnplannableError("it has operators with side effects")
+    if metadata.indices_of_inputs_that_requires_grad_with_mutations_in_bw:
+        raise UnplannableError("backward changes an input")
+    # Turns Python floats that Dynamo left symbolic into tensors, or has it trace again without.
+    getattr(graph_compile, "_apply_tensorify_python_scalars", operator.truth)(module)
+
+    updated = [metadata.input_info[index] for index in metadata.mutated_inp_runtime_indices]
+    fresh = (OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.custom_function_view)
+    mask = [info.mutates_data and info.requires_grad for info in updated]
+    mask += [
+        info.output_type in fresh
+        and issubclass(info.raw_type, torch.Tensor)
+        and getattr(info, "requires_grad_for_backward", info.requires_grad)
+        for info in metadata.output_info
+    ]
+    mask += [True] * metadata.num_intermediate_bases
+    differentiable = [index for index, wanted in enumerate(mask) if wanted and state.needs_autograd]
+    placeholders = module.graph.find_nodes(op="placeholder")
+    return Joint(module, len(placeholders) - len(differentiable), len(mask), differentiable)
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def expression(value: torch.SymInt) -> sympy.Expr:
+    return value.node.expr
+
+
+def declared_bound(value: torch.SymInt) -> int | None:
+    """The upper bound that `mark_dynamic` or a guard puts on a symbol."""
+    upper = value.node.shape_env.bound_sympy(value.node.expr).upper
+    return int(upper) if isinstance(upper, sympy.Integer) else None
+
+
+def saved_tensor_hooks_are_active() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def without_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch._dynamo.disable(function)  # type: ignore[no-any-return]
