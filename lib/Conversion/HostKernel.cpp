@@ -25,7 +25,7 @@ namespace {
 /// One AVX-512 register of f32, or two of AVX2.
 constexpr int64_t kLanes = 16;
 /// The width of a strip. A transposing one keeps a cache line open per column.
-constexpr int64_t kStrip = 2048, kReducingStrip = 512, kTransposingStrip = 32;
+constexpr int64_t kStrip = 2048, kTransposingStrip = 32;
 /// An f32 accumulator takes at most this many terms.
 constexpr int64_t kLongSum = 1024;
 /// A row's values are kept if they cost this many additions, and fit the stack.
@@ -245,7 +245,7 @@ private:
     std::optional<unsigned> fastest = findTransposedDim();
     if (fastest)
       llvm::erase(taskDims, *fastest);
-    int64_t strip = fastest ? kTransposingStrip : nest.reduced != 0 ? kReducingStrip : kStrip;
+    int64_t strip = fastest ? kTransposingStrip : kStrip;
     strip = std::clamp(getPaddedWidth(), lanes, strip);
     // Strips are counted at the bound. Those beyond a smaller size are empty.
     int64_t strips = std::max<int64_t>(llvm::divideCeilSigned(width, strip), 1);

@@ -1,16 +1,47 @@
-"""What a convolution costs on the CPU."""
+"""What a convolution costs on the CPU.
 
-from lowtide._graph import Node
+The workspaces follow heap measurements of oneDNN. It converts the weights to a blocked layout, and
+the activations too unless their channels are innermost.
+"""
+
+from lowtide import _torch
+from lowtide._graph import Node, Tensor
 from lowtide._sizes import Size, product
 
 
+def _flops(source: Tensor, weight: Tensor, result: Tensor, transposed: bool) -> Size:
+    return 2 * (source if transposed else result).numel * product(weight.sizes[1:])
+
+
+def _unfolded(source: Tensor, weight: Tensor, result: Tensor, transposed: bool) -> Size:
+    """Without oneDNN, PyTorch copies out every patch and multiplies matrices."""
+    small = source if transposed else result
+    return small.sizes[0] * product((*small.sizes[2:], *weight.sizes[1:])) * source.dtype.itemsize
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    return tensor.rank > 3 and tensor.strides[1] == 1
+
+
 def forward_cost(node: Node) -> tuple[Size, Size]:
-    source, weight = node.args[:2]
-    result = node.outputs[0]
-    return 2 * (source if node.args[6] else result).numel * product(weight.sizes[1:]), result.nbytes
+    (source, weight), result, transposed = node.args[:2], node.outputs[0], node.args[6]
+    if not _torch.onednn_supports(source.dtype):
+        workspace = _unfolded(source, weight, result, transposed)
+    elif _is_channels_last(source):
+        workspace = 2 * weight.nbytes
+    else:
+        workspace = weight.nbytes + result.nbytes
+    return _flops(source, weight, result, transposed), workspace
 
 
 def backward_cost(node: Node) -> tuple[Size, Size]:
-    tangent, source, weight = node.args[:3]
-    flops = 2 * (source if node.args[7] else tangent).numel * product(weight.sizes[1:])
-    return flops * sum(node.args[10][:2]), tangent.nbytes + source.nbytes
+    (tangent, source, weight), transposed = node.args[:3], node.args[7]
+    if not _torch.onednn_supports(source.dtype):
+        workspace = _unfolded(source, weight, tangent, transposed)
+    elif _is_channels_last(source):
+        is_strided = any(stride != 1 for stride in node.args[4])
+        sample = product(source.sizes[1:]) * source.dtype.itemsize
+        workspace = 3 * weight.nbytes + (sample if is_strided and node.args[10][0] else 0)
+    else:
+        workspace = weight.nbytes + source.nbytes + tangent.nbytes
+    return _flops(source, weight, tangent, transposed) * sum(node.args[10][:2]), workspace

@@ -63,6 +63,10 @@ class Tensor:
             n == 1 or a == b for n, a, b in zip(self.sizes, self.strides, expected, strict=True)
         )
 
+    def channels_last(self) -> "Tensor":
+        """A new tensor of these sizes, with dimension 1 innermost."""
+        return Tensor.dense(self.dtype, self.sizes, [1, *range(self.rank - 1, 1, -1), 0])
+
     def view(self, sizes: Shape, strides: Shape, shift: Size = 0) -> "Tensor":
         sizes, strides = tuple(map(normal, sizes)), tuple(map(normal, strides))
         return Tensor(self.dtype, sizes, strides, normal(self.offset + shift), self.storage)

@@ -1,21 +1,25 @@
 """Writes a `Graph` as a graph file."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from lowtide import _eager, _mlir, _operators
+from lowtide import _channels_last, _eager, _mlir, _operators
 from lowtide._builder import Builder
 from lowtide._errors import UnplannableError
 from lowtide._graph import Graph, Node, Origin, Tensor
-from lowtide._lowerings import lower
+from lowtide._lowerings import has_lowering, lower
 from lowtide._options import Options
 
 
 def write_graph(graph: Graph, bounds: Sequence[int], options: Options) -> str:
-    importer = _Importer(graph, options)
+    def is_generated(node: Node) -> bool:
+        draws_as_eager = options.rng == "eager" and _operators.effect(node) == "random"
+        return has_lowering(node) and not draws_as_eager
+
+    importer = _Importer(_channels_last.convert(graph, is_generated, bounds), is_generated)
     importer.write_forward()
     importer.write_backward()
-    eager = _eager.predict(graph, importer.generated, bounds)
+    eager = _eager.predict(graph, set(filter(is_generated, graph.forward + graph.backward)), bounds)
     head = (
         f"tide.graph version {_mlir.GRAPH_VERSION}{f' bounds {list(bounds)}' if bounds else ''} "
         f"attributes {{eager_peak = #tide.size<{eager.peak}>, eager_launches = {eager.launches}, "
@@ -29,11 +33,10 @@ def write_graph(graph: Graph, bounds: Sequence[int], options: Options) -> str:
 
 
 class _Importer:
-    def __init__(self, graph: Graph, options: Options) -> None:
+    def __init__(self, graph: Graph, is_generated: Callable[[Node], bool]) -> None:
         self.graph = graph
-        self.options = options
+        self.is_generated = is_generated
         self.builder = Builder()
-        self.generated: set[Node] = set()
         read = [tensor for node in (*graph.forward, *graph.backward) for tensor in node.inputs]
         read += [*graph.outputs, *graph.gradients.values(), *(value for _, value in graph.writes)]
         self.needed = {tensor.storage for tensor in read}
@@ -41,10 +44,7 @@ class _Importer:
     def write_nodes(self, nodes: list[Node]) -> None:
         for node in nodes:
             self.builder.origin = node.origin
-            draws_as_eager = self.options.rng == "eager" and _operators.effect(node) == "random"
-            if not draws_as_eager and lower(self.builder, node):
-                self.generated.add(node)
-            else:
+            if not (self.is_generated(node) and lower(self.builder, node)):
                 self.builder.call(self.without_unused_results(node))
         self.builder.origin = Origin()
 

@@ -117,6 +117,14 @@ def declared_bound(value: torch.SymInt) -> int | None:
     return int(upper) if isinstance(upper, sympy.Integer) else None
 
 
+def onednn_supports(dtype: torch.dtype) -> bool:
+    if dtype is torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    if dtype is torch.float16:
+        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    return dtype is torch.float32
+
+
 def saved_tensor_hooks_are_active() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 

@@ -54,10 +54,14 @@ def lowers(names: str) -> Callable[[Lowering], Lowering]:
     return register
 
 
+def has_lowering(node: Node) -> bool:
+    return node.op in _LOWERINGS
+
+
 def lower(builder: Builder, node: Node) -> bool:
     """Write `node` as generated code if there is any for it. What a failure leaves is dead."""
     try:
-        require(node.op in _LOWERINGS and node.outputs[0].numel != 0)
+        require(node.outputs[0].numel != 0)
         require(all(tensor.dtype in GENERATED_TYPES for tensor in (*node.inputs, *node.outputs)))
         values = _LOWERINGS[node.op](Context(builder, node.results), *node.args)
         values = values if isinstance(values, tuple) else (values,)
