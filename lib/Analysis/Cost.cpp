@@ -47,10 +47,14 @@ planning::Work tide::getWork(GraphOp graph, Operation *op) {
 std::optional<double> tide::getEagerSeconds(GraphOp graph, const planning::Device &device) {
   if (!graph.getEagerBytesAttr())
     return std::nullopt;
+  // Eager does the same arithmetic as the kernels, and moves more bytes for it.
+  double scalarOps = device.eagerRandomOps * getAmount(graph, graph.getEagerRandomsAttr());
+  for (KernelOp kernel : graph.getOps<KernelOp>())
+    scalarOps += getWork(graph, kernel).scalarOps;
   double seconds = device.seconds({
       .launches = static_cast<double>(graph.getEagerLaunches().value_or(0)),
       .bytes = getAmount(graph, graph.getEagerBytesAttr()),
-      .scalarOps = device.eagerRandomOps * getAmount(graph, graph.getEagerRandomsAttr()),
+      .scalarOps = scalarOps,
   });
   for (CallOp call : graph.getOps<CallOp>())
     seconds += device.seconds(getWork(graph, call));

@@ -76,13 +76,12 @@ LogicalResult tide::convertToLLVM(LoweredGraph &lowered, Target target) {
   if (target == Target::Host)
     kernel.addPass(createConvertVectorToLLVMPass());
   kernel.addPass(createSCFToControlFlowPass());
-  // Before NVVM's own conversion, which would call libdevice for these.
-  kernel.addPass(createConvertMathToLLVMPass());
   if (target == Target::Cuda) {
     ConvertGpuOpsToNVVMOpsOptions options;
     options.allowedDialects = {"arith", "cf", "memref", "ub"};
     kernel.addNestedPass<gpu::GPUModuleOp>(createConvertGpuOpsToNVVMOps(options));
   } else {
+    kernel.addPass(createConvertMathToLLVMPass());
     kernel.addPass(createArithToLLVMConversionPass());
     kernel.addPass(createConvertFuncToLLVMPass());
     kernel.addPass(createConvertControlFlowToLLVMPass());

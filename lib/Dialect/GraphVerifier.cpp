@@ -54,6 +54,13 @@ private:
 
   int64_t atBounds(const Size &size) { return size.evaluate(graph.getBounds()); }
 
+  /// Sizes may be equal by a relation between symbols that the graph does not state.
+  bool haveSameSizes(Value a, Value b) {
+    return std::ranges::equal(
+        getLayout(a).sizes, getLayout(b).sizes,
+        [&](const Size &x, const Size &y) { return atBounds(x) == atBounds(y); });
+  }
+
   LogicalResult verifySizes(Operation *op) {
     SmallVector<const Size *> sizes;
     for (NamedAttribute attribute : op->getAttrDictionary())
@@ -130,7 +137,7 @@ private:
   LogicalResult verifyWrite(WriteOp write) {
     if (phase != Phase::Forward || !write.getTarget().getDefiningOp<InputOp>())
       return write.emitOpError("must store into a tide.input, during forward");
-    if (getLayout(write.getSource()).sizes != getLayout(write.getTarget()).sizes)
+    if (!haveSameSizes(write.getSource(), write.getTarget()))
       return write.emitOpError("stores a tensor of other sizes");
     written.insert(write.getTarget());
     return success();
@@ -141,7 +148,7 @@ private:
       return tangent.emitOpError("must come first in backward");
     OperandRange outputs = graph.getEndForward().getOutputs();
     if (tangent.getIndex() >= outputs.size() || !tangents.insert(tangent.getIndex()).second ||
-        getLayout(outputs[tangent.getIndex()]).sizes != tangent.getLayout().sizes)
+        !haveSameSizes(outputs[tangent.getIndex()], tangent))
       return tangent.emitOpError("must be the only tangent of an output of the same sizes");
     return success();
   }
@@ -149,7 +156,7 @@ private:
   LogicalResult verifyGradient(GradientOp gradient) {
     Value input = inputs.lookup(gradient.getIndex()), storage = getStorage(gradient.getValue());
     if (!input || !differentiated.insert(input).second ||
-        getLayout(input).sizes != getLayout(gradient.getValue()).sizes)
+        !haveSameSizes(input, gradient.getValue()))
       return gradient.emitOpError("must be the only gradient of an input of the same sizes");
     if (!backwardValues.erase(storage))
       return gradient.emitOpError("needs a storage of its own that backward computes");
@@ -157,10 +164,12 @@ private:
   }
 
   LogicalResult verifyOrder(Operation *op) {
-    if (!isa<EndForwardOp>(op))
-      for (Value storage : getStoragesRead(op))
-        if (written.contains(storage))
-          return op->emitOpError("uses an input after a tide.write to it");
+    for (Value storage : getStoragesRead(op)) {
+      if (written.contains(storage) && !isa<EndForwardOp>(op))
+        return op->emitOpError("uses an input after a tide.write to it");
+      if (phase != Phase::Forward && isForwardOnly(storage))
+        return op->emitOpError("reads a transient input in backward");
+    }
     if (phase == Phase::Tangents && !isa<TangentOp, ReleaseOp>(op))
       phase = Phase::Backward;
     if (phase == Phase::Backward)

@@ -133,6 +133,11 @@ bool tide::isWritten(Value storage) {
   });
 }
 
+bool tide::isForwardOnly(Value storage) {
+  auto input = storage.getDefiningOp<InputOp>();
+  return input && (input.getTransient() || isWritten(storage));
+}
+
 std::optional<Combiner> tide::matchCombiner(Operation *op) {
   if (isa_and_present<arith::AddFOp, arith::AddIOp>(op))
     return Combiner::Add;

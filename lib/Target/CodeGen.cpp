@@ -10,6 +10,7 @@
 #include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/NVVM/NVVMToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Export.h"
+#include "llvm/IR/Intrinsics.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/IR/Module.h"
 #include "llvm/MC/TargetRegistry.h"
@@ -58,6 +59,25 @@ static std::unique_ptr<llvm::TargetMachine> createMachine(Target target) {
                                 llvm::Reloc::PIC_));
 }
 
+/// NVVM's conversion calls libdevice even for what is one instruction. Turning
+/// those calls back into instructions means that no CUDA toolkit is needed.
+static LogicalResult replaceLibdevice(llvm::Module &module, Location loc) {
+  for (llvm::Function &function : llvm::make_early_inc_range(module)) {
+    StringRef name = function.getName();
+    if (!name.consume_front("__nv_"))
+      continue;
+    name.consume_back("f");
+    if (!llvm::is_contained({"fma", "floor", "ceil", "trunc", "sqrt", "fabs", "copysign"}, name))
+      return emitError(loc, "cannot generate this kernel: it would call ")
+             << function.getName() << ", and kernels link against nothing";
+    function.replaceAllUsesWith(llvm::Intrinsic::getOrInsertDeclaration(
+        &module, llvm::Intrinsic::lookupIntrinsicID(("llvm." + name).str()),
+        function.getReturnType()));
+    function.eraseFromParent();
+  }
+  return success();
+}
+
 static void optimize(llvm::Module &module, llvm::TargetMachine &machine) {
   module.setTargetTriple(machine.getTargetTriple());
   module.setDataLayout(machine.createDataLayout());
@@ -97,7 +117,7 @@ static LogicalResult generate(LoweredKernel &lowered, Target target, runtime::Ke
   llvm::LLVMContext context;
   Operation *source = target == Target::Cuda ? &lowered.module.getBody()->front() : lowered.module;
   std::unique_ptr<llvm::Module> module = translateModuleToLLVMIR(source, context);
-  if (!module)
+  if (!module || failed(replaceLibdevice(*module, lowered.module.getLoc())))
     return failure();
   std::unique_ptr<llvm::TargetMachine> machine = createMachine(target);
   optimize(*module, *machine);

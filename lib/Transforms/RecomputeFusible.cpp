@@ -35,7 +35,7 @@ DenseSet<Value> chooseRecomputed(GraphOp graph, const Liveness &liveness) {
     planning::CutNode node{range.first < 0 ? 0 : weight, isPointwise(storage.getDefiningOp())};
     for (Value input : getStoragesRead(storage.getDefiningOp())) {
       node.inputs.push_back(ids.at(input));
-      node.recomputable &= !isWritten(input);
+      node.recomputable &= !isForwardOnly(input);
     }
     ids[storage] = static_cast<int>(nodes.size());
     storages.push_back(storage);

@@ -98,11 +98,10 @@ private:
     return static_cast<int>(sources.size()) - 1;
   }
 
-  /// Makes `task` the recipe of its outputs, unless it reads what forward overwrites.
+  /// Makes `task` the recipe of its outputs, unless it reads what only forward may.
   void offerAsRecipe(int task) {
-    if (llvm::any_of(problem.tasks[task].inputs, [&](int id) {
-          return storages[id].getDefiningOp<InputOp>() && isWritten(storages[id]);
-        }))
+    if (llvm::any_of(problem.tasks[task].inputs,
+                     [&](int id) { return isForwardOnly(storages[id]); }))
       return;
     for (int output : problem.tasks[task].outputs)
       problem.values[output].recipe = task;

@@ -1,5 +1,6 @@
 """Writes the ops of a graph file."""
 
+import contextlib
 import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 
 from lowtide import _mlir, _operators
 from lowtide._graph import Node, Origin, Tensor
-from lowtide._scalars import FLOATS, GENERATED_TYPES, Expr, load, require
+from lowtide._scalars import FLOATS, GENERATED_TYPES, Expr, NotGeneratedError, load, require
 from lowtide._sizes import Shape, Size, spell
 
 _COMBINERS = {"add": ("addf", "addi"), "max": ("maximumf", "maxsi"), "min": ("minimumf", "minsi")}
@@ -156,7 +157,7 @@ class Builder:
     def copy(self, source: Tensor, like: Tensor) -> Tensor:
         """`source` in a new dense storage, with the type and sizes of `like`."""
         result = Tensor.dense(like.dtype, like.sizes, like.order)
-        if source.dtype in GENERATED_TYPES and like.dtype in GENERATED_TYPES:
+        with contextlib.suppress(NotGeneratedError):
             return self.store(load(source, source.dtype), result)
         args = (list(result.sizes), list(result.strides), result.dtype, None, None, None)
         blank = Tensor(result.dtype, result.sizes, result.strides)

@@ -10,7 +10,7 @@ from torch import fx
 
 from lowtide import _operators, _torch
 from lowtide._errors import UnplannableError
-from lowtide._graph import Graph, Node, Origin, Tensor
+from lowtide._graph import Graph, Node, Number, Origin, Tensor
 from lowtide._mlir import ELEMENT_TYPES
 from lowtide._sizes import Symbols
 
@@ -34,7 +34,8 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 class Captured:
     graph: Graph
     symbols: Symbols
-    constants: list[torch.Tensor]  # They follow the call's arguments as inputs.
+    # Inputs that follow the call's arguments: constants, and the expression of each `Number`.
+    extras: list[Any]
     returns: list[
         Any
     ]  # For each result of the call: a tensor of `graph.outputs`, or a plain value.
@@ -52,7 +53,7 @@ class _Reader:
             [node.meta.get("val") for node in self.placeholders[: joint.num_inputs]]
         )
         self.graph = Graph()
-        self.constants: list[torch.Tensor] = []
+        self.extras: list[Any] = []
         self.values: dict[fx.Node, Any] = {}
         # Where each storage starts within the fake one. An input may itself be a view.
         self.starts: dict[Tensor, Any] = {}
@@ -71,12 +72,15 @@ class _Reader:
         for index, node in enumerate(self.placeholders[: joint.num_inputs]):
             if node in self.values:
                 graph.inputs[index] = self.values[node]
+        graph.transient = frozenset(graph.inputs[index] for index in joint.updated)
 
         returns = [self.argument(result) for result in results[: joint.num_outputs]]
         tangents = dict(
             zip(joint.differentiable, self.placeholders[joint.num_inputs :], strict=True)
         )
         for index, value in enumerate(returns):
+            if isinstance(value, Number):
+                raise UnplannableError("it returns a float that depends on a symbolic size")
             if index in tangents:
                 graph.tangents[len(graph.outputs)] = self.values[tangents[index]]
             if isinstance(value, Tensor):
@@ -84,7 +88,7 @@ class _Reader:
         for index, gradient in enumerate(results[joint.num_outputs :]):
             if gradient is not None:
                 graph.gradients[index] = self.argument(gradient)
-        return Captured(graph, self.symbols, self.constants, returns)
+        return Captured(graph, self.symbols, self.extras, returns)
 
     def find_forward(self, outputs: list[Any]) -> set[fx.Node]:
         """Forward is what was traced as such, and whatever that needs."""
@@ -115,9 +119,12 @@ class _Reader:
     def read_constant(self, node: fx.Node) -> None:
         value = operator.attrgetter(str(node.target))(self.joint.module)
         if type(value) in (torch.Tensor, torch.nn.Parameter):
-            self.values[node] = self.new_tensor(value)
-            self.graph.inputs[self.joint.num_inputs + len(self.constants)] = self.values[node]
-            self.constants.append(value)
+            self.values[node] = self.add_extra(self.new_tensor(value), value)
+
+    def add_extra(self, tensor: Tensor, value: object) -> Tensor:
+        self.graph.inputs[self.joint.num_inputs + len(self.extras)] = tensor
+        self.extras.append(value)
+        return tensor
 
     def argument(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -128,6 +135,9 @@ class _Reader:
             value = value.meta.get("val")
         if isinstance(value, torch.SymInt):
             return self.symbols.convert(value)
+        if isinstance(value, torch.SymFloat):
+            self.symbols.check(value)
+            return self.add_extra(Number(torch.float64, (), ()), _torch.expression(value))
         if not isinstance(value, _PLAIN):
             raise UnplannableError(f"an operator takes a {type(value).__name__}")
         return value

@@ -88,6 +88,10 @@ class Tensor:
         return self.view(tuple(sizes), tuple(strides))
 
 
+class Number(Tensor):
+    """A Python float that depends on symbolic sizes. Each call passes it as a 0-d input."""
+
+
 @dataclass(frozen=True)
 class Origin:
     module: str = ""
@@ -117,6 +121,7 @@ class Node:
 @dataclass
 class Graph:
     inputs: dict[int, Tensor] = field(default_factory=dict)
+    transient: frozenset[Tensor] = frozenset()  # Inputs that may change once forward ends.
     forward: list[Node] = field(default_factory=list)
     writes: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # An input, its new value.
     outputs: list[Tensor] = field(default_factory=list)

@@ -56,7 +56,8 @@ class _Importer:
 
     def write_parameters(self, op: str, tensors: dict[int, Tensor]) -> None:
         for index, tensor in sorted(tensors.items()):
-            text = f"tide.{op} {index} {_mlir.layout(tensor)} : {_mlir.tensor_type(tensor)}"
+            flag = "transient " if tensor in self.graph.transient else ""
+            text = f"tide.{op} {index} {flag}{_mlir.layout(tensor)} : {_mlir.tensor_type(tensor)}"
             self.builder.emit(text, [tensor])
 
     def write_forward(self) -> None:
@@ -67,7 +68,8 @@ class _Importer:
         # All that is read from an input is read before any input changes.
         targets = [target for target, _ in graph.writes]
         read_later = {tensor.storage for node in graph.backward for tensor in node.inputs}
-        old = {target: builder.copy(target, target) for target in targets if target in read_later}
+        changing = read_later & {*targets, *graph.transient}
+        old = {t: builder.copy(t, t) for t in graph.inputs.values() if t in changing}
         values = [
             builder.copy(value, target)
             if value.storage in targets

@@ -77,7 +77,7 @@ class Symbols:
             source = _Source(argument, reader, position, _torch.declared_bound(value))
             self._sources.setdefault(_torch.expression(value), source)
 
-    def check(self, value: torch.SymInt) -> None:
+    def check(self, value: torch.SymInt | torch.SymFloat) -> None:
         if not _torch.expression(value).free_symbols <= self._sources.keys():
             raise UnplannableError("a size depends on the values in a tensor")
 
@@ -105,12 +105,19 @@ class Symbols:
         return self._symbols.setdefault(expression + shift, name) - shift
 
     def _evaluate(self, sources: dict[sympy.Expr, int]) -> list[int]:
-        numbers = {symbol: sympy.Integer(value) for symbol, value in sources.items()}
+        numbers = _numbers(sources)
         return [int(expression.xreplace(numbers)) for expression in self._symbols]
+
+    def _read(self, args: Sequence[Any]) -> dict[sympy.Expr, int]:
+        return {key: source.read(args) for key, source in self._sources.items()}
+
+    def real(self, expression: sympy.Expr, args: Sequence[Any]) -> float:
+        """The value in a call of one of PyTorch's own expressions."""
+        return float(expression.xreplace(_numbers(self._read(args))))
 
     def values(self, args: Sequence[Any]) -> list[int]:
         """The value of each symbol in a call."""
-        values = self._evaluate({key: source.read(args) for key, source in self._sources.items()})
+        values = self._evaluate(self._read(args))
         if any(value < 1 for value in values):
             raise UnplannableError("a symbolic size is zero or negative")
         return values
@@ -125,6 +132,10 @@ class Symbols:
             else:
                 grown[key] = 1 << max(value - 1, 0).bit_length()
         return [max(pair) for pair in zip(self._evaluate(grown), self.values(args), strict=True)]
+
+
+def _numbers(values: dict[sympy.Expr, int]) -> dict[sympy.Expr, sympy.Expr]:
+    return {symbol: sympy.Integer(value) for symbol, value in values.items()}
 
 
 def at_bounds(size: Size, bounds: Sequence[int]) -> int:

@@ -16,7 +16,7 @@ from lowtide import _native, _operators, _plan, _tangents, _torch
 from lowtide._capture import Captured
 from lowtide._compiler import compile_program
 from lowtide._errors import BudgetError, UnplannableError
-from lowtide._graph import Tensor
+from lowtide._graph import Graph, Tensor
 from lowtide._importer import write_graph
 from lowtide._options import Options
 from lowtide._sizes import at_bounds
@@ -50,12 +50,17 @@ class Step:
         self._draws = any(_operators.effect(node) == "random" for node in captured.graph.forward)
         graph = _tangents.without_dead_nodes(replace(captured.graph, writes=[]))
         read = {tensor.storage for node in graph.forward + graph.backward for tensor in node.inputs}
-        written = {target for target, _ in captured.graph.writes}
+        written = {target for target, _ in captured.graph.writes} | captured.graph.transient
         self._written = {i: t in read for i, t in graph.inputs.items() if t in written}
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
         captured, runtime = self._captured, _native.runtime()
-        args += captured.constants
+        args += [
+            extra
+            if isinstance(extra, torch.Tensor)
+            else torch.tensor(captured.symbols.real(extra, args), dtype=torch.float64, device="cpu")
+            for extra in captured.extras
+        ]
         self._check_aliases(args)
         symbols = captured.symbols.values(args)
         # A checkpoint around this graph runs it twice, and needs the same plan both times.
@@ -132,18 +137,24 @@ class Step:
                     return variant.program
             bounds = self._captured.symbols.roomy_bounds(args)
             try:
-                program = self._compile(present, replays, bounds)
+                program = self._compile(present, replays, bounds, args)
             except (BudgetError, UnplannableError):
                 if bounds == symbols:
                     raise
                 bounds = symbols
-                program = self._compile(present, replays, bounds)
+                program = self._compile(present, replays, bounds, args)
             self._variants.append(_Variant(present, replays, bounds, program))
             return program
 
-    def _compile(self, present: frozenset[int], replays: bool, bounds: list[int]) -> Any:
+    def _compile(
+        self, present: frozenset[int], replays: bool, bounds: list[int], args: list[Any]
+    ) -> Any:
         graph, budget = self._captured.graph, self._options.budget
-        graph = _tangents.specialize(replace(graph, writes=[]) if replays else graph, present)
+        if replays:
+            graph = _tangents.specialize(replace(graph, writes=[], transient=frozenset()), present)
+        else:
+            graph = _tangents.specialize(graph, present)
+            graph = replace(graph, transient=graph.transient | _find_unsaved(graph, args))
         text = write_graph(graph, bounds, self._options)
         program = compile_program(text, budget)
         if budget == "auto" and program.summary.peak_bytes > (room := _available_bytes()):
@@ -154,6 +165,17 @@ class Step:
         if not replays:
             _plan.record(_describe(program.summary, budget, text))
         return program
+
+
+def _find_unsaved(graph: Graph, args: list[Any]) -> set[Tensor]:
+    """The inputs that eager would let the caller change before backward, weights aside."""
+    saving = [*graph.backward, *(node for node in graph.forward if node.checkpoint is not None)]
+    saved = {tensor.storage for node in saving for tensor in node.inputs}
+    return {
+        tensor
+        for index, tensor in graph.inputs.items()
+        if tensor not in saved and not isinstance(args[index], torch.nn.Parameter)
+    }
 
 
 def _evaluate(value: Any, symbols: list[int]) -> Any:

@@ -12,6 +12,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import aot_autograd as aot
 from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
 from torch._functorch._aot_autograd.schemas import OutputType
+from torch._inductor import config as inductor_config
 from torch._ops import OpOverload
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves, tree_map
@@ -39,6 +40,7 @@ class Joint:
     num_inputs: int
     num_outputs: int
     differentiable: list[int]
+    updated: list[int]  # Inputs that AOTAutograd overwrites with outputs after the call.
 
 
 def trace(
@@ -73,7 +75,9 @@ def trace(
         )
 
     backend = aot_autograd(fw_compiler=marker, keep_inference_input_mutations=True)
-    with mock.patch.object(aot, "aot_stage2_compile", second_stage):
+    # A random draw that nothing uses still moves the generator, and this setting keeps it.
+    keep_draws = inductor_config.patch(fallback_random=True)
+    with keep_draws, mock.patch.object(aot, "aot_stage2_compile", second_stage):
         return backend(module, inputs)
 
 
@@ -100,14 +104,20 @@ def _describe(state: Any, capture: Any) -> Joint:
     mask += [True] * metadata.num_intermediate_bases
     differentiable = [index for index, wanted in enumerate(mask) if wanted and state.needs_autograd]
     placeholders = module.graph.find_nodes(op="placeholder")
-    return Joint(module, len(placeholders) - len(differentiable), len(mask), differentiable)
+    return Joint(
+        module,
+        len(placeholders) - len(differentiable),
+        len(mask),
+        differentiable,
+        list(metadata.mutated_inp_runtime_indices),
+    )
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
 
-def expression(value: torch.SymInt) -> sympy.Expr:
+def expression(value: torch.SymInt | torch.SymFloat) -> sympy.Expr:
     return value.node.expr
 
 

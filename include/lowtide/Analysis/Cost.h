@@ -14,7 +14,7 @@ const planning::Device *getDevice(GraphOp graph);
 planning::Work getWork(GraphOp graph, mlir::Operation *op);
 
 /// The predicted time of the step in eager PyTorch, if the graph describes it.
-/// Call it before any recomputation is added.
+/// Call it after fusion and before tide-rematerialize changes the graph.
 std::optional<double> getEagerSeconds(GraphOp graph, const planning::Device &device);
 
 } // namespace lowtide::tide

@@ -45,8 +45,11 @@ mlir::RankedTensorType getTensorType(const Layout &layout, mlir::Type element);
 /// The storages that `op` reads when it runs, each once. A view reads nothing.
 llvm::SmallVector<mlir::Value> getStoragesRead(mlir::Operation *op);
 
-/// Whether forward stores into `storage`, so that backward cannot read it.
+/// Whether forward stores into `storage`.
 bool isWritten(mlir::Value storage);
+
+/// Whether `storage` is an input that backward cannot read.
+bool isForwardOnly(mlir::Value storage);
 
 /// The reduction that `op` performs as the last op of a `linalg.generic`.
 std::optional<Combiner> matchCombiner(mlir::Operation *op);

@@ -67,11 +67,15 @@ def Tide_InputOp : Tide_GraphLevelOp<"input"> {
   let summary = "A weight, a buffer or an argument";
   let description = [{
     A `donated` input is the plan's to overwrite once it is dead. No other is changed, except by
-    `tide.write`.
+    `tide.write`. The caller may change a `transient` input once forward ends, so backward never
+    reads it, not even to recompute.
   }];
-  let arguments = (ins Tide_Position:$index, Tide_LayoutAttr:$layout, UnitAttr:$donated);
+  let arguments = (ins Tide_Position:$index, Tide_LayoutAttr:$layout, UnitAttr:$donated,
+                       UnitAttr:$transient);
   let results = (outs AnyRankedTensor:$result);
-  let assemblyFormat = "$index (`donated` $donated^)? $layout attr-dict `:` type($result)";
+  let assemblyFormat = [{
+    $index (`donated` $donated^)? (`transient` $transient^)? $layout attr-dict `:` type($result)
+  }];
 }
 
 def Tide_WriteOp : Tide_GraphLevelOp<"write", [AllTypesMatch<["source", "target"]>]> {
@@ -151,7 +155,8 @@ def Tide_CallOp : Tide_GraphLevelOp<"call", [AttrSizedOperandSegments, Tide_Comp
   let summary = "Calls a library operator";
   let description = [{
     `callee` is a PyTorch operator and its overload. `arguments` lists all its arguments in schema
-    order, with `unit` for None; without it they are the operands. `out` names an overload that
+    order, with `unit` for None; without it they are the operands. A tensor may stand for a number.
+    `out` names an overload that
     writes into given memory. Without one the call allocates its results, and the plan adopts them.
     `positions` places the results among the operator's own, when some of those are not tensors.
 

@@ -22,7 +22,7 @@ struct Device {
   std::string_view name;
   bool isGpu;
   double launchSeconds, bytesPerSecond, scalarOpsPerSecond, flopsPerSecond, halfFlopsPerSecond;
-  /// What one random number costs eager PyTorch, in scalar operations.
+  /// What one random number costs eager PyTorch beyond Philox, in scalar operations.
   double eagerRandomOps;
   /// A reduction with fewer independent rows or columns than these is split.
   int64_t minRows, minColumns;

@@ -36,7 +36,7 @@ def RematerializePass : Tide_Pass<"tide-rematerialize"> {
   let description = [{
     Runs on a fused graph without buffers. Evicts values at the peak in order of bytes freed per
     second of recomputation. One result of a kernel is recomputed by the slice of the kernel that it
-    needs. Calls with effects and readers of written inputs are never repeated.
+    needs. Calls with effects and readers of written or transient inputs are never repeated.
   }];
   let options = [
     Option<"budget", "budget", "std::string", "\"auto\"",

@@ -111,6 +111,8 @@ c10::IValue convert(const Argument &argument, const c10::TypePtr &type, Frame &f
   case Argument::Kind::String:
     return convertString(argument.text, type->kind());
   case Argument::Kind::Tensor:
+    if (type->kind() == c10::TypeKind::FloatType || type->kind() == c10::TypeKind::NumberType)
+      return convertNumber(materialize(frame, argument.integer.getConstant()).item(), type->kind());
     return materialize(frame, argument.integer.getConstant());
   case Argument::Kind::List:
     break;

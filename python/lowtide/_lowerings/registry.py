@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from lowtide._builder import Builder
-from lowtide._graph import Node, Tensor
+from lowtide._graph import Node, Number, Tensor
 from lowtide._scalars import (
     GENERATED_TYPES,
     Expr,
@@ -40,6 +40,8 @@ class Context:
 # It returns an expression for each result, or the result itself if it has defined it.
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 _LOWERINGS: dict[OpOverload, Callable[..., Any]] = {}
+# The other lowerings may compute with their Python numbers while they run.
+_TAKE_NUMBERS = {getattr(torch.ops.aten, name) for name in ("add", "sub", "rsub", "mul", "div")}
 
 
 def lowers(names: str) -> Callable[[Lowering], Lowering]:
@@ -63,6 +65,8 @@ def lower(builder: Builder, node: Node) -> bool:
     try:
         require(node.outputs[0].numel != 0)
         require(all(tensor.dtype in GENERATED_TYPES for tensor in (*node.inputs, *node.outputs)))
+        takes_number = any(isinstance(tensor, Number) for tensor in node.inputs)
+        require(not takes_number or node.op.overloadpacket in _TAKE_NUMBERS)
         values = _LOWERINGS[node.op](Context(builder, node.results), *node.args)
         values = values if isinstance(values, tuple) else (values,)
         for value, result in zip(values, node.results, strict=True):

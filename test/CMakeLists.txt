@@ -1,0 +1,15 @@
+find_package(GTest REQUIRED)
+add_executable(lowtide-unit-tests
+  Planning/ArenaTest.cpp
+  Planning/MinCutTest.cpp
+  Planning/ScheduleTest.cpp
+  Runtime/ExecutorTest.cpp
+  Runtime/ProgramFileTest.cpp
+  Support/SizeTest.cpp)
+target_compile_definitions(lowtide-unit-tests PRIVATE
+  LOWTIDE_TEST_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
+target_link_libraries(lowtide-unit-tests PRIVATE LowtidePlanning LowtideRuntime GTest::gtest_main)
+
+if(LOWTIDE_BUILD_COMPILER)
+  configure_file(lit.site.cfg.py.in lit.site.cfg.py @ONLY)
+endif()

@@ -1,0 +1,178 @@
+// RUN: lowtide-opt %s --split-input-file --verify-diagnostics
+
+// expected-error @+1 {{has format version 2, and this release reads version 1}}
+tide.graph version 2 {
+  tide.something_new
+}
+
+// -----
+
+// expected-error @+1 {{has no tide.end_forward}}
+tide.graph version 1 {
+}
+
+// -----
+
+tide.graph version 1 {
+  %x = tide.input 0 transient <[]> : tensor<f32>
+  tide.end_forward
+  // expected-error @+1 {{reads a transient input in backward}}
+  tide.call ordered "aten::f"(%x) layouts [] : (tensor<f32>) -> ()
+}
+
+// -----
+
+tide.graph version 1 {
+  // expected-error @+1 {{uses s0, which has no bound}}
+  %x = tide.input 0 <[s0]> : tensor<?xf32>
+  tide.end_forward
+}
+
+// -----
+
+tide.graph version 1 {
+  // expected-error @+1 {{expected an integer or a symbol}}
+  %x = tide.input 0 <[batch]> : tensor<?xf32>
+}
+
+// -----
+
+tide.graph version 1 {
+  // expected-error @+1 {{one stride for each size}}
+  %x = tide.input 0 <[2, 3] strides [1]> : tensor<2x3xf32>
+}
+
+// -----
+
+tide.graph version 1 {
+  // expected-error @+1 {{and a layout for 'tensor<4xf32>'}}
+  %x = tide.input 0 <[4]> : tensor<5xf32>
+  tide.end_forward
+}
+
+// -----
+
+tide.graph version 1 {
+  // expected-error @+1 {{too large}}
+  %x = tide.input 0 <[4294967296, 4294967296]> : tensor<4294967296x4294967296xf32>
+  tide.end_forward
+}
+
+// -----
+
+tide.graph version 1 {
+  %x = tide.input 0 <[64]> : tensor<64xf32>
+  // expected-error @+1 {{reaches byte 260 of a storage of 256}}
+  %v = tide.view %x <[64] offset 1> : tensor<64xf32> to tensor<64xf32>
+  tide.end_forward
+}
+
+// -----
+
+tide.graph version 1 {
+  %x = tide.input 0 <[64]> : tensor<64xf32>
+  // expected-error @+1 {{an index of its own}}
+  %y = tide.input 0 <[64]> : tensor<64xf32>
+  tide.end_forward
+}
+
+// -----
+
+tide.graph version 1 {
+  // expected-error @+1 {{cannot appear in a graph}}
+  %c = arith.constant 1 : i32
+  tide.end_forward
+}
+
+// -----
+
+tide.graph version 1 {
+  %x = tide.input 0 <[64]> : tensor<64xf32>
+  %y = tide.input 1 <[64]> : tensor<64xf32>
+  tide.write %y to %x : tensor<64xf32>
+  // expected-error @+1 {{uses an input after a tide.write}}
+  %z = tide.call pure "aten::sin"(%x) layouts [#tide.layout<[64]>] {out = "out"}
+      : (tensor<64xf32>) -> tensor<64xf32>
+  tide.end_forward
+}
+
+// -----
+
+tide.graph version 1 {
+  %x = tide.input 0 <[64]> : tensor<64xf32>
+  // expected-error @+1 {{must come first in backward}}
+  %g = tide.tangent 0 <[64]> : tensor<64xf32>
+  tide.end_forward %x : tensor<64xf32>
+}
+
+// -----
+
+tide.graph version 1 {
+  %x = tide.input 0 <[64]> : tensor<64xf32>
+  tide.end_forward %x : tensor<64xf32>
+  %g = tide.tangent 0 <[64]> : tensor<64xf32>
+  // expected-error @+1 {{needs a storage of its own}}
+  tide.gradient 0 is %g : tensor<64xf32>
+}
+
+// -----
+
+tide.graph version 1 {
+  %x = tide.input 0 <[64]> : tensor<64xf32>
+  // expected-error @+1 {{has no operand 1}}
+  tide.call ordered "aten::f"(%x) layouts [] {arguments = [#tide.operand<1>]} : (tensor<64xf32>) -> ()
+  tide.end_forward
+}
+
+// -----
+
+tide.graph version 1 {
+  %x = tide.input 0 <[64]> : tensor<64xf32>
+  %y = tide.kernel(%x) space <[64]> layouts [#tide.layout<[64]>] : (tensor<64xf32>) -> tensor<64xf32> {
+    // expected-error @+1 {{reads outside its operand}}
+    %u = tide.load 0 at <[2]> : f32
+    tide.store %u to 0 at <[1]> : f32
+  }
+  tide.end_forward
+}
+
+// -----
+
+tide.graph version 1 {
+  %x = tide.input 0 <[64]> : tensor<64xf32>
+  %y = tide.kernel(%x) space <[64]> layouts [#tide.layout<[64]>] : (tensor<64xf32>) -> tensor<64xf32> {
+    %u = tide.load 0 at <[1]> : f32
+    // expected-error @+1 {{must write each element of its result once}}
+    tide.store %u to 0 at <[0]> : f32
+  }
+  tide.end_forward
+}
+
+// -----
+
+tide.graph version 1 {
+  %x = tide.input 0 <[64]> : tensor<64xf32>
+  %y = tide.kernel(%x) space <[64]> reducing [0] layouts [#tide.layout<[]>] : (tensor<64xf32>) -> tensor<f32> {
+    %u = tide.load 0 at <[1]> : f32
+    // expected-error @+1 {{writes many values to one element}}
+    tide.store %u to 0 at <[0]> : f32
+  }
+  tide.end_forward
+}
+
+// -----
+
+#id2 = affine_map<(i, j) -> (i, j)>
+tide.graph version 1 {
+  %x = tide.input 0 <[4, 8]> : tensor<4x8xf32>
+  %y.out = tide.empty <[4]> : tensor<4xf32>
+  // expected-error @+1 {{must reduce by a sum, a maximum or a minimum}}
+  %y = linalg.generic {indexing_maps = [#id2, affine_map<(i, j) -> (i)>],
+                       iterator_types = ["parallel", "reduction"]}
+      ins(%x : tensor<4x8xf32>) outs(%y.out : tensor<4xf32>) {
+  ^bb0(%u: f32, %sum: f32):
+    %r = arith.subf %sum, %u : f32
+    linalg.yield %r : f32
+  } -> tensor<4xf32>
+  tide.end_forward
+}

@@ -1,0 +1,66 @@
+#include "lowtide/Runtime/Program.h"
+
+#include <fstream>
+#include <gtest/gtest.h>
+#include <sstream>
+
+using namespace lowtide::runtime;
+
+namespace {
+
+/// Compiled for CUDA from version-1.mlir beside it. Every release must read it.
+std::string readStored() {
+  std::stringstream bytes;
+  bytes << std::ifstream(LOWTIDE_TEST_DIR "/Runtime/Inputs/version-1.program").rdbuf();
+  return bytes.str();
+}
+
+std::string getFault(const std::string &bytes) {
+  try {
+    readProgram(bytes);
+    return "";
+  } catch (const Error &error) {
+    return error.what();
+  }
+}
+
+TEST(ProgramFile, ReadsVersionOne) {
+  Program program = readProgram(readStored());
+  EXPECT_EQ(program.target, "cuda");
+  EXPECT_EQ(program.bounds, std::vector<int64_t>{16});
+  EXPECT_EQ(program.calls.at(0).name, "aten::mm");
+  EXPECT_TRUE(program.usesSeed);
+  EXPECT_EQ(writeProgram(program), readStored());
+}
+
+TEST(ProgramFile, RefusesEveryTruncationAndChangedByte) {
+  std::string bytes = readStored();
+  for (size_t position = 0; position < bytes.size(); position += 7) {
+    std::string changed = bytes;
+    changed[position] ^= 1;
+    EXPECT_NE(getFault(changed), "");
+    EXPECT_NE(getFault(bytes.substr(0, position)), "");
+  }
+}
+
+TEST(ProgramFile, NamesALaterVersion) {
+  std::string bytes = readStored();
+  bytes[8] = 9;
+  EXPECT_EQ(getFault(bytes),
+            "the program file has format version 9, and this release reads version 1");
+}
+
+TEST(ProgramFile, RefusesDanglingReferences) {
+  auto getFaultAfter = [](auto change) {
+    Program program = readProgram(readStored());
+    change(program);
+    return getFault(writeProgram(program));
+  };
+  EXPECT_NE(getFaultAfter([](Program &p) { p.buffers[0].offset = 1 << 20; }), "");
+  EXPECT_NE(getFaultAfter([](Program &p) { p.tensors[0].buffer = 99; }), "");
+  EXPECT_NE(getFaultAfter([](Program &p) { p.bounds.clear(); }), "");
+  EXPECT_NE(getFaultAfter([](Program &p) { p.kernels.clear(); }), "");
+  EXPECT_NE(getFaultAfter([](Program &p) { p.instructions.pop_back(); }), "");
+}
+
+} // namespace

@@ -1,0 +1,14 @@
+import os
+import sysconfig
+from pathlib import Path
+
+import lit.formats
+
+config.name = "Lowtide"
+config.test_format = lit.formats.ShTest()
+config.suffixes = [".mlir"]
+config.excludes = ["Inputs", "python"]
+config.test_source_root = str(Path(__file__).parent)
+
+ptxas_dir = f"{sysconfig.get_path('purelib')}/nvidia/cu13/bin"
+config.environment["PATH"] = os.pathsep.join([*config.tool_dirs, ptxas_dir, os.environ["PATH"]])

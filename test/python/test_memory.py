@@ -1,0 +1,147 @@
+"""What PyTorch's allocator sees. Nothing here is timed."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import lowtide
+from support import compiled, memory_use, mlp
+
+# Checking mode puts guards around each segment.
+GUARDS = 32 * 1024
+
+
+def peak_of_step(model, function, x, keep_gradients=False):
+    def step():
+        function(x).backward()
+        if not keep_gradients:
+            model.zero_grad()
+
+    step()
+    return memory_use(step)[0]
+
+
+def peak_of_loss(model, x, keep_gradients=False, **options):
+    def loss(x):
+        return model(x).square().mean()
+
+    torch.compiler.reset()
+    return peak_of_step(model, compiled(loss, **options) if options else loss, x, keep_gradients)
+
+
+def test_the_peak_is_the_predicted_one_and_below_eager(budget):
+    model, x = mlp(8, 64), torch.randn(2048, 64)
+    peak = peak_of_loss(model, x, budget=budget)
+    assert peak == pytest.approx(lowtide.plans()[-1].peak_bytes, abs=GUARDS)
+    assert peak < (1 if budget == "auto" else 0.4) * peak_of_loss(model, x)
+
+
+def test_a_sweep_of_budgets():
+    model, x = mlp(8, 64), torch.randn(2048, 64)
+    with pytest.raises(lowtide.BudgetError) as raised:
+        peak_of_loss(model, x, budget=1000)
+    smallest = raised.value.smallest_bytes
+    assert str(smallest) in str(raised.value)
+    with pytest.raises(lowtide.BudgetError):
+        peak_of_loss(model, x, budget=smallest - 1)
+    budgets = [int(smallest * factor) for factor in (1, 1.3, 2, 3, 5)]
+    for budget in budgets:
+        assert peak_of_loss(model, x, budget=budget) <= budget + GUARDS
+    peaks = [plan.peak_bytes for plan in lowtide.plans()]
+    assert peaks == sorted(peaks)
+    assert peaks[0] < peaks[-1] / 3
+
+
+@pytest.mark.parametrize("accumulating", [False, True])
+def test_when_gradients_outweigh_activations(accumulating):
+    model, x = mlp(8, 256), torch.randn(64, 256)
+    eager = peak_of_loss(model, x, accumulating)
+    assert peak_of_loss(model, x, accumulating, budget="auto") <= 1.03 * eager
+
+
+def test_a_model_that_checkpoints_itself_gets_no_larger():
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            for block in self:
+                x = checkpoint(block, x, use_reentrant=False)
+            return x
+
+    model, x = Checkpointed(*mlp(8, 64)), torch.randn(2048, 64)
+    assert peak_of_loss(model, x, budget="auto") <= 1.03 * peak_of_loss(model, x)
+
+
+def test_returned_logits_exist_once():
+    head, x, labels = nn.Linear(8, 4096), torch.randn(512, 8), torch.randint(4096, (512,))
+
+    def both(x):
+        logits = head(x)
+        return F.cross_entropy(logits, labels), logits
+
+    function = compiled(both)
+    assert peak_of_step(head, lambda x: function(x)[0], x) < 1.1 * 512 * 4096 * 4
+
+
+def test_dropped_outputs_and_aborted_backwards_leave_nothing():
+    def abort(_):
+        raise KeyError
+
+    model, x = mlp(4, 256), torch.randn(64, 256)
+    function = compiled(model)
+    model[-1][-1].weight.register_hook(abort)
+
+    def steps(count):
+        for _ in range(count):
+            function(x)
+            with pytest.raises(KeyError):
+                function(x).sum().backward()
+            model.zero_grad()
+
+    steps(1)
+    assert memory_use(lambda: steps(20)) == (memory_use(lambda: steps(1))[0], 0)
+
+
+def test_nothing_outlives_the_model():
+    gc.disable()
+    try:
+        model, x = mlp(2), torch.randn(8, 32)
+        function = compiled(model)
+        for rows in (8, 5):
+            y = function(x[:rows])
+            y.sum().backward()
+        references = [weakref.ref(t.untyped_storage()) for t in (x, y, *model.parameters())]
+        del model, function, x, y
+        gc.collect()  # Dynamo's own frames form cycles.
+        assert [reference() for reference in references] == [None] * len(references)
+    finally:
+        gc.enable()
+
+
+def test_an_input_that_backward_does_not_read_is_not_saved():
+    x = torch.randn(1000, requires_grad=True)
+    hidden = x * 2
+    storage = weakref.ref(hidden.untyped_storage())
+    y = compiled(lambda hidden: (hidden + 1).sum())(hidden)
+    del hidden
+    assert storage() is None
+    y.backward()
+    assert torch.equal(x.grad, torch.full((1000,), 2.0))
+
+
+def test_a_large_buffer_is_updated_without_a_copy_even_while_compiling():
+    state = torch.zeros(2**22)
+    function = compiled(lambda state, x: state.mul_(0.5).add_(x).sum())
+    assert memory_use(lambda: function(state, torch.ones(1)))[0] < state.nbytes / 16
+    assert torch.equal(state, torch.ones_like(state))
+
+
+def test_a_smaller_shape_takes_less_than_its_bound():
+    model = mlp(4, 64)
+    function = compiled(lambda x: model(x).sum(), dynamic=True)
+    large, small = (peak_of_step(model, function, torch.randn(n, 64)) for n in (4096, 400))
+    assert len(lowtide.plans()) == 1
+    assert small < large / 5

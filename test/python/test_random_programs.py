@@ -1,0 +1,76 @@
+"""Seeded random programs of views, broadcasts, reductions and mutation, against eager."""
+
+import math
+import os
+import random
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from support import assert_agrees, leaf
+
+
+def reshape(rng, x, _):
+    sizes, left = [], x.numel()
+    for _ in range(rng.randrange(3)):
+        sizes.append(rng.choice([n for n in range(1, min(left, 64) + 1) if left % n == 0]))
+        left //= sizes[-1]
+    return x.reshape(*sizes, left)
+
+
+def window(rng, x, _):
+    dim = rng.randrange(x.dim())
+    start = rng.randrange(math.ceil(x.shape[dim] / 2))
+    return x[(slice(None),) * dim + (slice(start, None, rng.choice([1, 1, 2])),)]
+
+
+def partner(rng, x, values):
+    """An earlier value, made to broadcast against `x`."""
+    other = rng.choice([value for value in values if value.numel() == x.numel()]).reshape(x.shape)
+    return other.narrow(rng.randrange(x.dim()), 0, 1) if rng.random() < 0.3 else other
+
+
+def update(rng, x, values):
+    x = x.clone()
+    window(rng, x, values).mul_(0.5).add_(1)
+    return x
+
+
+STEPS = [
+    reshape,
+    reshape,
+    window,
+    update,
+    lambda rng, x, _: x.permute(rng.sample(range(x.dim()), x.dim())),
+    lambda rng, x, _: x.transpose(0, -1).contiguous(),
+    lambda rng, x, _: rng.choice([torch.tanh, torch.sigmoid, torch.sin, torch.erf])(x),
+    lambda rng, x, values: x + partner(rng, x, values),
+    lambda rng, x, values: x * partner(rng, x, values).tanh(),
+    lambda rng, x, _: x.softmax(rng.randrange(x.dim())) * 3,
+    lambda rng, x, _: x - x.mean(rng.sample(range(x.dim()), rng.randint(1, x.dim())), keepdim=True),
+    lambda rng, x, _: x.mean(rng.randrange(x.dim()), keepdim=True).expand(x.shape),
+    lambda rng, x, _: torch.cat(x.chunk(2, dim := rng.randrange(x.dim()))[::-1], dim),
+    lambda rng, x, _: (
+        x @ (x.mT @ x).tanh() / x.shape[-1] if x.dim() > 1 and x.shape[-1] < 99 else -x
+    ),
+]
+
+
+def random_program(seed):
+    def function(x, y):
+        rng, values = random.Random(seed), [x, y]
+        for _ in range(rng.randint(6, 24)):
+            values.append(rng.choice(STEPS)(rng, rng.choice(values[-3:]), values))
+        return [value * 2 for value in (values[-1], *rng.sample(values, 2))]
+
+    return function
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("LOWTIDE_TEST_SEEDS", "40"))))
+def test_random_program(seed):
+    rng = random.Random(seed)
+    sizes = [rng.choice([2, 3, 4, 6, 8, 17, 36, 70]) for _ in range(3)]
+    x, y = leaf(*sizes), leaf(*sizes[::-1]).permute(2, 1, 0)
+    program = make_fx(random_program(seed))(x, y)
+    assert_agrees(program.forward, x, y, tolerance=5e-4, budget=rng.choice(["auto", "min"]))
