@@ -124,13 +124,11 @@ def main() -> None:
     for step, pair in enumerate(zip(eager.losses, planned.losses, strict=True), 1):
         print(f"{f'loss at step {step}':<28}{pair[0]:>10.4f}{pair[1]:>10.4f}")
     print(f"{'predicted peak (MiB)':<28}{'':>10}{predicted / MIB:>10.0f}")
-    print(
-        f"{'measured peak (MiB)':<28}{eager.peak_bytes / MIB:>10.0f}{planned.peak_bytes / MIB:>10.0f}"
-    )
+    peaks = "".join(f"{run.peak_bytes / MIB:>10.0f}" for run in (eager, planned))
+    print(f"{'measured peak (MiB)':<28}{peaks}")
     print(f"{'step time (s)':<28}{eager.seconds:>10.2f}{planned.seconds:>10.2f}")
-    print(
-        f"\nPeaks are on top of weights and optimizer state, and include {gradients / MIB:.0f} MiB of gradients."
-    )
+    print("\nPeaks are on top of the weights and the optimizer's state.")
+    print(f"They include {gradients / MIB:.0f} MiB of gradients.")
 
 
 if __name__ == "__main__":

@@ -151,29 +151,45 @@ class _Reader:
             self.symbols.check(fake)
         if isinstance(fake, torch.SymInt | torch.SymFloat | torch.SymBool | int | float):
             return
+        if op is _torch.AUTO_FUNCTIONALIZED:
+            self.read_mutation(node, phase)
+            return
         if not isinstance(op, _torch.OpOverload):
             raise UnplannableError(f"it calls {op}, which is not a plain operator")
         if _operators.is_annotation(op):
             return
         given = dict(zip((a.name for a in _torch.schema(op).arguments), node.args, strict=False))
-        given |= node.kwargs
-        args = tuple(
-            self.argument(given.get(formal.name, _operators.default(formal)))
-            for formal in _torch.schema(op).arguments
-        )
+        args = self.arguments(op, given | node.kwargs)
         if op is aten.copy_.default and phase is self.graph.forward and args[0].base is None:
             self.graph.writes.append((args[0], args[1]))
             self.values[node] = args[0]
             return
         _operators.check_supported(op, args)
-        base = args[0].storage if _operators.is_view(op) else None
+        if _operators.is_view(op):
+            self.read_results(node, args[0].storage)
+            return
+        if "as_strided" in op.name() and self.starts[args[0].storage] != 0:
+            raise UnplannableError(f"{op} addresses a storage beyond its tensor")
+        results = self.read_results(node, None)
+        phase.append(Node(op, args, results, _find_origin(node), _find_checkpoint(node)))
+
+    def arguments(self, op: _torch.OpOverload, given: dict[str, Any]) -> tuple[Any, ...]:
+        formals = _torch.schema(op).arguments
+        return tuple(self.argument(given.get(f.name, _operators.default(f))) for f in formals)
+
+    def read_results(self, node: fx.Node, base: Tensor | None) -> list[Any]:
         self.values[node] = _torch.tree_map(
             lambda leaf: self.new_tensor(leaf, base) if isinstance(leaf, torch.Tensor) else None,
-            fake,
+            node.meta.get("val"),
         )
-        if base is None:
-            results = _torch.tree_leaves(self.values[node])
-            phase.append(Node(op, args, results, _find_origin(node), _find_checkpoint(node)))
+        return _torch.tree_leaves(self.values[node])
+
+    def read_mutation(self, node: fx.Node, phase: list[Node]) -> None:
+        """A custom operator that changes arguments. The executor passes it copies as results."""
+        op, given = _torch.unwrap_mutation(node)
+        # Where the operator returns nothing, a None stands ahead of the changed arguments.
+        results = self.read_results(node, None)[0 if _torch.schema(op).returns else 1 :]
+        phase.append(Node(op, self.arguments(op, given), results, _find_origin(node)))
 
 
 def _find_origin(node: fx.Node) -> Origin:

@@ -56,7 +56,13 @@ def _translate(view: Tensor, moved: Tensor) -> Tensor | None:
         0 if size == 1 or stride == 0 else new_strides.get((size, stride))
         for size, stride in zip(view.sizes, view.strides, strict=True)
     )
-    if None in strides or view.offset != 0 or view.dtype is not old.dtype:
+    walked = [stride for stride in strides if stride != 0]
+    if (
+        None in walked
+        or len(set(walked)) < len(walked)
+        or view.offset != 0
+        or view.dtype is not old.dtype
+    ):
         return None
     return moved.view(view.sizes, strides)
 
@@ -128,7 +134,8 @@ class _Converter:
         return value
 
     def converted(self, tensor: Tensor) -> Tensor:
-        tensor, wanted = self.current(tensor), tensor.channels_last()
+        wanted = tensor.channels_last()
+        tensor = self.current(tensor)
         if _is_laid_out_as(tensor, wanted):
             return tensor.view(wanted.sizes, wanted.strides)
         key = (tensor.storage, tensor.sizes, tensor.strides, tensor.offset)

@@ -54,7 +54,7 @@ def _find_lifetimes(graph: Graph, nodes: list[Node | None]) -> list[tuple[int, i
         reads[gradient.storage].append(len(nodes) - 1)
 
     lifetimes = [(end, max([end, *reads[tangent]]), tangent) for tangent in graph.tangents.values()]
-    regions = [node and node.checkpoint for node in nodes]
+    regions = [node.checkpoint if node else None for node in nodes]
     replayed: dict[int, list[Tensor]] = defaultdict(list)
     for step, node in enumerate(nodes):
         for storage in node.outputs if node else ():

@@ -23,7 +23,8 @@ def write_graph(graph: Graph, bounds: Sequence[int], options: Options) -> str:
     head = (
         f"tide.graph version {_mlir.GRAPH_VERSION}{f' bounds {list(bounds)}' if bounds else ''} "
         f"attributes {{eager_peak = #tide.size<{eager.peak}>, eager_launches = {eager.launches}, "
-        f"eager_bytes = #tide.size<{eager.traffic}>, eager_randoms = #tide.size<{eager.randoms}>}} {{"
+        f"eager_bytes = #tide.size<{eager.traffic}>, "
+        f"eager_randoms = #tide.size<{eager.randoms}>}} {{"
     )
     builder = importer.builder
     locations = [

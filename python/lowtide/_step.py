@@ -1,5 +1,6 @@
 """A captured graph as a function: picks a program for each call, and runs it."""
 
+import contextlib
 import functools
 import os
 import re
@@ -44,6 +45,7 @@ class Step:
         self._captured = captured
         self._options = options
         self._variants: list[_Variant] = []
+        self._refusal: str | None = None
         self._lock = threading.RLock()
         self._guess = _tangents.guess(captured.graph)
         self._observed: frozenset[int] = frozenset()
@@ -135,14 +137,19 @@ class Step:
                 )
                 if (variant.present, variant.replays) == (present, replays) and fits:
                     return variant.program
-            bounds = self._captured.symbols.roomy_bounds(args)
-            try:
-                program = self._compile(present, replays, bounds, args)
-            except (BudgetError, UnplannableError):
-                if bounds == symbols:
-                    raise
+            if self._refusal is not None:
+                raise UnplannableError(self._refusal)
+            bounds, program = self._captured.symbols.roomy_bounds(args), None
+            if bounds != symbols:
+                with contextlib.suppress(BudgetError, UnplannableError):
+                    program = self._compile(present, replays, bounds, args)
+            if program is None:
                 bounds = symbols
-                program = self._compile(present, replays, bounds, args)
+                try:
+                    program = self._compile(present, replays, bounds, args)
+                except UnplannableError as error:
+                    self._refusal = str(error)
+                    raise
             self._variants.append(_Variant(present, replays, bounds, program))
             return program
 

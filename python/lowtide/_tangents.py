@@ -37,8 +37,7 @@ def specialize(graph: Graph, present: Collection[int]) -> Graph:
     def rename(value: object) -> object:
         if not isinstance(value, Tensor) or value.storage not in renamed:
             return value
-        storage = renamed[value.storage]
-        return replace(value, offset=value.offset + storage.offset, base=storage.storage)
+        return replace(value, base=renamed[value.storage].storage)
 
     for node in graph.backward:
         if any(tensor.storage in renamed for tensor in node.inputs):
@@ -91,7 +90,8 @@ def _other_term(node: Node, zero: set[Tensor]) -> Tensor | None:
             result.sizes,
             result.strides,
         )
-        if same and other.storage in zero and term.storage not in zero:
+        is_whole = term.offset == 0 and term.nbytes == term.storage.nbytes
+        if same and is_whole and other.storage in zero and term.storage not in zero:
             return term
     return None
 

@@ -12,9 +12,10 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import aot_autograd as aot
 from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
 from torch._functorch._aot_autograd.schemas import OutputType
+from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
 from torch._inductor import config as inductor_config
 from torch._ops import OpOverload
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils._sympy.functions import Max, Mod, PythonMod
 
@@ -22,6 +23,7 @@ from lowtide._errors import UnplannableError
 
 __all__ = ["OpOverload", "tree_leaves", "tree_map"]
 
+AUTO_FUNCTIONALIZED = auto_functionalized_v2
 MAXIMA = (sympy.Max, Max)
 REMAINDERS = (sympy.Mod, Mod, PythonMod)
 # A function that empties the list of its arguments.
@@ -51,7 +53,7 @@ def trace(
     AOTAutograd's own second stage would make all of backward one autograd node. This stands in for
     that stage, and keeps its wrappers, which replay mutations of inputs and aliases among outputs.
     """
-    original = aot.aot_stage2_compile
+    original = graph_compile.aot_stage2_compile
 
     def marker(*_: object) -> None:
         raise AssertionError("Lowtide's second stage calls no compiler")
@@ -113,6 +115,20 @@ def _describe(state: Any, capture: Any) -> Joint:
     )
 
 
+def unwrap_mutation(node: Node) -> tuple[OpOverload, dict[str, Any]]:
+    """The operator inside `AUTO_FUNCTIONALIZED`, and its arguments by name."""
+    op: Any = node.args[0]
+    given: dict[str, Any] = dict(node.kwargs)
+    bases = list(given["_all_bases"])
+    changed = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+    # Any further key says that an argument is a list, or a view of its base.
+    indices = [given.pop(f"_{name}_base_index", None) for name in changed]
+    is_view = any(key.startswith(f"_{name}_") for name in changed for key in given)
+    if is_view or indices != list(range(len(bases))):
+        raise UnplannableError(f"{op} changes a view or a list of tensors in place")
+    return op, given | dict(zip(changed, bases, strict=True))
+
+
 def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
@@ -123,6 +139,7 @@ def expression(value: torch.SymInt | torch.SymFloat) -> sympy.Expr:
 
 def declared_bound(value: torch.SymInt) -> int | None:
     """The upper bound that `mark_dynamic` or a guard puts on a symbol."""
+    assert value.node.shape_env is not None
     upper = value.node.shape_env.bound_sympy(value.node.expr).upper
     return int(upper) if isinstance(upper, sympy.Integer) else None
 

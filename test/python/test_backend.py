@@ -1,6 +1,5 @@
 """Options, the cache, and what cannot be planned."""
 
-import os
 import subprocess
 import sys
 import warnings
@@ -110,7 +109,7 @@ def test_a_cache_that_others_can_write_is_not_used(tmp_path, monkeypatch):
     monkeypatch.setenv("LOWTIDE_CACHE_DIR", str(tmp_path))
     with pytest.warns(UserWarning, match="without its cache"):
         assert_agrees(lambda x: x.exp(), leaf(3))
-    assert not os.listdir(tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_shape_that_depends_on_data_runs_unplanned_and_says_so_once():

@@ -33,6 +33,12 @@ def text():
 MODELS = {
     "bert": lambda: (hf.BertForMaskedLM(hf.BertConfig(**SMALL)), text()),
     "llama": lambda: (hf.LlamaForCausalLM(hf.LlamaConfig(**SMALL, use_cache=False)), text()),
+    "convnext": lambda: (
+        torchvision.models.ConvNeXt(
+            [torchvision.models.convnext.CNBlockConfig(16, None, 2)], 0.2, 1.0, 10
+        ),
+        {"x": torch.randn(4, 3, 32, 32)},
+    ),
     "resnet": lambda: (
         torchvision.models.ResNet(torchvision.models.resnet.BasicBlock, [1, 1, 1, 1], 10),
         {"x": torch.randn(4, 3, 64, 64)},

@@ -27,7 +27,8 @@ FAMILIES = {
         torch.maximum(x, y), torch.minimum(x, y), x.clamp(-0.5, 0.25), x.clamp(min=y), x.sign(),
     ],
     "masks": lambda x, y: [
-        torch.where((x > 0) & ~(y >= 0.5), x, y), x.masked_fill(y[0] < 0, -2), x.tril(1), x.triu(-1),
+        torch.where((x > 0) & ~(y >= 0.5), x, y), x.masked_fill(y[0] < 0, -2), x.tril(1),
+        x.triu(-1),
         (x <= y) | (x == 0), torch.logical_not(x), x.long() != 1, (3 * x).int().float(), x.bool(),
         x * torch.arange(3, 79, 2), torch.ones_like(x) + torch.full((38,), 2.5, dtype=x.dtype),
     ],
@@ -38,8 +39,10 @@ FAMILIES = {
     ],
     "movement": lambda x, y: [
         torch.cat([x, 2 * y[:, :2]], 1), torch.cat([x[..., 19:], -x[..., :19]], -1),
-        torch.stack([x, y]), torch.cat([x, y] * 3), F.pad(x, (1, 2, 0, 3), value=1.5), x[1:4, -2] * 2,
-        x[:, ::2] + 1, (x + y).permute(2, 0, 1).reshape(38, 30).tanh(), (x * y).view(10, 114).sum(0),
+        torch.stack([x, y]), torch.cat([x, y] * 3), F.pad(x, (1, 2, 0, 3), value=1.5),
+        x[1:4, -2] * 2,
+        x[:, ::2] + 1, (x + y).permute(2, 0, 1).reshape(38, 30).tanh(),
+        (x * y).view(10, 114).sum(0),
         (x + 1).unfold(2, 5, 3).exp(), torch.slice_scatter(x, y[:2], 0, 1, 3),
         torch.select_scatter(x, y[0], 0, -1),
     ],
@@ -121,7 +124,8 @@ MODULES = {
         nn.Conv1d(8, 8, 3, groups=8), nn.ConvTranspose1d(8, 4, 3, 2, output_padding=1),
     ),
     "3-d convolutions": lambda: nn.Sequential(
-        nn.Unflatten(2, (3, 3)), nn.Conv3d(8, 8, 2, padding=(1, 0, 1)), nn.Tanh(), nn.Conv3d(8, 2, 1)
+        nn.Unflatten(2, (3, 3)), nn.Conv3d(8, 8, 2, padding=(1, 0, 1)), nn.Tanh(),
+        nn.Conv3d(8, 2, 1),
     ),
     "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(10, 4)),
 }  # fmt: skip
@@ -191,3 +195,51 @@ def test_a_custom_operator_is_planned_and_runs_once():
     assert_agrees(lambda x: [y.sin() for y in scaled_pair(x, 3.0, label)], leaf(4, 5), budget="min")
     assert [label, label] == CALLS
     assert [plan.planned_share for plan in lowtide.plans()] == [1]
+
+
+@torch.library.custom_op("lowtide_test::count_and_double", mutates_args=["count"])
+def count_and_double(x: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
+    count.add_(1)
+    return 2 * x
+
+
+@torch.library.custom_op("lowtide_test::halve", mutates_args=["x"])
+def halve(x: torch.Tensor) -> None:
+    x.div_(2)
+
+
+count_and_double.register_fake(lambda x, count: torch.empty_like(x))
+
+
+def test_custom_operators_that_change_their_arguments():
+    def function(x, count):
+        scale = count_and_double(x.detach(), count)
+        before = scale + count
+        halve(scale)
+        return x * scale * before
+
+    x, count = leaf(3, 4), torch.zeros(1)
+    got = compiled(function, budget="min")(x, count)
+    want = function(x, torch.zeros(1))
+    assert_close(
+        [got, *torch.autograd.grad(got.sum(), x)], [want, *torch.autograd.grad(want.sum(), x)]
+    )
+    assert count == 1
+
+
+@torch.library.custom_op("lowtide_test::describe_storage", mutates_args=())
+def describe_storage(x: torch.Tensor) -> torch.Tensor:
+    return torch.tensor([x.storage_offset(), x.untyped_storage().nbytes()])
+
+
+describe_storage.register_fake(lambda x: x.new_empty(2, dtype=torch.long))
+
+
+def test_operators_find_storages_as_they_were_traced():
+    def function(x):
+        pooled = F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), 1).flatten(1)
+        hidden = x.exp()
+        diagonal = hidden.as_strided((3,), (5,), 2)
+        return pooled * 2, diagonal * 2, describe_storage(hidden[1:].detach())
+
+    assert_agrees(function, leaf(2, 3, 3, 4))

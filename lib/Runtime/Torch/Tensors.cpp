@@ -42,10 +42,6 @@ const at::Tensor &runtime::getOwner(const Memory &memory) {
   return *static_cast<const at::Tensor *>(memory.owner.get());
 }
 
-bool runtime::isExclusive(const at::Tensor &tensor) {
-  return tensor.use_count() == 1 && tensor.storage().use_count() == 1;
-}
-
 static at::DimVector evaluate(const std::vector<Size> &sizes, const Binding &binding) {
   at::DimVector values;
   for (const Size &size : sizes)
@@ -90,21 +86,46 @@ uint32_t runtime::getBlockOf(const Program &program, uint32_t tensor) {
   return program.buffers[program.tensors[tensor].buffer].block;
 }
 
-at::Tensor runtime::materialize(Frame &frame, uint32_t index) {
+/// Tensor `index` over `storage`, in which its buffer starts at byte `start`.
+static at::Tensor makeTensor(Frame &frame, uint32_t index, c10::Storage storage, int64_t start) {
   const Tensor &tensor = frame.getProgram().tensors[index];
   const Binding &binding = frame.getBinding();
-  const char *address = frame.getAddress(tensor.buffer);
-  const at::Tensor &owner = getOwner(frame.getBlock(getBlockOf(frame.getProgram(), index)));
   caffe2::TypeMeta type = c10::scalarTypeToTypeMeta(parseScalarType(tensor.type));
-  int64_t bytesIn = address ? address - static_cast<const char *>(owner.storage().data()) : 0;
-  if (type.itemsize() != tensor.elementBytes || bytesIn % tensor.elementBytes != 0)
+  if (type.itemsize() != tensor.elementBytes || start % tensor.elementBytes != 0)
     throw Error("a tensor of the program is misaligned for its type");
-  auto result = at::detail::make_tensor<c10::TensorImpl>(
-      c10::Storage(owner.storage()),
-      c10::DispatchKeySet(c10::computeDispatchKey(std::nullopt, at::kStrided, owner.device())),
-      type);
+  c10::DispatchKeySet keys(c10::computeDispatchKey(std::nullopt, at::kStrided, storage.device()));
+  auto result = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, type);
   result.unsafeGetTensorImpl()->set_sizes_and_strides(
       at::IntArrayRef(evaluate(tensor.sizes, binding)), evaluate(tensor.strides, binding),
-      bytesIn / tensor.elementBytes + binding(tensor.offset));
+      start / tensor.elementBytes + binding(tensor.offset));
   return result;
+}
+
+at::Tensor runtime::share(Frame &frame, uint32_t index) {
+  const char *address = frame.getAddress(frame.getProgram().tensors[index].buffer);
+  const c10::Storage &storage =
+      getOwner(frame.getBlock(getBlockOf(frame.getProgram(), index))).storage();
+  return makeTensor(frame, index, storage,
+                    address ? address - static_cast<const char *>(storage.data()) : 0);
+}
+
+static void endLoan(void *context) { delete static_cast<Memory *>(context); }
+
+at::Tensor runtime::lend(Frame &frame, uint32_t index) {
+  const Program &program = frame.getProgram();
+  uint32_t buffer = program.tensors[index].buffer, block = getBlockOf(program, index);
+  if (program.blocks[block].kind == Block::Kind::Input)
+    return share(frame, index);
+  char *address = frame.getAddress(buffer);
+  const Memory &memory = frame.getBlock(block);
+  c10::DataPtr data(address, new Memory(memory), endLoan, getOwner(memory).device());
+  return makeTensor(frame, index,
+                    {c10::Storage::use_byte_size_t(),
+                     static_cast<size_t>(frame.getBinding().bufferBytes[buffer]), std::move(data)},
+                    0);
+}
+
+bool runtime::isExclusive(const at::Tensor &tensor) {
+  return tensor.use_count() == 1 && tensor.storage().use_count() == 1 &&
+         tensor.storage().data_ptr().get_deleter() != endLoan;
 }

@@ -27,9 +27,13 @@ at::Tensor conform(at::Tensor given, const Tensor &expected, const Binding &bind
 /// An uninitialized tensor with the layout `expected`.
 at::Tensor allocateLike(const Tensor &expected, const Binding &binding, at::Device device);
 
-/// Tensor `index` of the program, over the frame's memory. Autograd does not
-/// see it as a view.
-at::Tensor materialize(Frame &frame, uint32_t index);
+/// Tensor `index` of the program, on the storage of its block, for the caller
+/// to keep. Autograd does not see it as a view.
+at::Tensor share(Frame &frame, uint32_t index);
+
+/// The same for a library call, on a storage that is exactly its buffer. Some
+/// operators address or copy the whole storage, and must find it as it was traced.
+at::Tensor lend(Frame &frame, uint32_t index);
 
 uint32_t getBlockOf(const Program &program, uint32_t tensor);
 

@@ -112,8 +112,8 @@ c10::IValue convert(const Argument &argument, const c10::TypePtr &type, Frame &f
     return convertString(argument.text, type->kind());
   case Argument::Kind::Tensor:
     if (type->kind() == c10::TypeKind::FloatType || type->kind() == c10::TypeKind::NumberType)
-      return convertNumber(materialize(frame, argument.integer.getConstant()).item(), type->kind());
-    return materialize(frame, argument.integer.getConstant());
+      return convertNumber(lend(frame, argument.integer.getConstant()).item(), type->kind());
+    return lend(frame, argument.integer.getConstant());
   case Argument::Kind::List:
     break;
   }
@@ -153,7 +153,9 @@ public:
   void call(Frame &frame, uint32_t index) override {
     const Call &call = program.getProgram().calls[index];
     torch::jit::Stack stack = pushArguments(frame, index);
+    torch::jit::Stack changed = copyChangedArguments(stack, index);
     program.operators[index].callBoxed(stack);
+    std::ranges::move(std::exchange(changed, {}), std::back_inserter(stack));
     std::vector<at::Tensor> results = flatten(std::move(stack));
     if (results.size() < call.results.size())
       throw Error(call.name + " returned fewer results than were traced");
@@ -162,14 +164,15 @@ public:
         continue;
       if (!call.writesResults)
         adopt(frame, call, std::move(results[position]), call.results[position]);
-      else if (!results[position].is_set_to(materialize(frame, call.results[position])) &&
-               results[position].numel() > 0)
+      else if (!conform(results[position], program.getProgram().tensors[call.results[position]],
+                        frame.getBinding(), call.name)
+                    .is_same(results[position]))
         throw Error(call.name + " changed the layout of its planned result");
     }
   }
 
   void deliver(Frame &frame, uint32_t tensor, uint32_t position) override {
-    at::Tensor result = materialize(frame, tensor);
+    at::Tensor result = share(frame, tensor);
     // A change through any tensor over this block must show on all of them.
     const at::Tensor &owner = getOwner(frame.getBlock(getBlockOf(frame.getProgram(), tensor)));
     if (!result.is_inference() && !owner.is_inference())
@@ -188,7 +191,7 @@ private:
     auto result = call.results.begin();
     for (const c10::Argument &formal : program.operators[index].schema().arguments()) {
       if (call.writesResults && formal.is_out() && result != call.results.end())
-        stack.emplace_back(materialize(frame, *result++));
+        stack.emplace_back(lend(frame, *result++));
       else if (given != call.arguments.end())
         stack.push_back(convert(*given++, formal.real_type(), frame));
       else if (const std::optional<c10::IValue> &fallback = formal.default_value())
@@ -199,6 +202,21 @@ private:
     return stack;
   }
 
+  /// An operator that changes its arguments gets copies, which follow its results.
+  torch::jit::Stack copyChangedArguments(torch::jit::Stack &stack, uint32_t index) const {
+    const Call &call = program.getProgram().calls[index];
+    const c10::FunctionSchema &schema = program.operators[index].schema();
+    torch::jit::Stack copies;
+    if (call.writesResults || call.results.empty())
+      return copies;
+    for (size_t position = 0; position < stack.size(); ++position) {
+      const c10::AliasInfo *alias = schema.arguments()[position].alias_info();
+      if (alias && alias->isWrite() && stack[position].isTensor())
+        copies.push_back(stack[position] = stack[position].toTensor().clone());
+    }
+    return copies;
+  }
+
   /// The plan may overwrite or hand over a result, so it must own it outright.
   static void adopt(Frame &frame, const Call &call, at::Tensor result, uint32_t index) {
     const Tensor &expected = frame.getProgram().tensors[index];
@@ -206,8 +224,9 @@ private:
     if (!result.defined())
       result = allocateLike(expected, binding, at::kCPU).zero_();
     result = conform(std::move(result), expected, binding, "a result of " + call.name);
-    if (!isExclusive(result) || static_cast<int64_t>(result.storage().nbytes()) >
-                                    alignUp(binding.bufferBytes[expected.buffer]))
+    if (!isExclusive(result) || result.storage_offset() != 0 ||
+        static_cast<int64_t>(result.storage().nbytes()) >
+            alignUp(binding.bufferBytes[expected.buffer]))
       result = conform(result.clone(), expected, binding, call.name);
     frame.getBlock(getBlockOf(frame.getProgram(), index)) = hold(std::move(result));
   }

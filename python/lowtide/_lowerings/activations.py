@@ -30,7 +30,7 @@ def _gelu(x: Expr, approximate: str) -> Expr:
 
 def _gelu_backward(g: Expr, x: Expr, approximate: str) -> Expr:
     if approximate != "tanh":
-        return g * (_normal_cdf(x) + x * (x * x * -0.5).math("exp") * (2 * math.pi) ** -0.5)
+        return g * (_normal_cdf(x) + x * (x * x * -0.5).math("exp") * math.sqrt(0.5 / math.pi))
     t = _gelu_tanh(x)
     return g * 0.5 * (1 + t + x * (1 - t * t) * _TANH_SCALE * (1 + 3 * _TANH_CUBIC * x * x))
 
