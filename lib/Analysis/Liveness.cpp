@@ -55,3 +55,10 @@ Value tide::getBuffer(Value storage) {
 int64_t tide::getPlannedBytes(GraphOp graph, Value storage) {
   return alignUp(graph.bound(getStorageBytes(storage)));
 }
+
+int64_t tide::getScratchBytes(GraphOp graph, Operation *op) {
+  if (auto tangent = dyn_cast<TangentOp>(op))
+    return tangent.getRelaid() ? getPlannedBytes(graph, tangent) : 0;
+  auto compute = dyn_cast<ComputeOpInterface>(op);
+  return compute ? graph.bound(compute.getScratch()) : 0;
+}

@@ -9,7 +9,6 @@
 #include "lowtide/Runtime/Program.h"
 
 #include <bit>
-#include <cstring>
 #include <type_traits>
 
 using namespace lowtide;
@@ -111,7 +110,7 @@ struct Reader {
     if constexpr (std::is_enum_v<T>)
       value = static_cast<T>(nextByteUpTo(static_cast<uint8_t>(T::Last)));
     else if constexpr (std::is_scalar_v<T>)
-      std::memcpy(&value, take(sizeof value).data(), sizeof value);
+      take(sizeof value).copy(reinterpret_cast<char *>(&value), sizeof value);
     else
       fields(*this, value);
   }

@@ -57,8 +57,7 @@ ArenaPlan stateProblem(GraphOp graph, const Liveness &liveness) {
     accumulating.add(range.first, range.last, bytes);
   };
   for (auto [step, op] : llvm::enumerate(liveness.getSteps())) {
-    if (auto compute = dyn_cast<ComputeOpInterface>(op))
-      hold({static_cast<int>(step), static_cast<int>(step)}, graph.bound(compute.getScratch()));
+    hold({static_cast<int>(step), static_cast<int>(step)}, getScratchBytes(graph, op));
     if (auto tangent = dyn_cast<TangentOp>(op))
       hold(liveness.getRange(tangent), getPlannedBytes(graph, tangent));
   }

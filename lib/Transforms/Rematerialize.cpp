@@ -116,9 +116,9 @@ private:
       for (Value result : op->getResults())
         task.outputs.push_back(ids.at(result));
       task.seconds += device.seconds(getWork(graph, op));
+      task.workspace += getScratchBytes(graph, op);
       compute = dyn_cast<ComputeOpInterface>(op);
     }
-    task.workspace = compute ? graph.bound(compute.getScratch()) : 0;
     problem.order.push_back(addTask(std::move(task), {SmallVector<Operation *, 1>(ops), {}}));
     if (compute && compute.isRepeatable())
       offerAsRecipe(problem.order.back());

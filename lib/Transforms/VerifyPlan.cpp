@@ -164,17 +164,19 @@ private:
     return success();
   }
 
-  LogicalResult receive(Value tensor, bool counts) {
+  LogicalResult receive(Value tensor, bool counts, bool copied) {
     open(tensor, getStorageBytes(tensor), counts, tensor);
     homes[tensor] = tensor;
-    peak = std::max(peak, live);
+    peak = std::max(peak, live + (copied ? memories[tensor].counted : 0));
     return success();
   }
 
   LogicalResult play(Operation *op) {
     return TypeSwitch<Operation *, LogicalResult>(op)
-        .Case([&](InputOp input) { return receive(input, /*counts=*/false); })
-        .Case([&](TangentOp tangent) { return receive(tangent, /*counts=*/true); })
+        .Case([&](InputOp input) { return receive(input, /*counts=*/false, /*copied=*/false); })
+        .Case([&](TangentOp tangent) {
+          return receive(tangent, /*counts=*/true, tangent.getRelaid());
+        })
         .Case([&](BufferOp buffer) -> LogicalResult {
           if (buffer.getOwnership() == Ownership::Arena || graph.bound(buffer.getBytes()) < 0)
             return buffer.emitOpError("has no place in memory");

@@ -134,10 +134,9 @@ class _Converter:
         return value
 
     def converted(self, tensor: Tensor) -> Tensor:
-        wanted = tensor.channels_last()
-        tensor = self.current(tensor)
+        tensor, wanted = self.current(tensor), tensor.channels_last()
         if _is_laid_out_as(tensor, wanted):
-            return tensor.view(wanted.sizes, wanted.strides)
+            return Tensor.view(tensor, wanted.sizes, wanted.strides)
         key = (tensor.storage, tensor.sizes, tensor.strides, tensor.offset)
         if key not in self.copies:
             self.copies[key] = self.copy(tensor, wanted)

@@ -54,6 +54,8 @@ def _find_lifetimes(graph: Graph, nodes: list[Node | None]) -> list[tuple[int, i
         reads[gradient.storage].append(len(nodes) - 1)
 
     lifetimes = [(end, max([end, *reads[tangent]]), tangent) for tangent in graph.tangents.values()]
+    # The plan allows for a copy of each tangent, which is no reason to recompute more.
+    lifetimes += [(end, end, tangent) for tangent in graph.tangents.values()]
     regions = [node.checkpoint if node else None for node in nodes]
     replayed: dict[int, list[Tensor]] = defaultdict(list)
     for step, node in enumerate(nodes):

@@ -55,15 +55,17 @@ class _Importer:
             return node
         return replace(node, results=[r if r in self.needed else None for r in node.results])
 
-    def write_parameters(self, op: str, tensors: dict[int, Tensor]) -> None:
+    def write_parameters(
+        self, op: str, tensors: dict[int, Tensor], flags: dict[Tensor, str]
+    ) -> None:
         for index, tensor in sorted(tensors.items()):
-            flag = "transient " if tensor in self.graph.transient else ""
+            flag = flags.get(tensor, "")
             text = f"tide.{op} {index} {flag}{_mlir.layout(tensor)} : {_mlir.tensor_type(tensor)}"
             self.builder.emit(text, [tensor])
 
     def write_forward(self) -> None:
         graph, builder = self.graph, self.builder
-        self.write_parameters("input", graph.inputs)
+        self.write_parameters("input", graph.inputs, dict.fromkeys(graph.transient, "transient "))
         self.write_nodes(graph.forward)
 
         # All that is read from an input is read before any input changes.
@@ -88,7 +90,8 @@ class _Importer:
 
     def write_backward(self) -> None:
         graph, builder = self.graph, self.builder
-        self.write_parameters("tangent", graph.tangents)
+        relaid = {tangent: "relaid " for tangent in graph.tangents.values() if tangent.rank > 0}
+        self.write_parameters("tangent", graph.tangents, relaid)
         self.write_nodes(graph.backward)
 
         # Autograd adopts a gradient as `.grad`, so it may share its storage with nothing.

@@ -51,6 +51,7 @@ class _Source:
     reader: str | None  # A method of the tensor, or None if the argument is the value.
     position: tuple[int, ...]
     bound: int | None
+    traced: int
 
     def read(self, args: Sequence[Any]) -> int:
         value = args[self.argument]
@@ -74,7 +75,9 @@ class Symbols:
 
     def _offer(self, value: object, argument: int, reader: str | None, *position: int) -> None:
         if isinstance(value, torch.SymInt) and _torch.expression(value).is_Symbol:
-            source = _Source(argument, reader, position, _torch.declared_bound(value))
+            source = _Source(
+                argument, reader, position, _torch.declared_bound(value), _torch.traced_value(value)
+            )
             self._sources.setdefault(_torch.expression(value), source)
 
     def check(self, value: torch.SymInt | torch.SymFloat) -> None:
@@ -100,7 +103,9 @@ class Symbols:
         is_whole = all(arg.is_integer for arg in expression.args)
         if (expression.is_Add or expression.is_Mul or is_power) and is_whole:
             return expression.func(*map(self._polynomial, expression.args))
-        shift = int(isinstance(expression, _torch.REMAINDERS))  # Symbols are at least 1.
+        # Symbols are at least 1, so what can be less gets a shifted one.
+        traced = expression.xreplace(_numbers({k: s.traced for k, s in self._sources.items()}))
+        shift = max(1 - int(traced), int(isinstance(expression, _torch.REMAINDERS)))
         name = sympy.Symbol(f"s{len(self._symbols)}", integer=True, positive=True)
         return self._symbols.setdefault(expression + shift, name) - shift
 

@@ -137,6 +137,10 @@ def expression(value: torch.SymInt | torch.SymFloat) -> sympy.Expr:
     return value.node.expr
 
 
+def traced_value(value: torch.SymInt) -> int:
+    return int(value.node.hint or 0)
+
+
 def declared_bound(value: torch.SymInt) -> int | None:
     """The upper bound that `mark_dynamic` or a guard puts on a symbol."""
     assert value.node.shape_env is not None

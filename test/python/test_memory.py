@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import lowtide
 from support import compiled, memory_use, mlp
@@ -39,6 +40,29 @@ def test_the_peak_is_the_predicted_one_and_below_eager(budget):
     peak = peak_of_loss(model, x, budget=budget)
     assert peak == pytest.approx(lowtide.plans()[-1].peak_bytes, abs=GUARDS)
     assert peak < (1 if budget == "auto" else 0.4) * peak_of_loss(model, x)
+
+
+def test_the_first_step_and_one_under_a_dispatch_mode_take_no_more():
+    model = nn.Sequential(*(nn.Sequential(nn.Conv2d(8, 8, 3), nn.Tanh()) for _ in range(6)))
+    x = torch.randn(16, 8, 64, 64)
+    function = compiled(lambda x: model(x).sum())
+    first = memory_use(lambda: function(x).backward())[0]
+
+    def counted():
+        loss = function(x)
+        with FlopCounterMode(display=False):
+            loss.backward()
+
+    assert max(first, memory_use(counted)[0]) <= lowtide.plans()[0].peak_bytes + 2**18
+
+
+def test_a_tangent_in_another_layout_is_within_the_budget():
+    x = torch.randn(512, 512, requires_grad=True)
+    function = compiled(lambda x: x.sum(0).expand(2048, 512) + 1)
+    peak = peak_of_step(
+        nn.Identity(), lambda x: (function(x).t().contiguous().view(-1)[::2]).sum(), x
+    )
+    assert peak <= lowtide.plans()[0].peak_bytes + GUARDS
 
 
 def test_a_sweep_of_budgets():

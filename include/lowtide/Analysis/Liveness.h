@@ -53,6 +53,9 @@ mlir::Value getBuffer(mlir::Value storage);
 /// What a storage counts for in a plan: its bytes at the bounds, aligned.
 int64_t getPlannedBytes(GraphOp graph, mlir::Value storage);
 
+/// The bytes that `op` holds only during its own step.
+int64_t getScratchBytes(GraphOp graph, mlir::Operation *op);
+
 } // namespace lowtide::tide
 
 #endif // LOWTIDE_ANALYSIS_LIVENESS_H

@@ -99,10 +99,12 @@ def Tide_TangentOp : Tide_GraphLevelOp<"tangent"> {
   let summary = "The gradient that arrives for an output";
   let description = [{
     Tangents come first in backward. An output without one is not differentiated by this graph.
+    A `relaid` one may arrive in another layout. The executor then copies it, so it counts twice
+    for a moment.
   }];
-  let arguments = (ins Tide_Position:$index, Tide_LayoutAttr:$layout);
+  let arguments = (ins Tide_Position:$index, Tide_LayoutAttr:$layout, UnitAttr:$relaid);
   let results = (outs AnyRankedTensor:$result);
-  let assemblyFormat = "$index $layout attr-dict `:` type($result)";
+  let assemblyFormat = "$index (`relaid` $relaid^)? $layout attr-dict `:` type($result)";
 }
 
 def Tide_GradientOp : Tide_GraphLevelOp<"gradient"> {
@@ -158,7 +160,8 @@ def Tide_CallOp : Tide_GraphLevelOp<"call", [AttrSizedOperandSegments, Tide_Comp
     order, with `unit` for None; without it they are the operands. A tensor may stand for a number.
     `out` names an overload that
     writes into given memory. Without one the call allocates its results, and the plan adopts them.
-    `positions` places the results among the operator's own, when some of those are not tensors.
+    `positions` places the results among the operator's own, when some of those are not needed.
+    An operator that changes its arguments is given copies, which follow its own results.
 
     | Effect | Recomputed | Dropped if unused |
     |---|---|---|

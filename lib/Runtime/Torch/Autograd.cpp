@@ -189,8 +189,8 @@ private:
     for (size_t index = 0; index < tensors.size(); ++index) {
       uint32_t block = watches[index].block;
       at::Tensor tensor = std::move(tensors[index]);
-      if (program->overwritten[block] && !isExclusive(tensor))
-        tensor = tensor.clone();
+      if (program->overwritten[block])
+        tensor = claim(std::move(tensor));
       // A hook may have unpacked the same values in another layout.
       if (const Tensor *layout = program->wholeTensors[block])
         tensor = conform(std::move(tensor), *layout, frame.getBinding(), "a saved tensor");

@@ -4,6 +4,7 @@
 
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/empty_strided.h>
+#include <c10/core/CPUAllocator.h>
 
 using namespace lowtide;
 using namespace lowtide::runtime;
@@ -86,6 +87,14 @@ uint32_t runtime::getBlockOf(const Program &program, uint32_t tensor) {
   return program.buffers[program.tensors[tensor].buffer].block;
 }
 
+static at::Tensor wrap(c10::Storage storage, caffe2::TypeMeta type, at::IntArrayRef sizes,
+                       at::IntArrayRef strides, int64_t offset) {
+  c10::DispatchKeySet keys(c10::computeDispatchKey(std::nullopt, at::kStrided, storage.device()));
+  auto result = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, type);
+  result.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+  return result;
+}
+
 /// Tensor `index` over `storage`, in which its buffer starts at byte `start`.
 static at::Tensor makeTensor(Frame &frame, uint32_t index, c10::Storage storage, int64_t start) {
   const Tensor &tensor = frame.getProgram().tensors[index];
@@ -93,12 +102,9 @@ static at::Tensor makeTensor(Frame &frame, uint32_t index, c10::Storage storage,
   caffe2::TypeMeta type = c10::scalarTypeToTypeMeta(parseScalarType(tensor.type));
   if (type.itemsize() != tensor.elementBytes || start % tensor.elementBytes != 0)
     throw Error("a tensor of the program is misaligned for its type");
-  c10::DispatchKeySet keys(c10::computeDispatchKey(std::nullopt, at::kStrided, storage.device()));
-  auto result = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, type);
-  result.unsafeGetTensorImpl()->set_sizes_and_strides(
-      at::IntArrayRef(evaluate(tensor.sizes, binding)), evaluate(tensor.strides, binding),
-      start / tensor.elementBytes + binding(tensor.offset));
-  return result;
+  return wrap(std::move(storage), type, evaluate(tensor.sizes, binding),
+              evaluate(tensor.strides, binding),
+              start / tensor.elementBytes + binding(tensor.offset));
 }
 
 at::Tensor runtime::share(Frame &frame, uint32_t index) {
@@ -125,7 +131,19 @@ at::Tensor runtime::lend(Frame &frame, uint32_t index) {
                     0);
 }
 
-bool runtime::isExclusive(const at::Tensor &tensor) {
-  return tensor.use_count() == 1 && tensor.storage().use_count() == 1 &&
-         tensor.storage().data_ptr().get_deleter() != endLoan;
+at::Tensor runtime::claim(at::Tensor tensor) {
+  // A tensor that has passed through Python has references that say nothing of
+  // who can reach it, so only its storage is counted.
+  at::Tensor fresh = wrap(tensor.storage(), tensor.dtype(), tensor.sizes(), tensor.strides(),
+                          tensor.storage_offset());
+  tensor.reset();
+  bool isShared =
+      fresh.storage().use_count() > 1 || fresh.storage().data_ptr().get_deleter() == endLoan;
+  return isShared ? fresh.clone() : fresh;
+}
+
+at::Tensor runtime::allocateBytes(int64_t bytes) {
+  c10::Storage storage(c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(),
+                       /*resizable=*/true);
+  return wrap(std::move(storage), caffe2::TypeMeta::Make<uint8_t>(), bytes, 1, 0);
 }

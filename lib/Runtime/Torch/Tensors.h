@@ -16,8 +16,12 @@ at::ScalarType parseScalarType(std::string_view name);
 Memory hold(at::Tensor tensor);
 const at::Tensor &getOwner(const Memory &memory);
 
-/// Whether nothing but `tensor` refers to its storage.
-bool isExclusive(const at::Tensor &tensor);
+/// Returns `tensor` on a storage that nothing else refers to. That is its own
+/// if the caller gives up the last reference, and otherwise a copy.
+at::Tensor claim(at::Tensor tensor);
+
+/// Uninitialized bytes from PyTorch's allocator, unseen by any dispatch mode.
+at::Tensor allocateBytes(int64_t bytes);
 
 /// Returns `given` if it lies in memory as `expected` says, or else a copy that
 /// does. Throws `Error`, naming `what`, if the sizes or the type differ.

@@ -2,7 +2,6 @@
 
 #include "TorchHost.h"
 
-#include <ATen/ops/empty.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/record_function.h>
 #include <torch/csrc/stable/c/shim.h>
@@ -137,7 +136,7 @@ class TorchHost final : public Host {
 public:
   explicit TorchHost(const LoadedProgram &program) : program(program) {}
 
-  Memory allocate(int64_t bytes) override { return hold(at::empty({bytes}, at::kByte)); }
+  Memory allocate(int64_t bytes) override { return hold(allocateBytes(bytes)); }
 
   void launch(const Kernel &kernel, int64_t tasks, int64_t grain,
               const std::function<void(int64_t, int64_t)> &body) override {
@@ -223,11 +222,12 @@ private:
     const Binding &binding = frame.getBinding();
     if (!result.defined())
       result = allocateLike(expected, binding, at::kCPU).zero_();
-    result = conform(std::move(result), expected, binding, "a result of " + call.name);
-    if (!isExclusive(result) || result.storage_offset() != 0 ||
-        static_cast<int64_t>(result.storage().nbytes()) >
-            alignUp(binding.bufferBytes[expected.buffer]))
-      result = conform(result.clone(), expected, binding, call.name);
+    std::string what = "a result of " + call.name;
+    result = claim(conform(std::move(result), expected, binding, what));
+    if (result.storage_offset() != 0 ||
+        std::cmp_greater(result.storage().nbytes(), alignUp(binding.bufferBytes[expected.buffer])))
+      result = result.clone();
+    result = conform(std::move(result), expected, binding, what);
     frame.getBlock(getBlockOf(frame.getProgram(), index)) = hold(std::move(result));
   }
 
