@@ -9,7 +9,7 @@ using namespace lowtide::planning;
 // The host's rates are those of two AVX2 cores. The GPU's are about two thirds
 // of its data sheet's, and have not been measured.
 static constexpr Device kDevices[] = {
-    {"host", false, 2e-6, 2.5e10, 6e10, 1.4e11, 1.4e11, 200, 16, 16384},
+    {"host", false, 2e-6, 2.5e10, 6e10, 1.6e11, 1.6e11, 200, 16, 16384},
     {"a100-40gb", true, 4e-6, 1.2e12, 6e12, 1.5e13, 2e14, 0, 256, 65536},
 };
 

@@ -1,36 +1,21 @@
 """A captured graph as a function: picks a program for each call, and runs it."""
 
-import contextlib
 import functools
 import os
-import re
-import threading
-import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from lowtide import _native, _operators, _plan, _tangents, _torch
+from lowtide import _native, _operators, _tangents, _torch
 from lowtide._capture import Captured
-from lowtide._compiler import compile_program
-from lowtide._errors import BudgetError, UnplannableError
+from lowtide._errors import UnplannableError
 from lowtide._graph import Graph, Tensor
-from lowtide._importer import write_graph
+from lowtide._masks import Masks
 from lowtide._options import Options
+from lowtide._programs import Programs
 from lowtide._sizes import at_bounds
-
-
-@dataclass(frozen=True)
-class _Variant:
-    """A program for one set of differentiated outputs, and sizes up to `bounds`."""
-
-    present: frozenset[int]
-    replays: bool  # Whether it is only run for its gradients, and so changes no input.
-    bounds: list[int]
-    program: Any
 
 
 class Step:
@@ -43,10 +28,10 @@ class Step:
 
     def __init__(self, captured: Captured, options: Options) -> None:
         self._captured = captured
-        self._options = options
-        self._variants: list[_Variant] = []
-        self._refusal: str | None = None
-        self._lock = threading.RLock()
+        self._programs = Programs(captured.symbols, options, listed=True)
+        self._replays = Programs(captured.symbols, options, listed=False)
+        self._probes = Programs(captured.symbols, Options(), listed=False)
+        self._masks = Masks(captured.graph)
         self._guess = _tangents.guess(captured.graph)
         self._observed: frozenset[int] = frozenset()
         self._draws = any(_operators.effect(node) == "random" for node in captured.graph.forward)
@@ -68,7 +53,13 @@ class Step:
         # A checkpoint around this graph runs it twice, and needs the same plan both times.
         follows = self._observed and not _torch.saved_tensor_hooks_are_active()
         present = self._observed if follows else self._guess
-        program = self._find(present, False, symbols, args)
+        flags = self._probe(symbols, args)
+
+        def specialize() -> Graph:
+            graph = _tangents.specialize(self._masks.drop(captured.graph, flags), present)
+            return replace(graph, transient=graph.transient | _find_unsaved(captured.graph, args))
+
+        program = self._programs.find((present, flags), specialize, symbols, args)
 
         seed = (
             int(torch.empty((), dtype=torch.int64, device="cpu").random_())
@@ -82,7 +73,7 @@ class Step:
         if how.outputs and (present != captured.graph.tangents.keys() or program.saves_outputs):
             state = torch.get_rng_state() if self._draws else None
             scalars = [None if isinstance(arg, torch.Tensor) else arg for arg in args]
-            replay = functools.partial(self._replay, scalars, symbols, call, state)
+            replay = functools.partial(self._replay, flags, scalars, symbols, call, state)
             how.set_replay(replay, self._preserve(args))
 
         outputs = iter(program.forward(args, call, how))
@@ -90,6 +81,14 @@ class Step:
             next(outputs) if isinstance(v, Tensor) else _evaluate(v, symbols)
             for v in captured.returns
         ]
+
+    def _probe(self, symbols: list[int], args: list[Any]) -> tuple[bool, ...]:
+        if not self._masks.probe.outputs:
+            return ()
+        runtime = _native.runtime()
+        program = self._probes.find(None, lambda: self._masks.probe, symbols, args)
+        call = runtime.CallOptions(symbols, 0, False)
+        return tuple(map(bool, program.forward(list(args), call, runtime.Differentiation())))
 
     def _check_aliases(self, args: list[Any]) -> None:
         """Tracing assumed that a changed input overlaps no other, and no guard holds it to that."""
@@ -113,6 +112,7 @@ class Step:
 
     def _replay(
         self,
+        flags: tuple[bool, ...],
         scalars: list[Any],
         symbols: list[int],
         call: Any,
@@ -121,57 +121,16 @@ class Step:
         tangents: dict[int, torch.Tensor],
     ) -> Any:
         args = [scalar if t is None else t for scalar, t in zip(scalars, tensors, strict=True)]
-        program = self._find(frozenset(tangents), True, symbols, args)
+
+        def specialize() -> Graph:
+            graph = replace(self._captured.graph, writes=[], transient=frozenset())
+            return _tangents.specialize(self._masks.drop(graph, flags), tangents)
+
+        program = self._replays.find((frozenset(tangents), flags), specialize, symbols, args)
         with torch.random.fork_rng(devices=[], enabled=state is not None):
             if state is not None:
                 torch.set_rng_state(state)
             return program.gradients(args, call, tangents)
-
-    def _find(
-        self, present: frozenset[int], replays: bool, symbols: list[int], args: list[Any]
-    ) -> Any:
-        with self._lock:
-            for variant in self._variants:
-                fits = all(
-                    value <= bound for value, bound in zip(symbols, variant.bounds, strict=True)
-                )
-                if (variant.present, variant.replays) == (present, replays) and fits:
-                    return variant.program
-            if self._refusal is not None:
-                raise UnplannableError(self._refusal)
-            bounds, program = self._captured.symbols.roomy_bounds(args), None
-            if bounds != symbols:
-                with contextlib.suppress(BudgetError, UnplannableError):
-                    program = self._compile(present, replays, bounds, args)
-            if program is None:
-                bounds = symbols
-                try:
-                    program = self._compile(present, replays, bounds, args)
-                except UnplannableError as error:
-                    self._refusal = str(error)
-                    raise
-            self._variants.append(_Variant(present, replays, bounds, program))
-            return program
-
-    def _compile(
-        self, present: frozenset[int], replays: bool, bounds: list[int], args: list[Any]
-    ) -> Any:
-        graph, budget = self._captured.graph, self._options.budget
-        if replays:
-            graph = _tangents.specialize(replace(graph, writes=[], transient=frozenset()), present)
-        else:
-            graph = _tangents.specialize(graph, present)
-            graph = replace(graph, transient=graph.transient | _find_unsaved(graph, args))
-        text = write_graph(graph, bounds, self._options)
-        program = compile_program(text, budget)
-        if budget == "auto" and program.summary.peak_bytes > (room := _available_bytes()):
-            try:
-                program = compile_program(text, str(room))
-            except BudgetError:
-                program = compile_program(text, "min")
-        if not replays:
-            _plan.record(_describe(program.summary, budget, text))
-        return program
 
 
 def _find_unsaved(graph: Graph, args: list[Any]) -> set[Tensor]:
@@ -187,19 +146,3 @@ def _find_unsaved(graph: Graph, args: list[Any]) -> set[Tensor]:
 
 def _evaluate(value: Any, symbols: list[int]) -> Any:
     return at_bounds(value, symbols) if hasattr(value, "free_symbols") else value
-
-
-def _available_bytes() -> int:
-    found = re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
-    return int(found[1]) * 1024 if found else 2**62
-
-
-def _describe(summary: Any, budget: str, text: str) -> _plan.Plan:
-    return _plan.Plan(
-        budget=budget,
-        peak_bytes=summary.peak_bytes,
-        total_bytes=summary.peak_bytes + summary.input_bytes,
-        arena_bytes=summary.arena_bytes,
-        adopted_share=summary.adopted_bytes / max(summary.adopted_bytes + summary.placed_bytes, 1),
-        _graph=zlib.compress(text.encode()),
-    )

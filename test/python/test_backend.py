@@ -55,7 +55,7 @@ def test_a_budget_error_changes_no_buffer():
 
 
 def test_auto_shrinks_to_the_memory_that_is_free(monkeypatch):
-    monkeypatch.setattr("lowtide._step._available_bytes", lambda: 2**23)
+    monkeypatch.setattr("lowtide._programs._available_bytes", lambda: 2**23)
     assert_agrees(mlp(8, 64), leaf(1024, 64))
     assert 2**22 < lowtide.plans()[0].peak_bytes <= 2**23
 

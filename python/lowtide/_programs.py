@@ -1,0 +1,78 @@
+"""The programs compiled for one graph, and the choice among them."""
+
+import contextlib
+import re
+import threading
+import zlib
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+from lowtide import _plan
+from lowtide._compiler import compile_program
+from lowtide._errors import BudgetError, UnplannableError
+from lowtide._graph import Graph
+from lowtide._importer import write_graph
+from lowtide._options import Options
+from lowtide._sizes import Symbols
+
+
+class Programs:
+    """One for each specialization of the graph, and each range of sizes."""
+
+    def __init__(self, symbols: Symbols, options: Options, *, listed: bool) -> None:
+        self._symbols = symbols
+        self._options = options
+        self._listed = listed  # Whether they appear in lowtide.plans().
+        self._compiled: dict[Hashable, list[tuple[list[int], Any]]] = {}
+        self._refusal: str | None = None
+        self._lock = threading.RLock()
+
+    def find(
+        self, key: Hashable, specialize: Callable[[], Graph], values: list[int], args: list[Any]
+    ) -> Any:
+        """The program for a call whose symbols have `values`. `key` names the specialization."""
+        with self._lock:
+            for bounds, program in self._compiled.setdefault(key, []):
+                if all(value <= bound for value, bound in zip(values, bounds, strict=True)):
+                    return program
+            if self._refusal is not None:
+                raise UnplannableError(self._refusal)
+            graph, bounds = specialize(), self._symbols.roomy_bounds(args)
+            if bounds != values:
+                with contextlib.suppress(BudgetError, UnplannableError):
+                    return self._add(key, graph, bounds)
+            try:
+                return self._add(key, graph, values)
+            except UnplannableError as error:
+                self._refusal = str(error)
+                raise
+
+    def _add(self, key: Hashable, graph: Graph, bounds: list[int]) -> Any:
+        text, budget = write_graph(graph, bounds, self._options), self._options.budget
+        program = compile_program(text, budget)
+        if budget == "auto" and program.summary.peak_bytes > (room := _available_bytes()):
+            try:
+                program = compile_program(text, str(room))
+            except BudgetError:
+                program = compile_program(text, "min")
+        if self._listed:
+            _plan.record(_describe(program.summary, budget, text))
+        self._compiled[key].append((bounds, program))
+        return program
+
+
+def _available_bytes() -> int:
+    found = re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
+    return int(found[1]) * 1024 if found else 2**62
+
+
+def _describe(summary: Any, budget: str, text: str) -> _plan.Plan:
+    return _plan.Plan(
+        budget=budget,
+        peak_bytes=summary.peak_bytes,
+        total_bytes=summary.peak_bytes + summary.input_bytes,
+        arena_bytes=summary.arena_bytes,
+        adopted_share=summary.adopted_bytes / max(summary.adopted_bytes + summary.placed_bytes, 1),
+        _graph=zlib.compress(text.encode()),
+    )

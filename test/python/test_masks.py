@@ -1,0 +1,40 @@
+"""Attention masks are dropped exactly when they say nothing more than `is_causal`."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import lowtide
+from support import assert_same, compiled, leaf, run_step
+
+
+def two_layers(x, visible):
+    for _ in range(2):
+        x = F.scaled_dot_product_attention(x, x, x.flip(-1), visible & (visible | True))
+    return x
+
+
+def masks(length):
+    causal = torch.ones(2, 1, length, length, dtype=torch.bool).tril()
+    padded, leaky = causal.clone(), causal.clone()
+    padded[1, 0, -1, 0], leaky[1, 0, -2, -1] = False, True
+    return [causal, padded, torch.ones_like(causal), leaky, causal]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_each_call_gets_the_plan_for_its_mask(dynamic, tmp_path):
+    function, x = compiled(two_layers, dynamic=dynamic), leaf(2, 3, 21, 8)
+    for mask in masks(21):
+        assert_same(run_step(function, [x, mask], {}), run_step(two_layers, [x, mask], {}))
+    builds_mask = []
+    for plan in lowtide.plans():
+        plan.save_mlir(tmp_path / "graph.mlir")
+        builds_mask.append("arith.select" in (tmp_path / "graph.mlir").read_text())
+    assert builds_mask == [False, True, False]
+
+
+def test_a_mask_that_is_the_same_for_every_query():
+    function, x = compiled(two_layers), leaf(2, 3, 9, 8)
+    for visible in (9, 1):
+        mask = (torch.arange(9) < visible).view(1, 1, 1, 9)
+        assert_same(run_step(function, [x, mask], {}), run_step(two_layers, [x, mask], {}))
