@@ -6,6 +6,7 @@ Both runs start from the same weights and draw the same dropout masks, so their 
 import argparse
 import copy
 import itertools
+import os
 import time
 import zlib
 from collections.abc import Callable
@@ -98,6 +99,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.steps < 2:
         parser.error("--steps must be at least 2, since the first step compiles")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler that counts memory is chatty.
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
     torch.manual_seed(0)

@@ -50,7 +50,7 @@ class Masks:
                     self._numbers[result] = known.setdefault(key, len(known))
 
         self.probe = Graph(forward=cheap)
-        """Returns two flags for each distinct mask: whether it is causal, and whether it is zero."""
+        """Returns two flags for each distinct mask: is it causal, and is it zero."""
         self._positions: dict[Hashable, int] = {}
         for node in graph.forward:
             if (mask := self._identify_mask(node)) is not None and mask not in self._positions:

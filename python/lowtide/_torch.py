@@ -8,7 +8,6 @@ from unittest import mock
 
 import sympy
 import torch
-from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import aot_autograd as aot
 from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
 from torch._functorch._aot_autograd.schemas import OutputType
@@ -55,7 +54,7 @@ def trace(
     """
     original = graph_compile.aot_stage2_compile
 
-    def marker(*_: object) -> None:
+    def marker(gm: GraphModule, example_inputs: Sequence[Any]) -> None:
         raise AssertionError("Lowtide's second stage calls no compiler")
 
     def second_stage(state: Any, capture: Any, *args: Any, **kwargs: Any) -> Any:
@@ -76,11 +75,15 @@ def trace(
             capture.wrappers, function, config, runtime_metadata=metadata
         )
 
-    backend = aot_autograd(fw_compiler=marker, keep_inference_input_mutations=True)
+    if any(isinstance(value, list | tuple | dict) for value in inputs):
+        raise UnplannableError("it takes a container, as graphs of compiled autograd do")
     # A random draw that nothing uses still moves the generator, and this setting keeps it.
     keep_draws = inductor_config.patch(fallback_random=True)
     with keep_draws, mock.patch.object(aot, "aot_stage2_compile", second_stage):
-        return backend(module, inputs)
+        # Not through Dynamo's `aot_autograd`, after which DDP would call the result on fakes.
+        return aot.aot_module_simplified(
+            module, inputs, marker, keep_inference_input_mutations=True
+        )
 
 
 def _describe(state: Any, capture: Any) -> Joint:

@@ -139,7 +139,6 @@ def test_nothing_outlives_the_model():
             y.sum().backward()
         references = [weakref.ref(t.untyped_storage()) for t in (x, y, *model.parameters())]
         del model, function, x, y
-        gc.collect()  # Dynamo's own frames form cycles.
         assert [reference() for reference in references] == [None] * len(references)
     finally:
         gc.enable()
