@@ -11,7 +11,8 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-add_compile_options(-Wall)
+# libstdc++ 12 trips over its own deprecations in std::stable_sort.
+add_compile_options(-Wall -Wno-deprecated-declarations)
 include_directories(include)
 
 if(LOWTIDE_BUILD_COMPILER)
