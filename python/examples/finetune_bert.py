@@ -120,7 +120,8 @@ def main() -> None:
         parser.exit(1, f"{error}\n")
     eager = train(model, batch, args.steps)
 
-    predicted = max(plan.peak_bytes for plan in lowtide.plans())
+    # The measurement sees only PyTorch's allocator.
+    predicted = max(plan.peak_bytes - plan.library_bytes for plan in lowtide.plans())
     gradients = sum(weight.nbytes for weight in model.parameters())
     print(f"\n{'':<28}{'eager':>10}{'lowtide':>10}")
     for step, pair in enumerate(zip(eager.losses, planned.losses, strict=True), 1):

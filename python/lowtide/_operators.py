@@ -1,7 +1,7 @@
 """What is known of the operators that stay library calls: effects, cost and workspace."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from lowtide import _convolution
 from lowtide._errors import UnplannableError
 from lowtide._graph import Node, Tensor
-from lowtide._sizes import Size
+from lowtide._sizes import Size, at_bounds
 from lowtide._torch import OpOverload, schema
 
 aten = torch.ops.aten
@@ -27,6 +27,10 @@ _WRITE_IN_PLACE = {
         max_pool2d_with_indices_backward avg_pool2d avg_pool2d_backward
     """.split()  # noqa: SIM905
 }
+
+
+# On two threads, MKL keeps nearly 3 MiB after one large product, and more after several shapes.
+_PANEL_BYTES = 2**22
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,13 @@ def _find_out(op: OpOverload) -> str | None:
         if schema(other).is_mutable and signature(other) == signature(op):
             return str(name)
     return None
+
+
+def retained_bytes(nodes: Iterable[Node], bounds: Sequence[int]) -> int:
+    """What BLAS allocates to pack the panels of matrix products, and keeps from then on."""
+    products = (node for node in nodes if node.op.overloadpacket in _COSTS)
+    operands = (sum(at_bounds(t.nbytes, bounds) for t in node.inputs) for node in products)
+    return min(max(operands, default=0), _PANEL_BYTES)
 
 
 def _unknown(node: Node) -> tuple[Size, Size]:

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from fractions import Fraction
 from typing import Any, Self
 
 _NAMED_BUDGETS = ("auto", "lean", "min")
-_SIZE = re.compile(r"[0-9]+(\.[0-9]+)? *([kmgt]i?b|b)?", re.IGNORECASE)
+_SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) *(?:([kmgt])(i?)b|b)?", re.IGNORECASE)
 _RNGS = ("counter", "eager")
 
 
@@ -14,6 +15,13 @@ _RNGS = ("counter", "eager")
 class Options:
     budget: str = "auto"
     rng: str = "counter"
+
+    @property
+    def budget_bytes(self) -> int | None:
+        if (size := _SIZE.fullmatch(self.budget.lower())) is None:
+            return None
+        power = "kmgt".index(size[2]) + 1 if size[2] else 0
+        return int(Fraction(size[1]) * (1024 if size[3] else 1000) ** power)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:

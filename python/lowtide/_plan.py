@@ -18,6 +18,8 @@ class Plan:
     """The most that forward and backward hold on top of the graph's inputs."""
     total_bytes: int = 0
     """`peak_bytes` plus those inputs: weights, buffers and arguments."""
+    library_bytes: int = 0
+    """The part of `peak_bytes` that BLAS keeps for itself, unseen by PyTorch's allocator."""
     arena_bytes: int = 0
     """The most that the arena's segments hold at one time."""
     adopted_share: float = 0.0

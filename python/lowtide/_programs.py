@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
-from lowtide import _plan
+from lowtide import _operators, _plan
 from lowtide._compiler import compile_program
 from lowtide._errors import BudgetError, UnplannableError
 from lowtide._graph import Graph
@@ -50,14 +50,23 @@ class Programs:
 
     def _add(self, key: Hashable, graph: Graph, bounds: list[int]) -> Any:
         text, budget = write_graph(graph, bounds, self._options), self._options.budget
-        program = compile_program(text, budget)
-        if budget == "auto" and program.summary.peak_bytes > (room := _available_bytes()):
+        retained = _operators.retained_bytes(graph.forward + graph.backward, bounds)
+        size = self._options.budget_bytes
+        try:
+            program = compile_program(
+                text, budget if size is None else str(max(size - retained, 0))
+            )
+        except BudgetError as error:
+            raise BudgetError(size or 0, error.smallest_bytes + retained) from None
+        if budget == "auto" and program.summary.peak_bytes > (
+            room := max(_available_bytes() - retained, 0)
+        ):
             try:
                 program = compile_program(text, str(room))
             except BudgetError:
                 program = compile_program(text, "min")
         if self._listed:
-            _plan.record(_describe(program.summary, budget, text))
+            _plan.record(_describe(program.summary, budget, text, retained))
         self._compiled[key].append((bounds, program))
         return program
 
@@ -67,11 +76,12 @@ def _available_bytes() -> int:
     return int(found[1]) * 1024 if found else 2**62
 
 
-def _describe(summary: Any, budget: str, text: str) -> _plan.Plan:
+def _describe(summary: Any, budget: str, text: str, retained: int) -> _plan.Plan:
     return _plan.Plan(
         budget=budget,
-        peak_bytes=summary.peak_bytes,
-        total_bytes=summary.peak_bytes + summary.input_bytes,
+        peak_bytes=summary.peak_bytes + retained,
+        library_bytes=retained,
+        total_bytes=summary.peak_bytes + retained + summary.input_bytes,
         arena_bytes=summary.arena_bytes,
         adopted_share=summary.adopted_bytes / max(summary.adopted_bytes + summary.placed_bytes, 1),
         _graph=zlib.compress(text.encode()),

@@ -69,7 +69,9 @@ def test_a_saved_graph_gives_the_same_plan(tmp_path):
     )
     plan.save_mlir(tmp_path / "graph.mlir")
     command = ["lowtide-opt", tmp_path / "graph.mlir", "--tide-plan=budget=lean"]
-    assert f"peak_bytes = {plan.peak_bytes} " in subprocess.check_output(command, text=True)
+    assert f"peak_bytes = {plan.peak_bytes - plan.library_bytes} " in subprocess.check_output(
+        command, text=True
+    )
 
 
 def test_locations_name_the_module_and_the_line(tmp_path):

@@ -17,6 +17,11 @@ from support import compiled, memory_use, mlp
 GUARDS = 32 * 1024
 
 
+def planned_for_allocator():
+    plan = lowtide.plans()[-1]
+    return plan.peak_bytes - plan.library_bytes
+
+
 def peak_of_step(model, function, x, keep_gradients=False):
     def step():
         function(x).backward()
@@ -38,7 +43,7 @@ def peak_of_loss(model, x, keep_gradients=False, **options):
 def test_the_peak_is_the_predicted_one_and_below_eager(budget):
     model, x = mlp(8, 64), torch.randn(2048, 64)
     peak = peak_of_loss(model, x, budget=budget)
-    assert peak == pytest.approx(lowtide.plans()[-1].peak_bytes, abs=GUARDS)
+    assert peak == pytest.approx(planned_for_allocator(), abs=GUARDS)
     assert peak < (1 if budget == "auto" else 0.4) * peak_of_loss(model, x)
 
 
@@ -53,7 +58,7 @@ def test_the_first_step_and_one_under_a_dispatch_mode_take_no_more():
         with FlopCounterMode(display=False):
             loss.backward()
 
-    assert max(first, memory_use(counted)[0]) <= lowtide.plans()[0].peak_bytes + 2**18
+    assert max(first, memory_use(counted)[0]) <= planned_for_allocator() + 2**18
 
 
 def test_a_tangent_in_another_layout_is_within_the_budget():
@@ -75,7 +80,8 @@ def test_a_sweep_of_budgets():
         peak_of_loss(model, x, budget=smallest - 1)
     budgets = [int(smallest * factor) for factor in (1, 1.3, 2, 3, 5)]
     for budget in budgets:
-        assert peak_of_loss(model, x, budget=budget) <= budget + GUARDS
+        assert peak_of_loss(model, x, budget=budget) <= planned_for_allocator() + GUARDS
+        assert lowtide.plans()[-1].peak_bytes <= budget
     peaks = [plan.peak_bytes for plan in lowtide.plans()]
     assert peaks == sorted(peaks)
     assert peaks[0] < peaks[-1] / 3

@@ -1,6 +1,6 @@
 """Measure every workload beside the peers. Print the table, and whether each target holds.
 
-It takes about half an hour on two cores. measure.py explains the figures.
+It takes about 45 minutes on two cores. measure.py explains the figures.
 """
 
 import argparse
