@@ -3,15 +3,7 @@
 
 add_library(LowtideSupport STATIC Support/Size.cpp)
 
-add_library(LowtidePlanning STATIC
-  Planning/Arena.cpp
-  Planning/ArenaChecker.cpp
-  Planning/Budget.cpp
-  Planning/Device.cpp
-  Planning/MinCut.cpp
-  Planning/Schedule.cpp
-  Planning/ScheduleChecker.cpp
-  Planning/Timeline.cpp)
+add_subdirectory(Planning)
 
 add_library(LowtideRuntime STATIC
   Runtime/Binding.cpp

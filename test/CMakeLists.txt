@@ -1,11 +1,9 @@
 find_package(GTest REQUIRED)
 add_executable(lowtide-unit-tests
-  Planning/ArenaTest.cpp
-  Planning/MinCutTest.cpp
-  Planning/ScheduleTest.cpp
   Runtime/ExecutorTest.cpp
   Runtime/ProgramFileTest.cpp
   Support/SizeTest.cpp)
+add_subdirectory(Planning)
 target_compile_definitions(lowtide-unit-tests PRIVATE
   LOWTIDE_TEST_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(lowtide-unit-tests PRIVATE LowtidePlanning LowtideRuntime GTest::gtest_main)

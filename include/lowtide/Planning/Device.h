@@ -26,6 +26,9 @@ struct Device {
   double eagerRandomOps;
   /// A reduction with fewer independent rows or columns than these is split.
   int64_t minRows, minColumns;
+  /// Of a GPU: its compute capability times ten, and its memory.
+  int architecture = 0;
+  int64_t memoryBytes = 0;
 
   double seconds(const Work &work) const;
 };

@@ -1,0 +1,3 @@
+target_sources(LowtidePlanning PRIVATE
+  Arena.cpp
+  ArenaChecker.cpp)

@@ -1,0 +1,4 @@
+target_sources(lowtide-unit-tests PRIVATE
+  MinCutTest.cpp
+  ScheduleTest.cpp)
+add_subdirectory(Packing)

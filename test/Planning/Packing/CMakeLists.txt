@@ -1,0 +1,2 @@
+target_sources(lowtide-unit-tests PRIVATE
+  ArenaTest.cpp)
