@@ -7,11 +7,15 @@ add_subdirectory(Planning)
 
 add_library(LowtideRuntime STATIC
   Runtime/Binding.cpp
+  Runtime/CudaCode.cpp
+  Runtime/Driver.cpp
   Runtime/Executable.cpp
   Runtime/Frame.cpp
+  Runtime/HostCode.cpp
   Runtime/ProgramChecker.cpp
-  Runtime/ProgramFile.cpp)
-target_link_libraries(LowtideRuntime PUBLIC LowtideSupport)
+  Runtime/ProgramFile.cpp
+  Runtime/Replay.cpp)
+target_link_libraries(LowtideRuntime PUBLIC LowtideSupport ${CMAKE_DL_LIBS})
 
 if(LOWTIDE_BUILD_BRIDGE)
   add_subdirectory(Runtime/Torch)
@@ -61,7 +65,12 @@ target_link_libraries(LowtideTransforms PUBLIC LowtideAnalysis)
 add_library(LowtideConversion STATIC
   Conversion/BodyEmitter.cpp
   Conversion/ConvertToLLVM.cpp
-  Conversion/GpuKernel.cpp
+  Conversion/Gpu/GpuKernel.cpp
+  Conversion/Gpu/Map.cpp
+  Conversion/Gpu/Mapping.cpp
+  Conversion/Gpu/Reduction.cpp
+  Conversion/Gpu/Thread.cpp
+  Conversion/Gpu/Transpose.cpp
   Conversion/HostKernel.cpp
   Conversion/LowerKernels.cpp
   Conversion/Philox.cpp)
@@ -70,5 +79,7 @@ target_link_libraries(LowtideConversion PUBLIC LowtideAnalysis)
 add_library(LowtideTarget STATIC
   Target/CodeGen.cpp
   Target/EmitProgram.cpp
-  Target/Linker.cpp)
+  Target/Libdevice.cpp
+  Target/Linker.cpp
+  Target/Ptxas.cpp)
 target_link_libraries(LowtideTarget PUBLIC LowtideConversion LowtideRuntime)

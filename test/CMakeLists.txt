@@ -2,6 +2,7 @@ find_package(GTest REQUIRED)
 add_executable(lowtide-unit-tests
   Runtime/ExecutorTest.cpp
   Runtime/ProgramFileTest.cpp
+  Runtime/ReplayTest.cpp
   Support/SizeTest.cpp)
 add_subdirectory(Planning)
 target_compile_definitions(lowtide-unit-tests PRIVATE
@@ -9,5 +10,6 @@ target_compile_definitions(lowtide-unit-tests PRIVATE
 target_link_libraries(lowtide-unit-tests PRIVATE LowtidePlanning LowtideRuntime GTest::gtest_main)
 
 if(LOWTIDE_BUILD_COMPILER)
+  add_subdirectory(Emulator)
   configure_file(lit.site.cfg.py.in lit.site.cfg.py @ONLY)
 endif()

@@ -19,15 +19,19 @@ static int64_t getLanes(Type type) {
   return vector ? vector.getNumElements() : 1;
 }
 
-/// Booleans are bytes in memory. Half types move as integers, because LLVM
-/// would otherwise call conversion routines on some processors.
-static Type getMemoryType(Type element) {
+SmallVector<int> tide::getNodes(ArrayRef<Nest::Store> stores) {
+  return llvm::map_to_vector(stores, [](const Nest::Store &store) { return store.node; });
+}
+
+Type tide::getMemoryType(Type element) {
   int64_t bytes = getElementBytes(element);
   return bytes > 2 ? element : IntegerType::get(element.getContext(), bytes * 8);
 }
 
-BodyEmitter::BodyEmitter(ImplicitLocOpBuilder &builder, const Nest &nest, KernelArguments arguments)
-    : b(builder), nest(nest), arguments(std::move(arguments)), variation(nest.getVariation()) {
+BodyEmitter::BodyEmitter(ImplicitLocOpBuilder &builder, const Nest &nest, KernelArguments arguments,
+                         Type indexType)
+    : b(builder), nest(nest), arguments(std::move(arguments)), indexType(indexType),
+      variation(nest.getVariation()) {
   SmallVector<size_t> depth;
   for (auto [index, node] : llvm::enumerate(nest.nodes)) {
     size_t before = 0;
@@ -57,14 +61,25 @@ SmallVector<Nest::Store> BodyEmitter::getStores(bool perRow) const {
 // Indices and loops
 //===----------------------------------------------------------------------===//
 
-Value BodyEmitter::constant(int64_t value) { return arith::ConstantIntOp::create(b, value, 64); }
+Value BodyEmitter::constant(int64_t value) {
+  return arith::ConstantIntOp::create(b, indexType,
+                                      llvm::SignExtend64(value, indexType.getIntOrFloatBitWidth()));
+}
+
+Value BodyEmitter::resize(Value value, unsigned bits) {
+  unsigned had = value.getType().getIntOrFloatBitWidth();
+  if (bits < had)
+    return b.createOrFold<arith::TruncIOp>(b.getIntegerType(bits), value);
+  return bits == had ? value : b.createOrFold<arith::ExtUIOp>(b.getIntegerType(bits), value);
+}
 
 Value BodyEmitter::evaluate(const Size &size) {
   Value sum = constant(size.getConstant());
   for (const Size::Term &term : size.getTerms()) {
     Value product = constant(term.coefficient);
     for (uint32_t symbol : term.symbols)
-      product = b.createOrFold<arith::MulIOp>(arguments.symbols[symbol], product);
+      product = b.createOrFold<arith::MulIOp>(
+          resize(arguments.symbols[symbol], indexType.getIntOrFloatBitWidth()), product);
     sum = b.createOrFold<arith::AddIOp>(product, sum);
   }
   return sum;
@@ -87,6 +102,11 @@ Value BodyEmitter::evaluateLanes(const Linear &at, const Point &point, int64_t l
   Value stride = widen(evaluate(at.coefficients.back()), lanes);
   return arith::AddIOp::create(b, widen(first, lanes),
                                b.createOrFold<arith::MulIOp>(steps, stride));
+}
+
+Value BodyEmitter::evaluateWide(const Linear &at, const Point &point, int64_t lanes) {
+  Value value = evaluateLanes(at, point, lanes);
+  return indexType.isInteger(64) ? value : b.createOrFold<arith::ExtSIOp>(b.getI64Type(), value);
 }
 
 void BodyEmitter::unflatten(Value position, ArrayRef<unsigned> dims, Point &point) {
@@ -121,6 +141,10 @@ SmallVector<Value> BodyEmitter::loop(Value begin, Value end, Value step, ValueRa
 Value BodyEmitter::getAddress(Value base, Type element, Value index) {
   return LLVM::GEPOp::create(b, withLanes(base.getType(), getLanes(index.getType())), element, base,
                              ValueRange(index));
+}
+
+Value BodyEmitter::getAddress(int buffer, const Linear &at, Type type, const Point &point) {
+  return getAddress(arguments.buffers[buffer], getMemoryType(type), evaluate(at, point));
 }
 
 Value BodyEmitter::getAllLanes(int64_t lanes) {
@@ -211,23 +235,45 @@ void BodyEmitter::storeScratch(Value memory, Value value, const Point &point) {
 // Nodes
 //===----------------------------------------------------------------------===//
 
+std::array<Value, 4> BodyEmitter::drawWords(const Nest::Node &node, Value position) {
+  int64_t lanes = getLanes(position.getType());
+  Value counter =
+      arith::ShRUIOp::create(b, position, widen(arith::ConstantIntOp::create(b, 2, 64), lanes));
+  return emitPhilox(b, widen(arguments.seed, lanes), widen(arguments.streams[node.id], lanes),
+                    counter, arguments.hasNarrowWords);
+}
+
+Value BodyEmitter::toUniform(Value word) {
+  int64_t lanes = getLanes(word.getType());
+  Value top = arith::ShRUIOp::create(b, word, widen(arith::ConstantIntOp::create(b, 8, 32), lanes));
+  Value scale = widen(arith::ConstantOp::create(b, b.getF32FloatAttr(0x1p-24F)), lanes);
+  return arith::MulFOp::create(b, arith::SIToFPOp::create(b, scale.getType(), top), scale);
+}
+
+std::array<Value, 4> BodyEmitter::emitFourRandoms(const Nest::Node &node, const Point &point) {
+  std::array<Value, 4> numbers = drawWords(node, evaluateWide(node.at, point, 1));
+  for (Value &number : numbers)
+    number = toUniform(resize(number, 32));
+  return numbers;
+}
+
 Value BodyEmitter::emitRandom(const Nest::Node &node, const Point &point, int64_t lanes) {
   // When the lanes are whole groups of four, each group costs one Philox.
   auto isAligned = [](const Size &size) { return size.divideExactly(4).has_value(); };
   bool grouped = lanes >= 8 && node.at.coefficients.back() == 1 && isAligned(node.at.offset) &&
                  llvm::all_of(ArrayRef(node.at.coefficients).drop_back(), isAligned);
   int64_t counters = grouped ? lanes / 4 : lanes;
-  auto splat = [&](int64_t value, int64_t count) { return widen(constant(value), count); };
+  auto splat = [&](int64_t value, int64_t count) {
+    return widen(arith::ConstantIntOp::create(b, value, 64), count);
+  };
   Linear at = node.at;
   Point origin = point;
   if (grouped) {
     at.coefficients.back() = 4;
     origin.indices.back() = arith::ShRUIOp::create(b, point.indices.back(), constant(2));
   }
-  Value position = evaluateLanes(at, origin, counters);
-  std::array<Value, 4> words =
-      emitPhilox(b, widen(arguments.seed, counters), widen(arguments.streams[node.id], counters),
-                 arith::ShRUIOp::create(b, position, splat(2, counters)));
+  Value position = evaluateWide(at, origin, counters);
+  std::array<Value, 4> words = drawWords(node, position);
   Value word;
   if (grouped) {
     auto pack = [&](Value low, Value high) -> Value {
@@ -246,9 +292,7 @@ Value BodyEmitter::emitRandom(const Nest::Node &node, const Point &point, int64_
     Value even = choose(1, words[0], words[1]), odd = choose(1, words[2], words[3]);
     word = arith::TruncIOp::create(b, withLanes(b.getI32Type(), lanes), choose(2, even, odd));
   }
-  Value top = arith::ShRUIOp::create(b, word, widen(arith::ConstantIntOp::create(b, 8, 32), lanes));
-  Value scale = widen(arith::ConstantOp::create(b, b.getF32FloatAttr(0x1p-24F)), lanes);
-  return arith::MulFOp::create(b, arith::SIToFPOp::create(b, scale.getType(), top), scale);
+  return toUniform(word);
 }
 
 Value BodyEmitter::create(int index, Point &point) {
@@ -258,7 +302,7 @@ Value BodyEmitter::create(int index, Point &point) {
     return narrow(index, loadScratch(found->second.first, found->second.second, point));
   switch (node.kind) {
   case Kind::Index:
-    return evaluateLanes(node.at, point, lanes);
+    return evaluateWide(node.at, point, lanes);
   case Kind::Random:
     return emitRandom(node, point, lanes);
   case Kind::Load:

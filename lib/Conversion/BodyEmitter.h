@@ -23,6 +23,8 @@ namespace lowtide::tide {
 struct KernelArguments {
   llvm::SmallVector<mlir::Value> buffers, symbols, streams;
   mlir::Value seed;
+  /// Whether Philox works on 32-bit words.
+  bool hasNarrowWords = false;
 };
 
 /// Where in the iteration space code is being emitted, and what is known there.
@@ -39,7 +41,8 @@ struct Point {
 
 class BodyEmitter {
 public:
-  BodyEmitter(mlir::ImplicitLocOpBuilder &builder, const Nest &nest, KernelArguments arguments);
+  BodyEmitter(mlir::ImplicitLocOpBuilder &builder, const Nest &nest, KernelArguments arguments,
+              mlir::Type indexType);
 
   /// The reductions of each pass before the last.
   llvm::ArrayRef<llvm::SmallVector<int>> getPasses() const { return passes; }
@@ -54,6 +57,13 @@ public:
   /// Emits what `roots` need that does not vary along `dims`.
   void hoist(llvm::ArrayRef<int> roots, DimSet dims, Point &point);
   void emitStores(llvm::ArrayRef<Nest::Store> stores, Point &point);
+  /// The random `node` at `point`, whose position is a multiple of four, and at the next three.
+  std::array<mlir::Value, 4> emitFourRandoms(const Nest::Node &node, const Point &point);
+
+  /// Of the element of `type` at `at` in argument `buffer`.
+  mlir::Value getAddress(int buffer, const Linear &at, mlir::Type type, const Point &point);
+  mlir::Value toMemory(mlir::Value value);
+  mlir::Value fromMemory(mlir::Value value, mlir::Type element);
 
   /// Long sums of f32 accumulate in f64.
   mlir::Type getAccumulatorType(int reduce, bool isLong) const;
@@ -69,7 +79,10 @@ public:
   mlir::Value loadScratch(mlir::Value memory, mlir::Type type, const Point &point);
   void storeScratch(mlir::Value memory, mlir::Value value, const Point &point);
 
+  mlir::Type getIndexType() const { return indexType; }
   mlir::Value constant(int64_t value);
+  /// Truncates an integer to `bits`, or extends it with zeros.
+  mlir::Value resize(mlir::Value value, unsigned bits);
   mlir::Value evaluate(const Size &size);
   /// Sets the indices `dims`, outermost first, from their flattened position.
   void unflatten(mlir::Value position, llvm::ArrayRef<unsigned> dims, Point &point);
@@ -89,12 +102,14 @@ private:
   mlir::Value emitRandom(const Nest::Node &node, const Point &point, int64_t lanes);
   mlir::Value getAddress(mlir::Value base, mlir::Type element, mlir::Value index);
   mlir::Value getAllLanes(int64_t lanes);
-  mlir::Value toMemory(mlir::Value value);
-  mlir::Value fromMemory(mlir::Value value, mlir::Type element);
+  mlir::Value evaluateWide(const Linear &at, const Point &point, int64_t lanes);
+  std::array<mlir::Value, 4> drawWords(const Nest::Node &node, mlir::Value position);
+  mlir::Value toUniform(mlir::Value word);
 
   mlir::ImplicitLocOpBuilder &b;
   const Nest &nest;
   KernelArguments arguments;
+  mlir::Type indexType;
   llvm::SmallVector<DimSet> variation;
   llvm::SmallVector<llvm::SmallVector<int>> passes;
   llvm::DenseMap<int, std::pair<mlir::Value, mlir::Type>> scratch;
@@ -103,9 +118,15 @@ private:
 /// `type`, in `lanes` lanes if that is more than one.
 mlir::Type withLanes(mlir::Type type, int64_t lanes);
 
+/// Booleans are bytes in memory. Half types move as integers, because LLVM
+/// would otherwise call conversion routines on some processors.
+mlir::Type getMemoryType(mlir::Type element);
+
+llvm::SmallVector<int> getNodes(llvm::ArrayRef<Nest::Store> stores);
+
 /// The four 32-bit words of Philox4x32-10, each in an i64 as wide as `counter`.
 std::array<mlir::Value, 4> emitPhilox(mlir::ImplicitLocOpBuilder &builder, mlir::Value seed,
-                                      mlir::Value stream, mlir::Value counter);
+                                      mlir::Value stream, mlir::Value counter, bool hasNarrowWords);
 
 /// These fill `kernel.module` and set the kernel's launch sizes.
 void emitHostKernel(const Nest &nest, llvm::ArrayRef<int64_t> bounds, LoweredKernel &kernel);

@@ -37,16 +37,19 @@ void tide::registerLoweringDialects(DialectRegistry &registry) {
 
 namespace {
 
-/// Kernels link against nothing, so transcendental functions become polynomials
-/// and bf16 conversions become integer arithmetic, the same on both targets.
+/// Spells out what the target lacks, since kernels are never linked at run time.
 struct ExpandMathPass : PassWrapper<ExpandMathPass, OperationPass<ModuleOp>> {
   MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(ExpandMathPass)
 
+  explicit ExpandMathPass(tide::NativeOps native) : native(native) {}
+
   LogicalResult initialize(MLIRContext *context) override {
     RewritePatternSet set(context);
-    populateMathPolynomialApproximationPatterns(
-        set, [](StringRef name) { return name != "math.rsqrt"; });
-    arith::populateExpandBFloat16Patterns(set);
+    if (!native.transcendentals)
+      populateMathPolynomialApproximationPatterns(
+          set, [](StringRef name) { return name != "math.rsqrt"; });
+    if (!native.bfloat16)
+      arith::populateExpandBFloat16Patterns(set);
     patterns = std::move(set);
     return success();
   }
@@ -56,12 +59,13 @@ struct ExpandMathPass : PassWrapper<ExpandMathPass, OperationPass<ModuleOp>> {
       signalPassFailure();
   }
 
+  tide::NativeOps native;
   FrozenRewritePatternSet patterns;
 };
 
 } // namespace
 
-LogicalResult tide::convertToLLVM(LoweredGraph &lowered, Target target) {
+LogicalResult tide::convertToLLVM(LoweredGraph &lowered, Target target, NativeOps native) {
   MLIRContext *context = lowered.container->getContext();
   DialectRegistry registry;
   arith::registerConvertArithToLLVMInterface(registry);
@@ -72,7 +76,7 @@ LogicalResult tide::convertToLLVM(LoweredGraph &lowered, Target target) {
 
   PassManager manager(context);
   OpPassManager &kernel = manager.nest<ModuleOp>();
-  kernel.addPass(std::make_unique<ExpandMathPass>());
+  kernel.addPass(std::make_unique<ExpandMathPass>(native));
   if (target == Target::Host)
     kernel.addPass(createConvertVectorToLLVMPass());
   kernel.addPass(createSCFToControlFlowPass());

@@ -32,16 +32,12 @@ constexpr int64_t kLongSum = 1024;
 constexpr double kWorthKeeping = 10, kLoadCost = 3;
 constexpr int64_t kMaxKeptBytes = 65536;
 
-SmallVector<int> getNodes(ArrayRef<Nest::Store> stores) {
-  return llvm::map_to_vector(stores, [](const Nest::Store &store) { return store.node; });
-}
-
 class HostEmitter {
 public:
   HostEmitter(ImplicitLocOpBuilder &builder, const Nest &nest, ArrayRef<int64_t> bounds,
               KernelArguments arguments)
-      : b(builder), body(builder, nest, std::move(arguments)), nest(nest), bounds(bounds),
-        last(nest.getRank() - 1), width(nest.extents[last].upperBound(bounds)),
+      : b(builder), body(builder, nest, std::move(arguments), builder.getI64Type()), nest(nest),
+        bounds(bounds), last(nest.getRank() - 1), width(nest.extents[last].upperBound(bounds)),
         lanes(std::clamp<int64_t>(std::bit_ceil<uint64_t>(width), 1, kLanes)),
         entry(builder.getInsertionBlock()) {
     for (unsigned dim : llvm::seq(last))

@@ -60,7 +60,8 @@ LoweredGraph tide::lowerKernels(GraphOp graph, Target target) {
                          .module = ModuleOp::create(builder, op.getLoc()),
                          .numBuffers =
                              static_cast<unsigned>(op.getInputs().size()) + op.getNumResults(),
-                         .numStreams = static_cast<unsigned>(launch.streams.size())};
+                         .numStreams = static_cast<unsigned>(launch.streams.size()),
+                         .leastBytes = nest.getWork(graph.getBounds()).bytes};
     (target == Target::Host ? emitHostKernel : emitGpuKernel)(nest, graph.getBounds(), kernel);
     lowered.kernels.push_back(std::move(kernel));
     distinct.push_back(std::move(nest));

@@ -3,23 +3,18 @@
 #include "lowtide/Runtime/Executor.h"
 
 #include <algorithm>
-#include <cstring>
 
 using namespace lowtide;
 using namespace lowtide::runtime;
 using Opcode = Instruction::Opcode;
 
 /// A NaN in every floating-point type, and -1 as an integer.
-static constexpr int kPoison = 0xFF;
-/// Fewer elements than this are not worth waking another thread for.
-static constexpr int64_t kGrainElements = 16384;
+static constexpr char kPoison = static_cast<char>(0xFF);
 
 Frame::Frame(std::shared_ptr<const Executable> executable, std::shared_ptr<const Binding> binding,
-             int64_t seed, bool checking)
-    : executable(std::move(executable)), binding(std::move(binding)), scalars{seed},
-      blocks(getProgram().blocks.size()), checking(checking) {
-  scalars.insert(scalars.end(), getBinding().symbols.begin(), getBinding().symbols.end());
-}
+             Memory seed, bool checking)
+    : executable(std::move(executable)), binding(std::move(binding)), seed(std::move(seed)),
+      blocks(getProgram().blocks.size()), checking(checking) {}
 
 /// When checking, each segment has a guard of its own at both ends.
 int64_t Frame::getMargin(uint32_t block) const {
@@ -37,22 +32,21 @@ void Frame::allocate(uint32_t block, Host &host) {
   int64_t bytes = binding->blockBytes[block] + 2 * getMargin(block);
   blocks[block] = host.allocate(bytes);
   if (checking)
-    std::fill_n(blocks[block].data, bytes, static_cast<char>(kPoison));
+    executable->getCode().fill(host, blocks[block].data, bytes, kPoison);
 }
 
 void Frame::launch(const Instruction &instruction, Host &host) {
   const Kernel &kernel = getProgram().kernels[instruction.subject];
-  std::vector<void *> buffers;
-  buffers.reserve(instruction.operands.size());
-  for (uint32_t buffer : instruction.operands)
-    buffers.push_back(getAddress(buffer));
-  scalars.resize(1 + binding->symbols.size());
-  scalars.insert(scalars.end(), instruction.streams.begin(), instruction.streams.end());
-  HostKernel entry = executable->getKernel(instruction.subject);
-  int64_t grain = kGrainElements / std::max<int64_t>((*binding)(kernel.taskElements), 1);
-  host.launch(
-      kernel, (*binding)(kernel.tasks), std::max<int64_t>(grain, 1),
-      [&](int64_t begin, int64_t end) { entry(buffers.data(), scalars.data(), begin, end); });
+  if (!instruction.streams.empty() && !seed.data)
+    throw Error(kernel.name + " draws random numbers, and the call has no seed");
+  std::vector<void *> buffers(instruction.operands.size());
+  std::vector<int64_t> bytes(buffers.size());
+  for (size_t index = 0; index < buffers.size(); ++index) {
+    buffers[index] = getAddress(instruction.operands[index]);
+    bytes[index] = binding->bufferBytes[instruction.operands[index]];
+  }
+  Launch launch{kernel, instruction, buffers, bytes, binding->symbols, seed.data};
+  host.profile(kernel, [&] { executable->getCode().launch(host, launch); });
 }
 
 void Frame::execute(const Instruction &instruction, Host &host) {
@@ -64,8 +58,8 @@ void Frame::execute(const Instruction &instruction, Host &host) {
     return;
   case Opcode::Retire:
     if (checking)
-      std::memset(getAddress(instruction.subject), kPoison,
-                  binding->bufferBytes[instruction.subject]);
+      executable->getCode().fill(host, getAddress(instruction.subject),
+                                 binding->bufferBytes[instruction.subject], kPoison);
     return;
   case Opcode::Launch:
     return launch(instruction, host);
@@ -98,28 +92,66 @@ void Frame::executeGuarded(const Instruction &instruction, Host &host) {
   for (uint32_t buffer : getBuffersWritten(program, instruction))
     if (getMargin(program.buffers[buffer].block) > 0)
       written.emplace_back(getAddress(buffer), getAddress(buffer) + binding->bufferBytes[buffer]);
-  std::vector<std::pair<const char *, char>> guards;
-  for (auto [begin, end] : written)
-    for (const char *edge : {begin - kAlignment, end})
-      for (const char *byte = edge; byte < edge + kAlignment; ++byte)
-        if (std::ranges::none_of(
-                written, [&](auto range) { return range.first <= byte && byte < range.second; }))
-          guards.emplace_back(byte, *byte);
+  auto readGuards = [&] {
+    std::string guards;
+    for (auto [begin, end] : written) {
+      for (const char *byte : {begin - kAlignment, end}) {
+        for (char value : executable->getCode().read(host, byte, kAlignment)) {
+          if (std::ranges::none_of(
+                  written, [&](auto range) { return range.first <= byte && byte < range.second; }))
+            guards += value;
+          ++byte;
+        }
+      }
+    }
+    return guards;
+  };
+  std::string before = readGuards();
   execute(instruction, host);
-  if (std::ranges::any_of(guards, [](auto guard) { return *guard.first != guard.second; }))
+  if (readGuards() != before)
     throw Error((instruction.opcode == Opcode::Launch ? program.kernels[instruction.subject].name
                                                       : program.calls[instruction.subject].name) +
                 " wrote outside its buffer");
+}
+
+void Frame::executeStretch(const Stretch &stretch, Host &host) {
+  const Program &program = getProgram();
+  std::span steps(program.instructions.data() + stretch.begin, stretch.end - stretch.begin);
+  for (const Instruction &step : steps)
+    if (step.opcode == Opcode::Allocate)
+      execute(step, host);
+  Replays::Key key = binding->symbols;
+  key.insert(key.end(), {host.device, reinterpret_cast<intptr_t>(host.stream),
+                         stretch.draws ? reinterpret_cast<intptr_t>(seed.data) : 0});
+  for (uint32_t block : stretch.blocks)
+    key.push_back(reinterpret_cast<intptr_t>(blocks[block].data));
+  executable->getReplays().run(stretch, key, host.recorder, [&] {
+    for (const Instruction &step : steps)
+      if (isRecordable(program, step))
+        execute(step, host);
+  });
+  for (const Instruction &step : steps)
+    if (step.opcode != Opcode::Allocate && !isRecordable(program, step))
+      execute(step, host);
 }
 
 void Frame::resume(Host &host) {
   const std::vector<Instruction> &instructions = getProgram().instructions;
   if (next == instructions.size())
     throw Error("the program has already finished");
-  while (instructions[next++].opcode != Opcode::Pause) {
-    if (checking)
-      executeGuarded(instructions[next - 1], host);
-    else
-      execute(instructions[next - 1], host);
-  }
+  executable->getCode().enter(host, [&] {
+    // Within the caller's own capture, launches become part of the caller's graph.
+    bool replays = host.recorder && !checking && !executable->getCode().isCapturing(host);
+    for (; instructions[next].opcode != Opcode::Pause; ++next) {
+      if (const Stretch *stretch = replays ? executable->getReplays().findStretch(next) : nullptr) {
+        executeStretch(*stretch, host);
+        next = stretch->end - 1;
+      } else if (checking) {
+        executeGuarded(instructions[next], host);
+      } else {
+        execute(instructions[next], host);
+      }
+    }
+    ++next;
+  });
 }

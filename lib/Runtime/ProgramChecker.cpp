@@ -62,6 +62,13 @@ struct Checker {
       require(kernel.entry < kernel.code.size(), "a kernel starts outside its code");
       size(kernel.tasks);
       size(kernel.taskElements);
+      require(kernel.grid.empty() || (kernel.blockThreads >= 1 && kernel.blockThreads <= 1024),
+              "a kernel's block size is out of range");
+      for (const Kernel::Extent &extent : kernel.grid) {
+        size(extent.points);
+        require(extent.perBlock >= 1 && extent.perBlock <= kMaxSize,
+                "a kernel's grid is malformed");
+      }
     }
     for (const Call &call : program.calls) {
       for (const Argument &value : call.arguments)

@@ -30,8 +30,12 @@ void fields(auto &io, Is<Buffer> auto &x) { io(x.block, x.offset, x.bytes, x.fir
 void fields(auto &io, Is<Tensor> auto &x) {
   io(x.buffer, x.type, x.elementBytes, x.sizes, x.strides, x.offset);
 }
+void fields(auto &io, Is<Kernel::Extent> auto &x) { io(x.points, x.perBlock); }
+void fields(auto &io, Is<Kernel::Cubin> auto &x) { io(x.architecture, x.image); }
 void fields(auto &io, Is<Kernel> auto &x) {
   io(x.name, x.code, x.entry, x.numBuffers, x.numStreams, x.tasks, x.taskElements, x.blockThreads);
+  if (io.version >= 2)
+    io(x.grid, x.cubins);
 }
 void fields(auto &io, Is<Argument> auto &x) { io(x.kind, x.integer, x.real, x.text, x.items); }
 void fields(auto &io, Is<Call> auto &x) {
@@ -47,6 +51,8 @@ void fields(auto &io, Is<Summary> auto &x) {
 void fields(auto &io, Is<Program> auto &x) {
   io(x.target, x.bounds, x.usesSeed, x.summary, x.blocks, x.buffers, x.tensors, x.kernels, x.calls,
      x.inputs, x.tangents, x.instructions);
+  if (io.version >= 2)
+    io(x.architecture);
 }
 
 /// 64-bit FNV-1a.
@@ -80,6 +86,7 @@ struct Writer {
   void write(const Size &size) { (*this)(size.getConstant(), size.getTerms()); }
 
   std::string bytes;
+  uint32_t version = kProgramVersion;
 };
 
 struct Reader {
@@ -132,6 +139,7 @@ struct Reader {
   }
 
   std::string_view rest;
+  uint32_t version = 0;
   int nesting = 0;
 };
 
@@ -148,9 +156,10 @@ Program runtime::readProgram(std::string_view bytes) {
   if (!bytes.starts_with(kMagic))
     throw Error("this is not a Lowtide program file");
   Reader reader{bytes.substr(kMagic.size())};
-  if (auto version = reader.next<uint32_t>(); version != kProgramVersion)
-    throw Error("the program file has format version " + std::to_string(version) +
-                ", and this release reads version " + std::to_string(kProgramVersion));
+  reader.version = reader.next<uint32_t>();
+  if (reader.version < 1 || reader.version > kProgramVersion)
+    throw Error("the program file has format version " + std::to_string(reader.version) +
+                ", and this release reads versions 1 to " + std::to_string(kProgramVersion));
   if (auto expected = reader.next<uint64_t>(); expected != checksum(reader.rest))
     throw Error("the program file is damaged: its checksum does not match");
   auto program = reader.next<Program>();

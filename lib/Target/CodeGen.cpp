@@ -1,6 +1,7 @@
 //===- CodeGen.cpp - Machine code and PTX for kernels ---------------------===//
 
 #include "Linker.h"
+#include "Nvidia.h"
 #include "lowtide/Target/Compile.h"
 
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
@@ -10,7 +11,6 @@
 #include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/NVVM/NVVMToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Export.h"
-#include "llvm/IR/Intrinsics.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/IR/Module.h"
 #include "llvm/MC/TargetRegistry.h"
@@ -33,17 +33,19 @@ void tide::registerCompilerDialects(DialectRegistry &registry) {
   registerNVVMDialectTranslation(registry);
 }
 
-std::string tide::describeTarget(Target target) {
-  return target == Target::Cuda ? "cuda" : llvm::sys::getProcessTriple();
+std::string CodeOptions::describeTarget() const {
+  if (target == Target::Host)
+    return llvm::sys::getProcessTriple();
+  return isEmulated ? "emulated-cuda" : "cuda";
 }
 
-static std::unique_ptr<llvm::TargetMachine> createMachine(Target target) {
-  // PTX for the oldest supported GPU assembles for every later one.
+static std::unique_ptr<llvm::TargetMachine> createMachine(const CodeOptions &code) {
+  // PTX assembles for every later GPU, and this version under every driver since CUDA 11.
   llvm::Triple triple("nvptx64-nvidia-cuda");
-  std::string processor = "sm_75", error;
+  std::string processor = "sm_" + std::to_string(code.getPtxArchitecture()), error;
   llvm::SubtargetFeatures features("+ptx70");
-  if (target == Target::Host) {
-    triple = llvm::Triple(describeTarget(target));
+  if (code.target == Target::Host) {
+    triple = llvm::Triple(code.describeTarget());
     processor = llvm::sys::getHostCPUName();
     features = llvm::SubtargetFeatures();
     for (const auto &feature : llvm::sys::getHostCPUFeatures())
@@ -59,28 +61,7 @@ static std::unique_ptr<llvm::TargetMachine> createMachine(Target target) {
                                 llvm::Reloc::PIC_));
 }
 
-/// NVVM's conversion calls libdevice even for what is one instruction. Turning
-/// those calls back into instructions means that no CUDA toolkit is needed.
-static LogicalResult replaceLibdevice(llvm::Module &module, Location loc) {
-  for (llvm::Function &function : llvm::make_early_inc_range(module)) {
-    StringRef name = function.getName();
-    if (!name.consume_front("__nv_"))
-      continue;
-    name.consume_back("f");
-    if (!llvm::is_contained({"fma", "floor", "ceil", "trunc", "sqrt", "fabs", "copysign"}, name))
-      return emitError(loc, "cannot generate this kernel: it would call ")
-             << function.getName() << ", and kernels link against nothing";
-    function.replaceAllUsesWith(llvm::Intrinsic::getOrInsertDeclaration(
-        &module, llvm::Intrinsic::lookupIntrinsicID(("llvm." + name).str()),
-        function.getReturnType()));
-    function.eraseFromParent();
-  }
-  return success();
-}
-
 static void optimize(llvm::Module &module, llvm::TargetMachine &machine) {
-  module.setTargetTriple(machine.getTargetTriple());
-  module.setDataLayout(machine.createDataLayout());
   for (llvm::Function &function : module) {
     if (function.isDeclaration())
       continue;
@@ -100,6 +81,9 @@ static void optimize(llvm::Module &module, llvm::TargetMachine &machine) {
   builder.crossRegisterProxies(loops, functions, graphs, modules);
   // The loops are already vectorized, so cleaning up is all that is left.
   llvm::ModulePassManager passes;
+  if (machine.getTargetTriple().isNVPTX())
+    llvm::cantFail(
+        builder.parsePassPipeline(passes, "nvvm-reflect,always-inline,globaldce,function(sroa)"));
   llvm::cantFail(builder.parsePassPipeline(
       passes,
       "function(early-cse,simplifycfg,instcombine<no-verify-fixpoint>,"
@@ -107,20 +91,37 @@ static void optimize(llvm::Module &module, llvm::TargetMachine &machine) {
   passes.run(module, modules);
 }
 
-static LogicalResult generate(LoweredKernel &lowered, Target target, runtime::Kernel &kernel) {
+static LogicalResult generate(LoweredKernel &lowered, const CodeOptions &options,
+                              runtime::Kernel &kernel) {
+  Target target = options.target;
   kernel = {.name = lowered.name,
             .numBuffers = lowered.numBuffers,
             .numStreams = lowered.numStreams,
             .tasks = lowered.tasks,
             .taskElements = lowered.taskElements,
-            .blockThreads = lowered.blockThreads};
+            .blockThreads = lowered.blockThreads,
+            .grid = lowered.grid};
+  auto check = [&](llvm::Error error) -> LogicalResult {
+    if (!error)
+      return success();
+    return emitError(lowered.module.getLoc(), "cannot generate this kernel: ")
+           << llvm::toString(std::move(error));
+  };
   llvm::LLVMContext context;
   Operation *source = target == Target::Cuda ? &lowered.module.getBody()->front() : lowered.module;
   std::unique_ptr<llvm::Module> module = translateModuleToLLVMIR(source, context);
-  if (!module || failed(replaceLibdevice(*module, lowered.module.getLoc())))
+  if (!module)
     return failure();
-  std::unique_ptr<llvm::TargetMachine> machine = createMachine(target);
+  std::unique_ptr<llvm::TargetMachine> machine = createMachine(options);
+  module->setTargetTriple(machine->getTargetTriple());
+  module->setDataLayout(machine->createDataLayout());
+  if (target == Target::Cuda && failed(check(linkLibdevice(*module, options.libdevice))))
+    return failure();
   optimize(*module, *machine);
+  if (options.isEmulated) {
+    llvm::raw_string_ostream(kernel.code) << *module;
+    return success();
+  }
 
   SmallString<0> output;
   llvm::raw_svector_ostream stream(output);
@@ -129,17 +130,14 @@ static LogicalResult generate(LoweredKernel &lowered, Target target, runtime::Ke
                                target == Target::Cuda ? llvm::CodeGenFileType::AssemblyFile
                                                       : llvm::CodeGenFileType::ObjectFile);
   passes.run(*module);
-  if (target == Target::Cuda) {
-    kernel.code = output.str();
-    return success();
-  }
-  if (llvm::Error error = linkImage(output, kernel))
-    return emitError(lowered.module.getLoc(), "cannot generate this kernel: ")
-           << llvm::toString(std::move(error));
-  return success();
+  if (target == Target::Host)
+    return check(linkImage(output, kernel));
+  kernel.code = output.str();
+  return check(assemble(kernel, options.cubins, options.ptxas));
 }
 
-FailureOr<std::vector<runtime::Kernel>> tide::generateCode(LoweredGraph &lowered, Target target) {
+FailureOr<std::vector<runtime::Kernel>> tide::generateCode(LoweredGraph &lowered,
+                                                           const CodeOptions &options) {
   llvm::InitializeNativeTarget();
   llvm::InitializeNativeTargetAsmPrinter();
   LLVMInitializeNVPTXTargetInfo();
@@ -147,10 +145,14 @@ FailureOr<std::vector<runtime::Kernel>> tide::generateCode(LoweredGraph &lowered
   LLVMInitializeNVPTXTargetMC();
   LLVMInitializeNVPTXAsmPrinter();
   std::vector<runtime::Kernel> kernels(lowered.kernels.size());
-  if (failed(convertToLLVM(lowered, target)) ||
+  NativeOps native;
+  if (options.target == Target::Cuda)
+    native = {.transcendentals = !options.libdevice.empty(),
+              .bfloat16 = options.architecture >= 80};
+  if (failed(convertToLLVM(lowered, options.target, native)) ||
       failed(failableParallelForEachN(
           lowered.container->getContext(), 0, kernels.size(),
-          [&](size_t index) { return generate(lowered.kernels[index], target, kernels[index]); })))
+          [&](size_t index) { return generate(lowered.kernels[index], options, kernels[index]); })))
     return failure();
   return kernels;
 }

@@ -207,18 +207,19 @@ private:
 
 } // namespace
 
-FailureOr<runtime::Program> tide::compileProgram(GraphOp graph, Target target) {
-  LoweredGraph lowered = lowerKernels(graph, target);
-  FailureOr<std::vector<runtime::Kernel>> kernels = generateCode(lowered, target);
+FailureOr<runtime::Program> tide::compileProgram(GraphOp graph, LoweredGraph &lowered,
+                                                 const CodeOptions &options) {
+  FailureOr<std::vector<runtime::Kernel>> kernels = generateCode(lowered, options);
   if (failed(kernels))
     return failure();
   runtime::Program program{
-      .target = describeTarget(target),
+      .target = options.describeTarget(),
       .bounds = graph.getBounds(),
       .summary = {.peakBytes = static_cast<int64_t>(graph.getPeakBytes().value_or(0)),
                   .seconds =
                       graph.getSecondsAttr() ? graph.getSecondsAttr().getValueAsDouble() : 0},
-      .kernels = std::move(*kernels)};
+      .kernels = std::move(*kernels),
+      .architecture = options.target == Target::Cuda ? options.getPtxArchitecture() : 0};
   ProgramEmitter(graph, lowered, program).run();
   return program;
 }

@@ -2,5 +2,6 @@
 
 from lowtide._errors import BudgetError, UnplannedWarning
 from lowtide._plan import Plan, plans
+from lowtide._predict import plan
 
-__all__ = ["BudgetError", "Plan", "UnplannedWarning", "plans"]
+__all__ = ["BudgetError", "Plan", "UnplannedWarning", "plan", "plans"]

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from torch.fx import GraphModule
 
-from lowtide import _plan, _torch
+from lowtide import _plan, _targets, _torch
 from lowtide._capture import capture
 from lowtide._errors import UnplannableError
 from lowtide._options import Options
@@ -35,8 +35,13 @@ def backend(
             reasons.add(str(error))
             _plan.record(_plan.Plan(budget=chosen.budget, unplanned_reason=str(error)))
 
+    def prepare(joint: _torch.Joint) -> Step:
+        captured = capture(joint)
+        target = _targets.for_device(captured.device, chosen.target == "emulated-cuda")
+        return Step(captured, chosen, target)
+
     try:
-        planned = _torch.trace(module, inputs, lambda joint: Step(capture(joint), chosen))
+        planned = _torch.trace(module, inputs, prepare)
     except UnplannableError as error:
         note(error)
         return module.forward

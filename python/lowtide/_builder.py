@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -17,7 +18,8 @@ _COMBINERS = {"add": ("addf", "addi"), "max": ("maximumf", "maxsi"), "min": ("mi
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, device: str) -> None:
+        self.device = device
         self.lines: list[str] = []
         self.names: dict[Tensor, str] = {}
         self.locations: dict[Origin, str] = {}
@@ -154,13 +156,23 @@ class Builder:
             results,
         )
 
+    def upload(self, scalar: Tensor) -> Tensor:
+        """A 0-d CPU tensor on the device. It travels as a kernel's argument, so nothing waits."""
+        result = type(scalar)(scalar.dtype, (), ())
+        args = ([], scalar, scalar.dtype, None, self.device, None)
+        self.call(Node(torch.ops.aten.full.default, args, [result]))
+        return result
+
     def copy(self, source: Tensor, like: Tensor) -> Tensor:
         """`source` in a new dense storage, with the type and sizes of `like`."""
         result = Tensor.dense(like.dtype, like.sizes, like.order)
+        result.on_host = like.storage.on_host
         with contextlib.suppress(NotGeneratedError):
+            require(not source.storage.on_host and not result.on_host)
             return self.store(load(source, source.dtype), result)
-        args = (list(result.sizes), list(result.strides), result.dtype, None, None, None)
-        blank = Tensor(result.dtype, result.sizes, result.strides)
+        device = "cpu" if result.on_host else self.device
+        args = (list(result.sizes), list(result.strides), result.dtype, None, device, None)
+        blank = replace(result)
         self.call(Node(torch.ops.aten.empty_strided.default, args, [blank]))
         self.call(Node(torch.ops.aten.copy.default, (blank, source, False), [result]))
         return result

@@ -33,6 +33,7 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 @dataclass
 class Captured:
     graph: Graph
+    device: torch.device
     symbols: Symbols
     # Inputs that follow the call's arguments: constants, and the expression of each `Number`.
     extras: list[Any]
@@ -53,6 +54,7 @@ class _Reader:
             [node.meta.get("val") for node in self.placeholders[: joint.num_inputs]]
         )
         self.graph = Graph()
+        self.device = _find_device(joint.module.graph)
         self.extras: list[Any] = []
         self.values: dict[fx.Node, Any] = {}
         # Where each storage starts within the fake one. An input may itself be a view.
@@ -88,7 +90,9 @@ class _Reader:
         for index, gradient in enumerate(results[joint.num_outputs :]):
             if gradient is not None:
                 graph.gradients[index] = self.argument(gradient)
-        return Captured(graph, self.symbols, self.extras, returns)
+        if any(t.storage.on_host for t in (*graph.tangents.values(), *graph.gradients.values())):
+            raise UnplannableError(f"it differentiates a CPU tensor beside those on {self.device}")
+        return Captured(graph, self.device, self.symbols, self.extras, returns)
 
     def find_forward(self, outputs: list[Any]) -> set[fx.Node]:
         """Forward is what was traced as such, and whatever that needs."""
@@ -101,14 +105,15 @@ class _Reader:
         return forward
 
     def new_tensor(self, fake: torch.Tensor, base: Tensor | None = None) -> Tensor:
-        if fake.device.type != "cpu":
-            raise UnplannableError(f"the executor does not run {fake.device.type} tensors")
+        if fake.device not in (self.device, torch.device("cpu")) and not fake.is_meta:
+            raise UnplannableError(f"it has tensors on both {self.device} and {fake.device}")
         if fake.layout != torch.strided or fake.is_nested or fake.is_conj() or fake.is_neg():
             raise UnplannableError("it has a sparse, nested or lazily conjugated tensor")
         if fake.dtype not in ELEMENT_TYPES:
             raise UnplannableError(f"it has a tensor of {fake.dtype}")
         sizes = tuple(map(self.symbols.convert, fake.shape))
         tensor = Tensor(fake.dtype, sizes, tuple(map(self.symbols.convert, fake.stride())), 0, base)
+        tensor.on_host = fake.device != self.device
         start = fake.storage_offset() * fake.element_size()
         if base is None:
             self.starts[tensor] = start
@@ -137,7 +142,11 @@ class _Reader:
             return self.symbols.convert(value)
         if isinstance(value, torch.SymFloat):
             self.symbols.check(value)
-            return self.add_extra(Number(torch.float64, (), ()), _torch.expression(value))
+            return self.add_extra(
+                Number(torch.float64, (), (), on_host=True), _torch.expression(value)
+            )
+        if isinstance(value, torch.device) and value.type == "cuda":
+            return torch.device("cuda")  # The executor's own, so that ranks share their programs.
         if not isinstance(value, _PLAIN):
             raise UnplannableError(f"an operator takes a {type(value).__name__}")
         return value
@@ -171,7 +180,16 @@ class _Reader:
         if "as_strided" in op.name() and self.starts[args[0].storage] != 0:
             raise UnplannableError(f"{op} addresses a storage beyond its tensor")
         results = self.read_results(node, None)
-        phase.append(Node(op, args, results, _find_origin(node), _find_checkpoint(node)))
+        phase.append(
+            Node(
+                op,
+                args,
+                results,
+                _find_origin(node),
+                _find_checkpoint(node),
+                self.device.type == "cuda",
+            )
+        )
 
     def arguments(self, op: _torch.OpOverload, given: dict[str, Any]) -> tuple[Any, ...]:
         formals = _torch.schema(op).arguments
@@ -190,6 +208,22 @@ class _Reader:
         # Where the operator returns nothing, a None stands ahead of the changed arguments.
         results = self.read_results(node, None)[0 if _torch.schema(op).returns else 1 :]
         phase.append(Node(op, self.arguments(op, given), results, _find_origin(node)))
+
+
+def _find_device(graph: fx.Graph) -> torch.device:
+    """The graph runs on the first device that it names besides the CPU.
+
+    Attention's random state is traced as a meta tensor, so that device counts only in an input.
+    """
+    for node in graph.nodes:
+        for value in _torch.tree_leaves(node.meta.get("val")):
+            if (
+                isinstance(value, torch.Tensor)
+                and not value.is_cpu
+                and (node.op == "placeholder" or not value.is_meta)
+            ):
+                return value.device
+    return torch.device("cpu")
 
 
 def _find_origin(node: fx.Node) -> Origin:

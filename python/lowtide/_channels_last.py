@@ -7,7 +7,7 @@ spreads through it. Every other call, output and gradient still sees the layout 
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -17,6 +17,7 @@ from lowtide._scalars import HALVES
 from lowtide._torch import OpOverload, tree_map
 
 aten = torch.ops.aten
+Value = TypeVar("Value")
 
 # For each: the arguments that are activations, and those that list a number for each spatial axis.
 _CONVOLUTIONS = {
@@ -85,7 +86,7 @@ class _Converter:
         for node in nodes:
             self.origin = node.origin
             is_empty = any(tensor.numel == 0 for tensor in node.inputs)
-            if node.op in _CONVOLUTIONS and not is_empty:
+            if node.op in _CONVOLUTIONS and not is_empty and not node.touches_host:
                 self.convert_convolution(node)
             elif node.op in _POOLS and node.args[0].rank == 4 and self.reads_moved(node):
                 args = tree_map(
@@ -127,16 +128,17 @@ class _Converter:
             self.copy(self.moved[value.storage], value.storage)
         return value
 
-    def current(self, value: Any) -> Any:
+    def current(self, value: Value) -> Value:
         """`value` in whichever layout costs no copy."""
         if isinstance(value, Tensor) and value.storage in self.moved:
-            return _translate(value, self.moved[value.storage]) or self.original(value)
+            return cast(Value, _translate(value, self.moved[value.storage]) or self.original(value))
         return value
 
     def converted(self, tensor: Tensor) -> Tensor:
-        tensor, wanted = self.current(tensor), tensor.channels_last()
+        wanted = tensor.channels_last()
+        tensor = self.current(tensor)
         if _is_laid_out_as(tensor, wanted):
-            return Tensor.view(tensor, wanted.sizes, wanted.strides)
+            return tensor.view(wanted.sizes, wanted.strides)
         key = (tensor.storage, tensor.sizes, tensor.strides, tensor.offset)
         if key not in self.copies:
             self.copies[key] = self.copy(tensor, wanted)
@@ -174,7 +176,7 @@ class _Converter:
             args[position] = [neutral, *args[position]]
 
         results = [r and (lift(r).channels_last() if r.rank >= 3 else r) for r in node.results]
-        storages = self.as_products(node.op, args, results)
+        storages = self.as_products(node, args, results)
         for old, new, storage in zip(node.results, results, storages, strict=True):
             if old is not None and new is not None and old is not storage:
                 strides = (
@@ -188,13 +190,15 @@ class _Converter:
             args[10] = [result is not None for result in left]
         self.add(node, tuple(args), left)
 
-    def as_products(
-        self, op: OpOverload, args: list[Any], results: list[Any]
-    ) -> list[Tensor | None]:
-        """For each result that is better not left to the convolution, its storage."""
-        if op is aten.convolution.default:
+    def as_products(self, node: Node, args: list[Any], results: list[Any]) -> list[Tensor | None]:
+        """For each result that is better not left to the convolution, its storage.
+
+        cuDNN keeps its products, since it takes TF32 for them by default and cuBLAS does not.
+        """
+        if node.op is aten.convolution.default:
             source, weight, bias, stride, padding, _, transposed, _, groups = args
-            if transposed or groups != 1 or not products.is_pointwise(weight, stride, padding):
+            is_plain = not transposed and groups == 1 and not node.on_gpu
+            if not is_plain or not products.is_pointwise(weight, stride, padding):
                 return [None]
             return [products.pointwise(self.emit, source, weight, bias, backward=False)]
         tangent, source, weight, _, *geometry, transposed, _, groups, wanted = args
@@ -205,7 +209,7 @@ class _Converter:
         if results[2]:
             dims = [0, *range(2, tangent.rank)]
             found[2] = self.emit(aten.sum.dim_IntList, (tangent, dims, False, None), results[2])
-        if transposed or groups != 1:
+        if transposed or groups != 1 or node.on_gpu:
             return found
         is_pointwise = products.is_pointwise(weight, *geometry[:2])
         # Slices would round their running sum to a half type.

@@ -19,33 +19,47 @@ import torch
 
 from lowtide import _native
 from lowtide._errors import BudgetError, UnplannableError
+from lowtide._targets import Target
 
 _OVER_BUDGET = re.compile(r"budget of (\d+) bytes cannot be met; the smallest that can is (\d+)")
 
 
-def compile_program(graph: str, budget: str) -> Any:
+def compile_program(graph: str, budget: str, target: Target) -> Any:
     """Return the loaded program for a graph file."""
-    source = graph.encode()
-    key = hashlib.sha256(f"{_describe_toolchain()}\0{budget}\0".encode())
+    source, flags = graph.encode(), [f"--budget={budget}", *target.flags]
+    emulator = _find_emulator() if target.name == "emulated-cuda" else ""
+    key = hashlib.sha256(f"{_describe_toolchain()}\0{flags}\0".encode())
     key.update(source)
+
+    def load(path: Path) -> Any:
+        return _native.runtime().Program(path.read_bytes(), emulator)
+
     try:
         path = _open_cache() / f"{key.hexdigest()}.program"
     except OSError as error:
         warnings.warn(f"Lowtide compiles without its cache: {error}", stacklevel=2)
         with tempfile.TemporaryDirectory() as folder:
-            return _compile(source, budget, Path(folder) / "program")
+            return load(_compile(source, flags, Path(folder) / "program"))
     # An entry that is missing, damaged or from another release is made again.
     with contextlib.suppress(OSError, RuntimeError):
-        return _native.runtime().Program(path.read_bytes())
-    return _compile(source, budget, path)
+        return load(path)
+    return load(_compile(source, flags, path))
 
 
-def _compile(source: bytes, budget: str, path: Path) -> Any:
-    command = [_native.find("lowtide-compile"), f"--budget={budget}", "-o", path]
+def _find_emulator() -> str:
+    try:
+        return os.fspath(_native.find("liblowtide-emulator.so"))
+    except FileNotFoundError:
+        message = "target='emulated-cuda' needs the emulator, which is built with Lowtide's tests"
+        raise ValueError(message) from None
+
+
+def _compile(source: bytes, flags: list[str], path: Path) -> Path:
+    command = [_native.find("lowtide-compile"), *flags, "-o", path]
     done = subprocess.run(command, input=source, capture_output=True, check=False)  # type: ignore[arg-type]
     report = done.stderr.decode(errors="replace").strip()
     if done.returncode == 0:
-        return _native.runtime().Program(path.read_bytes())
+        return path
     if over := _OVER_BUDGET.search(report):
         raise BudgetError(int(over[1]), int(over[2]))
     if done.returncode == 1 and not report.startswith("lowtide-compile:"):
@@ -68,7 +82,7 @@ def _open_cache() -> Path:
 
 @functools.cache
 def _describe_toolchain() -> str:
-    """All that a program depends on besides its graph and its budget."""
+    """All that a program depends on besides its graph and its flags."""
     with _native.find("lowtide-compile").open("rb") as file:
         compiler = hashlib.file_digest(file, "sha256").hexdigest()
     features = re.search(r"^(flags|Features).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)

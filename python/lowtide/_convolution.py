@@ -1,7 +1,10 @@
-"""What a convolution costs on the CPU.
+"""What a convolution costs.
 
-The workspaces follow heap measurements of oneDNN. It converts the weights to a blocked layout, and
-the activations too unless their channels are innermost.
+The CPU's workspaces follow heap measurements of oneDNN. It converts the weights to a blocked
+layout, and the activations too unless their channels are innermost.
+
+cuDNN's depends on the engine that its heuristics pick, and is not measured. It is allowed a copy of
+every operand and result, as an engine that pads channels or changes layout needs.
 """
 
 from lowtide import _torch
@@ -25,7 +28,9 @@ def _is_channels_last(tensor: Tensor) -> bool:
 
 def forward_cost(node: Node) -> tuple[Size, Size]:
     (source, weight), result, transposed = node.args[:2], node.outputs[0], node.args[6]
-    if not _torch.onednn_supports(source.dtype):
+    if node.on_gpu:
+        workspace = 2 * weight.nbytes + source.nbytes + result.nbytes
+    elif not _torch.onednn_supports(source.dtype):
         workspace = _unfolded(source, weight, result, transposed)
     elif _is_channels_last(source):
         workspace = 2 * weight.nbytes
@@ -36,7 +41,9 @@ def forward_cost(node: Node) -> tuple[Size, Size]:
 
 def backward_cost(node: Node) -> tuple[Size, Size]:
     (tangent, source, weight), transposed = node.args[:3], node.args[7]
-    if not _torch.onednn_supports(source.dtype):
+    if node.on_gpu:
+        workspace = 3 * weight.nbytes + source.nbytes + tangent.nbytes
+    elif not _torch.onednn_supports(source.dtype):
         workspace = _unfolded(source, weight, tangent, transposed)
     elif _is_channels_last(source):
         is_strided = any(stride != 1 for stride in node.args[4])

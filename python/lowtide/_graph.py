@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 
 from lowtide._sizes import Shape, Size, normal, product
-from lowtide._torch import OpOverload, tree_leaves
+from lowtide._torch import OpOverload, schema, tree_leaves
 
 
 @dataclass(eq=False)
@@ -16,6 +16,7 @@ class Tensor:
     strides: Shape
     offset: Size = 0
     base: "Tensor | None" = None  # The tensor that defines the storage, if this is a view.
+    on_host: bool = False  # Of a storage: whether it is a CPU tensor beside a GPU's.
 
     @classmethod
     def dense(cls, dtype: torch.dtype, sizes: Shape, order: list[int] | None = None) -> Self:
@@ -108,6 +109,15 @@ class Node:
     results: list[Tensor | None]  # Flattened.
     origin: Origin = Origin()
     checkpoint: int | None = None  # The region of torch.utils.checkpoint that it is in.
+    on_gpu: bool = False  # Whether CUDA's libraries would run it.
+
+    def argument(self, name: str) -> Any:
+        names = [formal.name for formal in schema(self.op).arguments]
+        return self.args[names.index(name)] if name in names else None
+
+    @property
+    def touches_host(self) -> bool:
+        return any(tensor.storage.on_host for tensor in (*self.inputs, *self.outputs))
 
     @property
     def inputs(self) -> list[Tensor]:

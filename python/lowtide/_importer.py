@@ -9,20 +9,26 @@ from lowtide._errors import UnplannableError
 from lowtide._graph import Graph, Node, Origin, Tensor
 from lowtide._lowerings import has_lowering, lower
 from lowtide._options import Options
+from lowtide._targets import Target
+from lowtide._torch import tree_map
 
 
-def write_graph(graph: Graph, bounds: Sequence[int], options: Options) -> str:
+def write_graph(graph: Graph, bounds: Sequence[int], options: Options, target: Target) -> str:
     def is_generated(node: Node) -> bool:
         draws_as_eager = options.rng == "eager" and _operators.effect(node) == "random"
-        return has_lowering(node) and not draws_as_eager
+        on_host = [t for t in (*node.inputs, *node.outputs) if t.storage.on_host]
+        can_upload = all(tensor.rank == 0 and tensor not in node.outputs for tensor in on_host)
+        return has_lowering(node) and not draws_as_eager and can_upload
 
-    importer = _Importer(_channels_last.convert(graph, is_generated, bounds), is_generated)
+    importer = _Importer(_channels_last.convert(graph, is_generated, bounds), is_generated, target)
     importer.write_forward()
     importer.write_backward()
     eager = _eager.predict(graph, set(filter(is_generated, graph.forward + graph.backward)), bounds)
+    device = f'device = "{target.gpu.name}", ' if target.gpu else ""
     head = (
         f"tide.graph version {_mlir.GRAPH_VERSION}{f' bounds {list(bounds)}' if bounds else ''} "
-        f"attributes {{eager_peak = #tide.size<{eager.peak}>, eager_launches = {eager.launches}, "
+        f"attributes {{{device}eager_peak = #tide.size<{eager.peak}>, "
+        f"eager_launches = {eager.launches}, "
         f"eager_bytes = #tide.size<{eager.traffic}>, "
         f"eager_randoms = #tide.size<{eager.randoms}>}} {{"
     )
@@ -34,10 +40,11 @@ def write_graph(graph: Graph, bounds: Sequence[int], options: Options) -> str:
 
 
 class _Importer:
-    def __init__(self, graph: Graph, is_generated: Callable[[Node], bool]) -> None:
+    def __init__(self, graph: Graph, is_generated: Callable[[Node], bool], target: Target) -> None:
         self.graph = graph
         self.is_generated = is_generated
-        self.builder = Builder()
+        self.uploads = target.name != "host"
+        self.builder = Builder(target.device.type)
         read = [tensor for node in (*graph.forward, *graph.backward) for tensor in node.inputs]
         read += [*graph.outputs, *graph.gradients.values(), *(value for _, value in graph.writes)]
         self.needed = {tensor.storage for tensor in read}
@@ -45,9 +52,16 @@ class _Importer:
     def write_nodes(self, nodes: list[Node]) -> None:
         for node in nodes:
             self.builder.origin = node.origin
-            if not (self.is_generated(node) and lower(self.builder, node)):
+            if not (self.is_generated(node) and lower(self.builder, self.on_device(node))):
                 self.builder.call(self.without_unused_results(node))
         self.builder.origin = Origin()
+
+    def on_device(self, node: Node) -> Node:
+        """A GPU's kernel cannot read the CPU scalars that PyTorch lets an operator take."""
+        if not self.uploads or not node.touches_host:
+            return node
+        uploaded = {t: self.builder.upload(t) for t in node.inputs if t.storage.on_host}
+        return replace(node, args=tree_map(lambda value: uploaded.get(value, value), node.args))
 
     def without_unused_results(self, node: Node) -> Node:
         """Fake tensors are least faithful for the auxiliary results that nothing reads."""

@@ -3,6 +3,9 @@
 Eager models look at their mask and leave it out if they can, which halves the work of causal
 attention. A traced model cannot look, so it always builds one. A probe computes just the masks'
 kinds ahead of each call, fused so that no mask is stored, and the call takes the plan for them.
+
+Reading a GPU's answer would make every step wait for it. So there, only masks that follow from the
+sizes alone are probed, and the host computes them.
 """
 
 import math
@@ -12,28 +15,23 @@ from typing import Any
 
 import torch
 
-from lowtide import _operators
+from lowtide import _attention, _operators
 from lowtide._graph import Graph, Node, Tensor
 from lowtide._tangents import without_dead_nodes
 from lowtide._torch import OpOverload, schema
 
 aten = torch.ops.aten
 
-_ATTENTION = (
-    aten._scaled_dot_product_flash_attention_for_cpu.default,
-    aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
-)
-
 
 class Masks:
     """The masks of a graph that are cheap to compute ahead of it."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, reads_inputs: bool) -> None:
         # Storages with one number hold the same values, as each layer's copy of a mask does.
         self._numbers: dict[Tensor, int] = {
             tensor: -1 - index
             for index, tensor in graph.inputs.items()
-            if index not in graph.gradients
+            if reads_inputs and index not in graph.gradients
         }
         known: dict[Hashable, int] = {}
         cheap = []
@@ -69,9 +67,10 @@ class Masks:
         return repr(value)
 
     def _identify_mask(self, node: Node) -> Hashable | None:
-        if node.op not in _ATTENTION or _operators.argument(node, "is_causal"):
+        is_attention = node.op.overloadpacket in _attention.FORWARDS | _attention.BACKWARDS
+        if not is_attention or node.argument("is_causal"):
             return None
-        mask = _operators.argument(node, "attn_mask")
+        _, mask = _attention.find_mask(node)
         if mask is None or mask.storage not in self._numbers:
             return None
         return (self._identify(mask), _lengths(node))
@@ -82,7 +81,7 @@ class Masks:
             self.probe.forward.append(Node(op, args, [result], attention.origin))
             return result
 
-        mask, lengths = _operators.argument(attention, "attn_mask"), _lengths(attention)
+        mask, lengths = _attention.find_mask(attention)[1], _lengths(attention)
         distinct = (1 if step == 0 else n for n, step in zip(mask.sizes, mask.strides, strict=True))
         mask = mask.view(tuple(distinct), mask.strides)
         args = (list(lengths), -math.inf, mask.dtype, None, None, None)
@@ -103,7 +102,7 @@ class Masks:
             position = self._positions.get(self._identify_mask(node))
             if position is None or not any(flags[position : position + 2]):
                 return node
-            changes = {"attn_mask": None, "is_causal": flags[position]}
+            changes = {_attention.find_mask(node)[0]: None, "is_causal": flags[position]}
             pairs = zip(schema(node.op).arguments, node.args, strict=True)
             return replace(node, args=tuple(changes.get(formal.name, arg) for formal, arg in pairs))
 
@@ -112,4 +111,4 @@ class Masks:
 
 
 def _lengths(attention: Node) -> tuple[Any, ...]:
-    return tuple(_operators.argument(attention, name).sizes[-2] for name in ("query", "key"))
+    return tuple(attention.argument(name).sizes[-2] for name in ("query", "key"))

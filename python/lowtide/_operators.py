@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from lowtide import _convolution
+from lowtide import _attention, _convolution
 from lowtide._errors import UnplannableError
-from lowtide._graph import Node, Tensor
+from lowtide._graph import Node
 from lowtide._sizes import Size, at_bounds
 from lowtide._torch import OpOverload, schema
 
@@ -27,10 +27,6 @@ _WRITE_IN_PLACE = {
         max_pool2d_with_indices_backward avg_pool2d avg_pool2d_backward
     """.split()  # noqa: SIM905
 }
-
-
-# On two threads, MKL keeps nearly 3 MiB after one large product, and more after several shapes.
-_PANEL_BYTES = 2**22
 
 
 @dataclass(frozen=True)
@@ -56,11 +52,6 @@ def default(formal: torch.Argument) -> Any:
     return formal.default_value if formal.has_default_value() else None
 
 
-def argument(node: Node, name: str) -> Any:
-    names = [formal.name for formal in schema(node.op).arguments]
-    return node.args[names.index(name)] if name in names else None
-
-
 def check_supported(op: OpOverload, args: tuple[Any, ...]) -> None:
     updates_statistics = op is aten.native_batch_norm.default and args[3] is not None and args[5]
     if schema(op).is_mutable or updates_statistics:
@@ -72,7 +63,7 @@ def check_supported(op: OpOverload, args: tuple[Any, ...]) -> None:
 def effect(node: Node) -> str:
     if not node.outputs:
         return "ordered"
-    if torch.Tag.nondeterministic_seeded in node.op.tags and argument(node, "dropout_p") != 0:
+    if torch.Tag.nondeterministic_seeded in node.op.tags and node.argument("dropout_p") != 0:
         return "random"
     # Nothing promises that a custom operator is cheap, or gives the same answer twice.
     return "pure" if node.op.namespace in ("aten", "prims") else "opaque"
@@ -81,7 +72,9 @@ def effect(node: Node) -> str:
 def describe(node: Node) -> Facts:
     flops, workspace = _COSTS.get(node.op.overloadpacket, _unknown)(node)
     in_place = node.op.overloadpacket in _WRITE_IN_PLACE and all(t.order for t in node.outputs)
-    return Facts(effect(node), _find_out(node.op) if in_place else None, flops, workspace)
+    # Planned memory is the device's, and a CUDA graph would not read a CPU tensor again.
+    out = _find_out(node.op) if in_place and not node.touches_host else None
+    return Facts(effect(node), out, flops, workspace)
 
 
 @functools.cache
@@ -96,11 +89,11 @@ def _find_out(op: OpOverload) -> str | None:
     return None
 
 
-def retained_bytes(nodes: Iterable[Node], bounds: Sequence[int]) -> int:
-    """What BLAS allocates to pack the panels of matrix products, and keeps from then on."""
+def largest_product(nodes: Iterable[Node], bounds: Sequence[int]) -> int:
+    """The bytes of the operands of the largest matrix product, convolution or attention."""
     products = (node for node in nodes if node.op.overloadpacket in _COSTS)
     operands = (sum(at_bounds(t.nbytes, bounds) for t in node.inputs) for node in products)
-    return min(max(operands, default=0), _PANEL_BYTES)
+    return max(operands, default=0)
 
 
 def _unknown(node: Node) -> tuple[Size, Size]:
@@ -119,16 +112,6 @@ def _matrix_product(node: Node) -> tuple[Size, Size]:
     return 2 * left.numel * right.sizes[-1], copies
 
 
-def _attention(products: int) -> Callable[[Node], tuple[Size, Size]]:
-    def cost(node: Node) -> tuple[Size, Size]:
-        query: Tensor = argument(node, "query")
-        share = 1 if argument(node, "is_causal") else 2
-        # The softmax between the products takes about half as long as they do.
-        return (products + products // 2) * share * query.numel * argument(node, "key").sizes[-2], 0
-
-    return cost
-
-
 _COSTS: dict[Any, Callable[[Node], tuple[Size, Size]]] = {
     aten.mm: _matrix_product,
     aten.addmm: _matrix_product,
@@ -136,6 +119,6 @@ _COSTS: dict[Any, Callable[[Node], tuple[Size, Size]]] = {
     aten.baddbmm: _matrix_product,
     aten.convolution: _convolution.forward_cost,
     aten.convolution_backward: _convolution.backward_cost,
-    aten._scaled_dot_product_flash_attention_for_cpu: _attention(2),
-    aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention(5),
+    **dict.fromkeys(_attention.FORWARDS, _attention.forward_cost),
+    **dict.fromkeys(_attention.BACKWARDS, _attention.backward_cost),
 }

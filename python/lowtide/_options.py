@@ -8,13 +8,19 @@ from typing import Any, Self
 
 _NAMED_BUDGETS = ("auto", "lean", "min")
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) *(?:([kmgt])(i?)b|b)?", re.IGNORECASE)
-_RNGS = ("counter", "eager")
+_CHOICES = {
+    "rng": ("counter", "eager"),
+    "target": ("auto", "emulated-cuda"),
+    "cuda_graphs": (False, True),
+}
 
 
 @dataclass(frozen=True)
 class Options:
     budget: str = "auto"
     rng: str = "counter"
+    target: str = "auto"
+    cuda_graphs: bool = False
 
     @property
     def budget_bytes(self) -> int | None:
@@ -29,10 +35,12 @@ class Options:
         for name in given:
             if name not in names:
                 raise ValueError(f"Lowtide has no option {name!r}; it accepts {', '.join(names)}")
-        rng = given.get("rng", cls.rng)
-        if rng not in _RNGS:
-            raise ValueError(f"invalid rng {rng!r}; Lowtide accepts 'counter' or 'eager'")
-        return cls(_parse_budget(given.get("budget", cls.budget)), rng)
+        for name, (first, second) in _CHOICES.items():
+            if given.get(name, first) not in (first, second):
+                raise ValueError(
+                    f"invalid {name} {given[name]!r}; Lowtide accepts {first!r} or {second!r}"
+                )
+        return cls(**{**given, "budget": _parse_budget(given.get("budget", cls.budget))})
 
 
 def _parse_budget(budget: object) -> str:

@@ -1,28 +1,28 @@
 """The programs compiled for one graph, and the choice among them."""
 
 import contextlib
-import re
 import threading
 import zlib
 from collections.abc import Callable, Hashable
-from pathlib import Path
 from typing import Any
 
-from lowtide import _operators, _plan
+from lowtide import _blas, _operators, _plan
 from lowtide._compiler import compile_program
 from lowtide._errors import BudgetError, UnplannableError
 from lowtide._graph import Graph
 from lowtide._importer import write_graph
 from lowtide._options import Options
 from lowtide._sizes import Symbols
+from lowtide._targets import Target
 
 
 class Programs:
     """One for each specialization of the graph, and each range of sizes."""
 
-    def __init__(self, symbols: Symbols, options: Options, *, listed: bool) -> None:
+    def __init__(self, symbols: Symbols, options: Options, target: Target, *, listed: bool) -> None:
         self._symbols = symbols
         self._options = options
+        self._target = target
         self._listed = listed  # Whether they appear in lowtide.plans().
         self._compiled: dict[Hashable, list[tuple[list[int], Any]]] = {}
         self._refusal: str | None = None
@@ -49,31 +49,37 @@ class Programs:
                 raise
 
     def _add(self, key: Hashable, graph: Graph, bounds: list[int]) -> Any:
-        text, budget = write_graph(graph, bounds, self._options), self._options.budget
-        retained = _operators.retained_bytes(graph.forward + graph.backward, bounds)
-        size = self._options.budget_bytes
-        try:
-            program = compile_program(
-                text, budget if size is None else str(max(size - retained, 0))
-            )
-        except BudgetError as error:
-            raise BudgetError(size or 0, error.smallest_bytes + retained) from None
-        if budget == "auto" and program.summary.peak_bytes > (
-            room := max(_available_bytes() - retained, 0)
-        ):
-            try:
-                program = compile_program(text, str(room))
-            except BudgetError:
-                program = compile_program(text, "min")
+        program, plan = compile_graph(graph, bounds, self._options, self._target)
         if self._listed:
-            _plan.record(_describe(program.summary, budget, text, retained))
+            _plan.record(plan)
         self._compiled[key].append((bounds, program))
         return program
 
 
-def _available_bytes() -> int:
-    found = re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
-    return int(found[1]) * 1024 if found else 2**62
+def compile_graph(
+    graph: Graph, bounds: list[int], options: Options, target: Target
+) -> tuple[Any, _plan.Plan]:
+    text, budget, size = (
+        write_graph(graph, bounds, options, target),
+        options.budget,
+        options.budget_bytes,
+    )
+    largest = _operators.largest_product(graph.forward + graph.backward, bounds)
+    retained = _blas.retained_bytes(largest, target, options.cuda_graphs)
+    try:
+        program = compile_program(
+            text, budget if size is None else str(max(size - retained, 0)), target
+        )
+    except BudgetError as error:
+        raise BudgetError(size or 0, error.smallest_bytes + retained) from None
+    if budget == "auto":
+        room = max(target.available_bytes(program.summary.input_bytes) - retained, 0)
+        if program.summary.peak_bytes > room:
+            try:
+                program = compile_program(text, str(room), target)
+            except BudgetError:
+                program = compile_program(text, "min", target)
+    return program, _describe(program.summary, budget, text, retained)
 
 
 def _describe(summary: Any, budget: str, text: str, retained: int) -> _plan.Plan:

@@ -65,8 +65,8 @@ def specialize(graph: Graph, present: Collection[int]) -> Graph:
 
 
 def _zeros(storage: Tensor, reader: Node) -> Node:
-    args = (list(storage.sizes), storage.dtype, None, None, None)
-    return Node(aten.zeros.default, args, [storage], reader.origin)
+    args = (list(storage.sizes), storage.dtype, None, "cuda" if reader.on_gpu else None, None)
+    return Node(aten.zeros.default, args, [storage], reader.origin, on_gpu=reader.on_gpu)
 
 
 def _keeps_zero(node: Node, zero: set[Tensor]) -> bool:

@@ -1,4 +1,4 @@
-"""Every private name of PyTorch that Lowtide relies on."""
+"""The private names of PyTorch that the backend relies on."""
 
 import operator
 from collections.abc import Callable, Sequence

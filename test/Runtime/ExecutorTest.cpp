@@ -41,8 +41,8 @@ struct FillingHost : Host {
   void call(Frame &frame, uint32_t) override {
     std::memset(frame.getAddress(0) + begin, 0, end - begin);
   }
-  void launch(const Kernel &, int64_t, int64_t,
-              const std::function<void(int64_t, int64_t)> &) override {}
+  void parallelFor(int64_t, int64_t, const std::function<void(int64_t, int64_t)> &) override {}
+  void profile(const Kernel &, const Action &) override {}
   void deliver(Frame &, uint32_t, uint32_t) override {}
 
   int begin, end;
@@ -51,7 +51,7 @@ struct FillingHost : Host {
 Frame makeCheckingFrame() {
   auto executable = std::make_shared<Executable>(makeProgram());
   auto binding = std::make_shared<Binding>(executable->getProgram(), std::vector<int64_t>{128});
-  return {executable, binding, 0, /*checking=*/true};
+  return {executable, binding, {}, /*checking=*/true};
 }
 
 TEST(Checking, PoisonsABufferWhenItDies) {

@@ -8,10 +8,12 @@ using namespace lowtide::runtime;
 
 namespace {
 
-/// Compiled for CUDA from version-1.mlir beside it. Every release must read it.
-std::string readStored() {
+/// Compiled for CUDA from version-1.mlir beside them. Every release must read them.
+std::string readStored(int version = kProgramVersion) {
   std::stringstream bytes;
-  bytes << std::ifstream(LOWTIDE_TEST_DIR "/Runtime/Inputs/version-1.program").rdbuf();
+  bytes << std::ifstream(LOWTIDE_TEST_DIR "/Runtime/Inputs/version-" + std::to_string(version) +
+                         ".program")
+               .rdbuf();
   return bytes.str();
 }
 
@@ -25,12 +27,20 @@ std::string getFault(const std::string &bytes) {
 }
 
 TEST(ProgramFile, ReadsVersionOne) {
-  Program program = readProgram(readStored());
+  Program program = readProgram(readStored(1));
   EXPECT_EQ(program.target, "cuda");
   EXPECT_EQ(program.bounds, std::vector<int64_t>{16});
   EXPECT_EQ(program.calls.at(0).name, "aten::mm");
   EXPECT_TRUE(program.usesSeed);
-  EXPECT_EQ(writeProgram(program), readStored());
+  // Version 2 adds two lists to each kernel and a number to the program, and loses nothing.
+  EXPECT_EQ(writeProgram(program).size(), readStored(1).size() + 8 * program.kernels.size() + 4);
+}
+
+TEST(ProgramFile, ReadsVersionTwo) {
+  Program program = readProgram(readStored(2));
+  EXPECT_EQ(program.architecture, 75);
+  EXPECT_FALSE(program.kernels.at(0).grid.empty());
+  EXPECT_EQ(writeProgram(program), readStored(2));
 }
 
 TEST(ProgramFile, RefusesEveryTruncationAndChangedByte) {
@@ -47,7 +57,7 @@ TEST(ProgramFile, NamesALaterVersion) {
   std::string bytes = readStored();
   bytes[8] = 9;
   EXPECT_EQ(getFault(bytes),
-            "the program file has format version 9, and this release reads version 1");
+            "the program file has format version 9, and this release reads versions 1 to 2");
 }
 
 TEST(ProgramFile, RefusesDanglingReferences) {
@@ -60,6 +70,7 @@ TEST(ProgramFile, RefusesDanglingReferences) {
   EXPECT_NE(getFaultAfter([](Program &p) { p.tensors[0].buffer = 99; }), "");
   EXPECT_NE(getFaultAfter([](Program &p) { p.bounds.clear(); }), "");
   EXPECT_NE(getFaultAfter([](Program &p) { p.kernels.clear(); }), "");
+  EXPECT_NE(getFaultAfter([](Program &p) { p.kernels[0].grid[0].perBlock = 0; }), "");
   EXPECT_NE(getFaultAfter([](Program &p) { p.instructions.pop_back(); }), "");
 }
 

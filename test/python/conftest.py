@@ -1,7 +1,25 @@
 import pytest
 import torch
 
+import support
 from lowtide import _plan
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--target",
+        default="host",
+        choices=["host", "emulated-cuda", "cuda"],
+        help="what runs the tests' kernels; those of test_gpu_* never run on the host",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "emulated: needs the emulator, whatever the target")
+    config.addinivalue_line("markers", "real_gpu: needs --target=cuda")
+    if config.getoption("target") == "cuda":
+        torch.set_default_device("cuda")
+        torch.backends.cudnn.allow_tf32 = False
 
 
 @pytest.fixture(scope="session")
@@ -17,6 +35,19 @@ def fresh_process(cache_folder, monkeypatch):
     monkeypatch.setattr(_plan, "_plans", [])
     torch.compiler.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def target(request, monkeypatch):
+    chosen = request.config.getoption("target")
+    if request.node.get_closest_marker("real_gpu") and chosen != "cuda":
+        pytest.skip("needs --target=cuda")
+    if request.node.get_closest_marker("emulated") and chosen == "cuda":
+        pytest.skip("tests the emulator")
+    if chosen == "host" and request.path.name.startswith("test_gpu_"):
+        chosen = "emulated-cuda"
+    monkeypatch.setattr(support, "DEFAULTS", {"target": chosen} if chosen == "emulated-cuda" else {})
+    return chosen
 
 
 @pytest.fixture(params=["auto", "lean", "min"])

@@ -6,8 +6,11 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
+DEFAULTS = {}  # The options that pytest's --target stands for.
+
 
 def compiled(function, dynamic=None, **options):
+    options = DEFAULTS | options
     return torch.compile(function, backend="lowtide", options=options or None, dynamic=dynamic)
 
 
@@ -31,7 +34,7 @@ def run_step(function, args, kwargs):
     found = {f"output {index}": output.detach() for index, output in enumerate(outputs)}
     generator = torch.Generator().manual_seed(2)
     roots = [output for output in outputs if output.requires_grad]
-    tangents = [torch.randn(root.shape, generator=generator).to(root.dtype) for root in roots]
+    tangents = [torch.randn(root.shape, generator=generator, device="cpu").to(root) for root in roots]
     torch.autograd.backward(roots, tangents)
     found |= {f"grad {i}": a.grad for i, a in enumerate(args) if torch.is_tensor(a)}
     if isinstance(function, nn.Module):
@@ -76,5 +79,7 @@ def memory_use(action):
     with torch.profiler.profile(profile_memory=True) as profile:
         action()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    device = torch.get_default_device().type
+    events = [event for event in events if event.device_type().name.lower() == device]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
     return max(itertools.accumulate(changes, initial=0)), sum(changes)

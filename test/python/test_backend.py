@@ -26,6 +26,8 @@ def test_the_backend_is_found_by_name_alone(tmp_path):
     [
         ({"bugdet": "lean"}, "no option 'bugdet'; it accepts budget, rng"),
         ({"rng": "philox"}, "'counter' or 'eager'"),
+        ({"target": "cuda"}, "'auto' or 'emulated-cuda'"),
+        ({"cuda_graphs": "yes"}, "False or True"),
         *(
             ({"budget": bad}, "'auto', 'lean', 'min'.*GiB")
             for bad in ("12 gigs", -1, None, True, "")
@@ -55,7 +57,7 @@ def test_a_budget_error_changes_no_buffer():
 
 
 def test_auto_shrinks_to_the_memory_that_is_free(monkeypatch):
-    monkeypatch.setattr("lowtide._programs._available_bytes", lambda: 2**23)
+    monkeypatch.setattr("lowtide._targets.Target.available_bytes", lambda *_: 2**23)
     assert_agrees(mlp(8, 64), leaf(1024, 64))
     assert 2**22 < lowtide.plans()[0].peak_bytes <= 2**23
 

@@ -9,7 +9,9 @@
 #include "mlir/Support/FileUtilities.h"
 #include "llvm/Support/CommandLine.h"
 #include "llvm/Support/FileSystem.h"
+#include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/InitLLVM.h"
+#include "llvm/Support/Program.h"
 #include "llvm/Support/SourceMgr.h"
 #include "llvm/Support/WithColor.h"
 
@@ -20,22 +22,35 @@ namespace cl = llvm::cl;
 
 namespace {
 
+enum class Runner : uint8_t { Host, Cuda, Emulator };
+
 struct Options {
   cl::OptionCategory category{"lowtide-compile options"};
   cl::opt<std::string> input{cl::Positional, cl::desc("<graph file>"), cl::init("-"),
                              cl::cat(category)};
-  cl::opt<std::string> output{"o", cl::desc("The program file to write"), cl::Required,
-                              cl::cat(category)};
+  cl::opt<std::string> output{"o", cl::desc("The program file to write"), cl::cat(category)};
   cl::opt<std::string> budget{"budget", cl::desc("auto, lean, min, or a size such as 12GiB"),
                               cl::init("auto"), cl::cat(category)};
-  cl::opt<Target> target{"target",
-                         cl::desc("What runs the kernels; by default, the graph's device"),
-                         cl::values(clEnumValN(Target::Host, "host", "this processor"),
-                                    clEnumValN(Target::Cuda, "cuda", "an NVIDIA GPU")),
-                         cl::cat(category)};
-  cl::opt<std::string> kernels{"save-kernels", cl::value_desc("folder"),
-                               cl::desc("Also write each kernel's PTX or machine code here"),
+  cl::opt<Runner> target{
+      "target", cl::desc("What runs the kernels; by default, the graph's device"),
+      cl::values(clEnumValN(Runner::Host, "host", "this processor"),
+                 clEnumValN(Runner::Cuda, "cuda", "an NVIDIA GPU"),
+                 clEnumValN(Runner::Emulator, "emulated-cuda", "the tests' emulator")),
+      cl::cat(category)};
+  cl::list<std::string> cubins{"cubins", cl::value_desc("sm_80,sm_90,..."), cl::CommaSeparated,
+                               cl::desc("Assemble for these GPUs now, beside the PTX"),
                                cl::cat(category)};
+  cl::opt<std::string> ptxas{"ptxas", cl::value_desc("file"), cl::init("ptxas"),
+                             cl::desc("The assembler for --cubins"), cl::cat(category)};
+  cl::opt<std::string> libdevice{
+      "libdevice", cl::value_desc("file"),
+      cl::desc("NVIDIA's libdevice.10.bc; without it, math is polynomials"), cl::cat(category)};
+  cl::opt<std::string> kernels{"save-kernels", cl::value_desc("folder"),
+                               cl::desc("Also write each kernel's code, and a table of them, here"),
+                               cl::cat(category)};
+  cl::opt<bool> listsGpus{"list-gpus",
+                          cl::desc("Print each GPU's name, architecture and bytes of memory"),
+                          cl::cat(category)};
 };
 
 LogicalResult fail(const Twine &message) {
@@ -53,13 +68,61 @@ LogicalResult save(const std::string &path, StringRef bytes) {
   return success();
 }
 
-LogicalResult saveKernels(const runtime::Program &program, const std::string &folder) {
+std::string tabulateKernels(const LoweredGraph &lowered) {
+  std::vector<int> launches(lowered.kernels.size());
+  for (const auto &entry : lowered.launches)
+    ++launches[entry.second.kernel];
+  std::string table = "name,family,threads,launches,least_bytes,moved_bytes\n";
+  for (auto [kernel, count] : llvm::zip_equal(lowered.kernels, launches))
+    table += llvm::formatv("{0},{1},{2},{3},{4:f0},{5:f0}\n", kernel.name, kernel.family,
+                           kernel.blockThreads, count, kernel.leastBytes, kernel.movedBytes);
+  return table;
+}
+
+LogicalResult saveKernels(const runtime::Program &program, const LoweredGraph &lowered,
+                          const CodeOptions &code, const std::string &folder) {
   if (std::error_code error = llvm::sys::fs::create_directories(folder))
     return fail("cannot create " + folder + ": " + error.message());
-  const char *suffix = program.target == describeTarget(Target::Cuda) ? ".ptx" : ".bin";
-  return success(llvm::all_of(program.kernels, [&](const runtime::Kernel &kernel) {
-    return succeeded(save(folder + "/" + kernel.name + suffix, kernel.code));
-  }));
+  const char *suffix = code.target == Target::Host ? ".bin" : code.isEmulated ? ".ll" : ".ptx";
+  for (const runtime::Kernel &kernel : program.kernels) {
+    std::string stem = folder + "/" + kernel.name;
+    if (failed(save(stem + suffix, kernel.code)))
+      return failure();
+    for (const runtime::Kernel::Cubin &cubin : kernel.cubins)
+      if (failed(save(llvm::formatv("{0}.sm_{1}.cubin", stem, cubin.architecture), cubin.image)))
+        return failure();
+  }
+  return code.target == Target::Host ? success()
+                                     : save(folder + "/kernels.csv", tabulateKernels(lowered));
+}
+
+FailureOr<CodeOptions> chooseCode(const Options &options, const planning::Device &device) {
+  Runner native = device.isGpu ? Runner::Cuda : Runner::Host;
+  Runner runner = options.target.getNumOccurrences() > 0 ? options.target : native;
+  CodeOptions code{.target = runner == Runner::Host ? Target::Host : Target::Cuda,
+                   .architecture = std::max<unsigned>(device.architecture, kOldestArchitecture),
+                   .libdevice = options.libdevice,
+                   .isEmulated = runner == Runner::Emulator};
+  if (!code.libdevice.empty() && !llvm::sys::fs::is_regular_file(code.libdevice))
+    return fail("there is no libdevice at " + code.libdevice);
+  if (options.cubins.empty())
+    return code;
+  if (runner != Runner::Cuda)
+    return fail("--cubins needs a graph for a GPU, or --target=cuda");
+  for (StringRef name : options.cubins) {
+    unsigned architecture = 0;
+    if (!name.starts_with("sm_") || name.drop_front(3).getAsInteger(10, architecture) ||
+        architecture < kOldestArchitecture)
+      return fail("invalid architecture \"" + name +
+                  "\"; give sm_75 or a later one, such as sm_90");
+    code.cubins.push_back(architecture);
+    code.architecture = std::min(code.architecture, architecture);
+  }
+  llvm::ErrorOr<std::string> ptxas = llvm::sys::findProgramByName(options.ptxas);
+  if (!ptxas || !llvm::sys::fs::can_execute(*ptxas))
+    return fail("--cubins needs NVIDIA's assembler, and " + options.ptxas + " was not found");
+  code.ptxas = *ptxas;
+  return code;
 }
 
 LogicalResult compile(ModuleOp module, const Options &options) {
@@ -68,6 +131,9 @@ LogicalResult compile(ModuleOp module, const Options &options) {
   auto graph = cast<GraphOp>(module.getBody()->front());
   const planning::Device *device = getDevice(graph);
   if (!device)
+    return failure();
+  FailureOr<CodeOptions> code = chooseCode(options, *device);
+  if (failed(code))
     return failure();
 
   // A graph that lowtide-opt has planned already is only verified.
@@ -81,16 +147,24 @@ LogicalResult compile(ModuleOp module, const Options &options) {
   if (failed(passes.run(module)))
     return failure();
 
-  Target native = device->isGpu ? Target::Cuda : Target::Host;
-  FailureOr<runtime::Program> program =
-      compileProgram(graph, options.target.getNumOccurrences() > 0 ? options.target : native);
+  LoweredGraph lowered = lowerKernels(graph, code->target);
+  FailureOr<runtime::Program> program = compileProgram(graph, lowered, *code);
   if (failed(program) ||
-      (!options.kernels.empty() && failed(saveKernels(*program, options.kernels))))
+      (!options.kernels.empty() && failed(saveKernels(*program, lowered, *code, options.kernels))))
     return failure();
   return save(options.output, runtime::writeProgram(*program));
 }
 
 LogicalResult run(const Options &options) {
+  if (options.listsGpus) {
+    for (const planning::Device &device : planning::getDevices())
+      if (device.isGpu)
+        llvm::outs() << device.name << " sm_" << device.architecture << " " << device.memoryBytes
+                     << "\n";
+    return success();
+  }
+  if (options.output.empty())
+    return fail("give -o and the program file to write");
   std::string error;
   std::unique_ptr<llvm::MemoryBuffer> file = openInputFile(options.input, &error);
   if (!file)

@@ -4,6 +4,7 @@
 #define LOWTIDE_CONVERSION_PASSES_H
 
 #include "lowtide/Analysis/Nest.h"
+#include "lowtide/Runtime/Program.h"
 
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/Pass/Pass.h"
@@ -29,7 +30,11 @@ struct LoweredKernel {
   mlir::ModuleOp module;
   unsigned numBuffers = 0, numStreams = 0;
   Size tasks, taskElements;
+  std::vector<runtime::Kernel::Extent> grid;
   unsigned blockThreads = 0;
+  /// For reports: the kind of its loops, and the bytes that it has to move and does move.
+  llvm::StringRef family;
+  double leastBytes = 0, movedBytes = 0;
 };
 
 struct LoweredGraph {
@@ -46,8 +51,14 @@ struct LoweredGraph {
 
 LoweredGraph lowerKernels(GraphOp graph, Target target);
 
+/// What a target has no need to spell out.
+struct NativeOps {
+  bool transcendentals = false; ///< Otherwise they become polynomials.
+  bool bfloat16 = false;        ///< Otherwise its conversions become integer arithmetic.
+};
+
 /// Converts every kernel of `lowered` to the LLVM dialect, and NVVM for CUDA.
-mlir::LogicalResult convertToLLVM(LoweredGraph &lowered, Target target);
+mlir::LogicalResult convertToLLVM(LoweredGraph &lowered, Target target, NativeOps native);
 
 } // namespace lowtide::tide
 

@@ -9,29 +9,24 @@
 #ifndef LOWTIDE_RUNTIME_EXECUTOR_H
 #define LOWTIDE_RUNTIME_EXECUTOR_H
 
-#include "lowtide/Runtime/Program.h"
-
-#include <functional>
-#include <memory>
+#include "lowtide/Runtime/Code.h"
+#include "lowtide/Runtime/Replay.h"
 
 namespace lowtide::runtime {
 
-/// A generated host kernel. It runs the tasks [begin, end). `scalars` holds the
-/// seed, the symbols, and then the random streams.
-using HostKernel = void (*)(void *const *buffers, const int64_t *scalars, int64_t begin,
-                            int64_t end);
-
 class Executable {
 public:
-  explicit Executable(Program program);
+  /// `emulator` is the library that stands in for the driver under "emulated-cuda".
+  explicit Executable(Program program, const std::string &emulator = "");
 
   const Program &getProgram() const { return program; }
-  HostKernel getKernel(uint32_t index) const { return kernels[index]; }
+  const Code &getCode() const { return *code; }
+  Replays &getReplays() const { return replays; }
 
 private:
   Program program;
-  std::shared_ptr<void> code;
-  std::vector<HostKernel> kernels;
+  std::unique_ptr<Code> code;
+  mutable Replays replays{program};
 };
 
 /// The sizes and offsets of a program for one value of each symbol.
@@ -55,25 +50,26 @@ std::vector<uint32_t> getBuffersWritten(const Program &program, const Instructio
 
 class Frame;
 
-class Host {
+class Host : public Queue {
 public:
-  virtual ~Host() = default;
   virtual Memory allocate(int64_t bytes) = 0;
-  /// Runs `body` over ranges of at least `grain` tasks that cover [0, tasks).
-  virtual void launch(const Kernel &kernel, int64_t tasks, int64_t grain,
-                      const std::function<void(int64_t, int64_t)> &body) = 0;
+  /// Runs `launch` under the kernel's name.
+  virtual void profile(const Kernel &kernel, const Action &launch) = 0;
   /// Runs a call, and gives `frame` the blocks that it adopts.
   virtual void call(Frame &frame, uint32_t index) = 0;
   /// Takes the tensor of an Output or Gradient instruction.
   virtual void deliver(Frame &frame, uint32_t tensor, uint32_t position) = 0;
+
+  Recorder recorder; ///< Empty unless CUDA graphs are wanted.
 };
 
 class Frame {
 public:
+  /// `seed` is eight bytes on the device, and may be empty if the program uses none.
   /// With `checking`, segments are poisoned wherever no buffer is live, and the
   /// bytes on both sides of each written buffer must come through unchanged.
   Frame(std::shared_ptr<const Executable> executable, std::shared_ptr<const Binding> binding,
-        int64_t seed, bool checking);
+        Memory seed, bool checking);
 
   /// Runs up to and including the next pause.
   void resume(Host &host);
@@ -89,11 +85,12 @@ private:
   void allocate(uint32_t block, Host &host);
   void launch(const Instruction &instruction, Host &host);
   void executeGuarded(const Instruction &instruction, Host &host);
+  void executeStretch(const Stretch &stretch, Host &host);
   int64_t getMargin(uint32_t block) const;
 
   std::shared_ptr<const Executable> executable;
   std::shared_ptr<const Binding> binding;
-  std::vector<int64_t> scalars;
+  Memory seed;
   std::vector<Memory> blocks;
   size_t next = 0;
   bool checking;

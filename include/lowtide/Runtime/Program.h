@@ -18,7 +18,13 @@
 
 namespace lowtide::runtime {
 
-constexpr uint32_t kProgramVersion = 1;
+constexpr uint32_t kProgramVersion = 2;
+
+/// No grid has more threads. So a kernel can tell how far its loops may step past their end.
+constexpr int64_t kMaxGridThreads = int64_t{1} << 24;
+
+/// Each buffer of a GPU kernel starts at a multiple of this, its widest access.
+constexpr int64_t kVectorBytes = 16;
 
 /// What the runtime throws.
 struct Error : std::runtime_error {
@@ -57,15 +63,27 @@ struct Tensor {
 };
 
 struct Kernel {
+  struct Extent {
+    Size points;
+    int64_t perBlock = 1;
+  };
+
+  struct Cubin {
+    uint32_t architecture = 0; ///< The compute capability times ten.
+    std::string image;
+  };
+
   std::string name;
-  /// Position-independent machine code, or PTX.
+  /// Position-independent machine code, PTX, or for the emulator LLVM IR.
   std::string code;
   uint64_t entry = 0; ///< Where in machine code the kernel starts.
   uint32_t numBuffers = 0, numStreams = 0;
-  /// Independent pieces of work, and the elements in each. On a GPU a task is
-  /// one thread, and blocks have `blockThreads` of them.
+  /// On the host: independent pieces of work, and the elements in each.
   Size tasks, taskElements;
+  /// On a GPU: the threads of a block, and the extents that blocks tile.
   uint32_t blockThreads = 0;
+  std::vector<Extent> grid;
+  std::vector<Cubin> cubins;
 };
 
 struct Argument {
@@ -121,7 +139,7 @@ struct Summary {
 };
 
 struct Program {
-  /// "cuda", or the host triple that the kernels were compiled for.
+  /// "cuda", "emulated-cuda", or the host triple that the kernels were compiled for.
   std::string target;
   std::vector<int64_t> bounds; ///< By symbol.
   bool usesSeed = false;
@@ -133,6 +151,8 @@ struct Program {
   std::vector<Call> calls;
   std::vector<Parameter> inputs, tangents;
   std::vector<Instruction> instructions;
+  /// The least compute capability that runs the PTX, times ten.
+  uint32_t architecture = 0;
 };
 
 std::string writeProgram(const Program &program);

@@ -8,17 +8,36 @@
 
 namespace lowtide::tide {
 
+constexpr unsigned kOldestArchitecture = 75;
+
 /// Every dialect and translation that compiling needs.
 void registerCompilerDialects(mlir::DialectRegistry &registry);
 
+struct CodeOptions {
+  Target target = Target::Host;
+  /// The oldest GPU that must run the code, as its compute capability times ten.
+  unsigned architecture = kOldestArchitecture;
+  /// NVIDIA's math library. Without it, kernels use the host's polynomials.
+  std::string libdevice;
+  /// The GPUs to assemble for ahead of time, and the assembler.
+  std::vector<unsigned> cubins;
+  std::string ptxas;
+  /// Keeps the LLVM module that would go to the NVPTX back end, for the emulator.
+  bool isEmulated = false;
+
+  /// The architecture that the PTX declares. Kernels use nothing newer than sm_80's bf16.
+  unsigned getPtxArchitecture() const { return architecture < 80 ? kOldestArchitecture : 80; }
+  /// The program's name for its target.
+  std::string describeTarget() const;
+};
+
 /// Generates the code of each kernel: machine code for this processor, or PTX.
-mlir::FailureOr<std::vector<runtime::Kernel>> generateCode(LoweredGraph &lowered, Target target);
+mlir::FailureOr<std::vector<runtime::Kernel>> generateCode(LoweredGraph &lowered,
+                                                           const CodeOptions &options);
 
-/// The program's name for `target`.
-std::string describeTarget(Target target);
-
-/// Compiles a graph that has passed `tide-verify-plan`.
-mlir::FailureOr<runtime::Program> compileProgram(GraphOp graph, Target target);
+/// Compiles a graph that has passed `tide-verify-plan`, given its kernels.
+mlir::FailureOr<runtime::Program> compileProgram(GraphOp graph, LoweredGraph &lowered,
+                                                 const CodeOptions &options);
 
 } // namespace lowtide::tide
 

@@ -9,6 +9,8 @@
 // So hooks fire and gradients accumulate as backward goes, as they do in eager.
 // The first node owns what forward saved. The backward in progress travels in
 // the token, an empty tensor, and so dies with it if the engine stops early.
+// The token is on the step's device, because that is how the engine picks the
+// thread and the stream of a node.
 //
 //===----------------------------------------------------------------------===//
 
@@ -61,27 +63,31 @@ struct Watch {
 /// One backward in progress.
 struct Run {
   std::shared_ptr<const LoadedProgram> program;
+  CallOptions options;
   std::optional<Frame> frame; ///< Empty if `gradients` is already complete.
   std::vector<Watch> watches;
   TensorMap gradients;
 };
 
-at::Tensor makeToken(std::unique_ptr<Run> run) {
+at::Tensor makeToken(std::unique_ptr<Run> run, at::Device device) {
   auto destroy = [](void *context) { delete static_cast<Run *>(context); };
   c10::Storage storage(c10::Storage::use_byte_size_t(), 0,
-                       c10::DataPtr(nullptr, run.release(), destroy, at::kCPU));
-  return at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKey::CPU,
-                                                  caffe2::TypeMeta::Make<float>());
+                       c10::DataPtr(nullptr, run.release(), destroy, device));
+  return at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::computeDispatchKey(std::nullopt, at::kStrided, device),
+      caffe2::TypeMeta::Make<float>());
 }
 
-void giveTangents(Frame &frame, TensorMap tangents) {
+void giveTangents(const LoadedProgram &loaded, Frame &frame, TensorMap tangents,
+                  at::Device device) {
   const Program &program = frame.getProgram();
   for (const Parameter &parameter : program.tangents) {
     const Tensor &expected = program.tensors[parameter.tensor];
     at::Tensor given = std::move(tangents[parameter.index]);
     frame.getBlock(getBlockOf(program, parameter.tensor)) =
-        hold(given.defined() ? conform(std::move(given), expected, frame.getBinding(), "a tangent")
-                             : allocateLike(expected, frame.getBinding(), at::kCPU).zero_());
+        hold(given.defined() ? loaded.accept(std::move(given), parameter.tensor, frame.getBinding(),
+                                             device, "a tangent")
+                             : allocateLike(expected, frame.getBinding(), device).zero_());
   }
 }
 
@@ -106,7 +112,7 @@ protected:
       for (const Watch &watch : run.watches)
         if (run.frame->getBlock(watch.block).owner && watch.hasChanged())
           throwModified(watch);
-      run.gradients = resume(*run.program, *run.frame);
+      run.gradients = resume(*run.program, *run.frame, run.options);
     }
     autograd::variable_list results;
     for (uint32_t input : inputs)
@@ -123,9 +129,10 @@ private:
 class FirstStage final : public Stage {
 public:
   FirstStage(std::vector<uint32_t> inputs, autograd::edge_list edges,
-             std::shared_ptr<const LoadedProgram> loaded, Frame frame, Differentiation how)
+             std::shared_ptr<const LoadedProgram> loaded, Frame frame, CallOptions options,
+             Differentiation how)
       : Stage(std::move(inputs), std::move(edges)), program(std::move(loaded)),
-        paused(std::move(frame)), how(std::move(how)) {
+        paused(std::move(frame)), options(std::move(options)), how(std::move(how)) {
     for (uint32_t block = 0; block < program->getProgram().blocks.size(); ++block) {
       if (Memory memory = std::exchange(paused.getBlock(block), {}); memory.owner) {
         watches.emplace_back(block, getOwner(memory));
@@ -192,8 +199,11 @@ private:
       if (program->overwritten[block])
         tensor = claim(std::move(tensor));
       // A hook may have unpacked the same values in another layout.
-      if (const Tensor *layout = program->wholeTensors[block])
-        tensor = conform(std::move(tensor), *layout, frame.getBinding(), "a saved tensor");
+      if (int32_t whole = program->wholeTensors[block]; whole >= 0)
+        tensor = program->accept(std::move(tensor), whole, frame.getBinding(), options.device,
+                                 "a saved tensor");
+      else if (tensor.device() != options.device || !tensor.is_contiguous())
+        throw Error("a saved-tensor hook returned a tensor on another device or with gaps");
       run.watches.emplace_back(block, tensor);
       frame.getBlock(block) = hold(std::move(tensor));
     }
@@ -218,46 +228,60 @@ private:
       release();
     lock.unlock();
 
-    auto run = std::make_unique<Run>(Run{.program = program});
+    auto run = std::make_unique<Run>(Run{.program = program, .options = options});
     if (resumes) {
       restore(*run, std::move(tensors));
-      giveTangents(*run->frame, std::move(tangents));
+      giveTangents(*program, *run->frame, std::move(tangents), options.device);
     } else {
       run->gradients = how.replay(tensors, tangents);
     }
-    return advance(makeToken(std::move(run)));
+    return advance(makeToken(std::move(run), options.device));
   }
 
   std::shared_ptr<const LoadedProgram> program;
   Frame paused; // Holds no memory: `saved` does, where hooks can see it.
+  CallOptions options;
   Differentiation how;
   std::vector<Watch> watches; // One for each of `saved`.
   std::vector<autograd::SavedVariable> saved, replayInputs;
   bool released = false;
 };
 
-Frame start(const LoadedProgram &loaded, std::vector<at::Tensor> inputs,
-            const CallOptions &options) {
+/// Runs forward. Returns the paused frame and the outputs.
+std::pair<Frame, TensorMap> start(const LoadedProgram &loaded, std::vector<at::Tensor> inputs,
+                                  const CallOptions &options) {
   const Program &program = loaded.getProgram();
-  Frame frame(loaded.executable, loaded.bind(options.symbols), options.seed, options.checking);
+  if (options.device.is_cuda() != (program.target == "cuda"))
+    throw Error(c10::str("a program for ", program.target, " cannot run on ", options.device));
+  if (options.seed && (options.seed->device() != options.device || options.seed->nbytes() != 8))
+    throw Error(c10::str("the seed is not one int64 on ", options.device));
+  Frame frame(loaded.executable, loaded.bind(options.symbols),
+              options.seed ? hold(*options.seed) : Memory(), options.checking);
+  std::vector<std::pair<at::Tensor, at::Tensor>> copies; // Of inputs that forward updates.
   for (const Parameter &parameter : program.inputs) {
     std::string what = "input " + std::to_string(parameter.index);
-    if (parameter.index >= inputs.size() || !inputs[parameter.index].defined() ||
-        !inputs[parameter.index].is_cpu())
-      throw Error(what + " is not a CPU tensor");
+    if (parameter.index >= inputs.size() || !inputs[parameter.index].defined())
+      throw Error(what + " is not a tensor");
     const at::Tensor &given = inputs[parameter.index];
-    at::Tensor tensor = conform(given, program.tensors[parameter.tensor], frame.getBinding(), what);
+    at::Tensor tensor =
+        loaded.accept(given, parameter.tensor, frame.getBinding(), options.device, what);
     if (parameter.written && !tensor.is_same(given))
-      throw Error(what + " is updated in place, but has other strides than were traced");
+      copies.emplace_back(given, tensor);
     frame.getBlock(getBlockOf(program, parameter.tensor)) = hold(std::move(tensor));
   }
-  return frame;
+  inputs.clear();
+  TensorMap outputs = resume(loaded, frame, options);
+  // Through `.data`, like a kernel's own write, so that only AOTAutograd counts the change.
+  for (auto &[original, copy] : copies)
+    original.variable_data().copy_(copy);
+  return {std::move(frame), std::move(outputs)};
 }
 
 /// Builds the chain from its end. Inputs that the program gives no gradient
 /// hang on the last stage, for the sake of a replay.
 NodePointer connect(const std::shared_ptr<const LoadedProgram> &program, Frame frame,
-                    std::map<uint32_t, autograd::Edge> edges, Differentiation how) {
+                    std::map<uint32_t, autograd::Edge> edges, const CallOptions &options,
+                    Differentiation how) {
   std::vector<std::vector<uint32_t>> stages = program->stages;
   stages.resize(std::max<size_t>(stages.size(), 1));
   std::vector<autograd::edge_list> lists(stages.size());
@@ -273,11 +297,11 @@ NodePointer connect(const std::shared_ptr<const LoadedProgram> &program, Frame f
   }
   for (size_t stage = stages.size() - 1; stage > 0; --stage) {
     NodePointer node = makeNode<Stage>(std::move(stages[stage]), std::move(lists[stage]));
-    node->add_input_metadata(makeToken(nullptr));
+    node->add_input_metadata(makeToken(nullptr, options.device));
     lists[stage - 1].emplace_back(std::move(node), 0);
   }
   return makeNode<FirstStage>(std::move(stages[0]), std::move(lists[0]), program, std::move(frame),
-                              std::move(how));
+                              options, std::move(how));
 }
 
 } // namespace
@@ -288,12 +312,13 @@ std::vector<at::Tensor> runtime::runForward(const std::shared_ptr<const LoadedPr
   std::map<uint32_t, autograd::Edge> edges;
   for (uint32_t input : how.inputs)
     edges[input] = autograd::impl::gradient_edge(inputs.at(input));
-  Frame frame = start(*program, std::move(inputs), options);
+  auto [frame, delivered] = start(*program, std::move(inputs), options);
   std::vector<at::Tensor> outputs;
-  for (auto &entry : resume(*program, frame))
+  for (auto &entry : delivered)
     outputs.push_back(std::move(entry.second));
   if (std::vector<uint32_t> differentiable = how.outputs; !differentiable.empty()) {
-    NodePointer node = connect(program, std::move(frame), std::move(edges), std::move(how));
+    NodePointer node =
+        connect(program, std::move(frame), std::move(edges), options, std::move(how));
     for (uint32_t output : differentiable)
       autograd::set_history(outputs.at(output), node);
   }
@@ -302,11 +327,10 @@ std::vector<at::Tensor> runtime::runForward(const std::shared_ptr<const LoadedPr
 
 TensorMap runtime::runWhole(const LoadedProgram &program, std::vector<at::Tensor> inputs,
                             const CallOptions &options, TensorMap tangents) {
-  Frame frame = start(program, std::move(inputs), options);
-  resume(program, frame);
-  giveTangents(frame, std::move(tangents));
+  Frame frame = start(program, std::move(inputs), options).first;
+  giveTangents(program, frame, std::move(tangents), options.device);
   TensorMap gradients;
   for (size_t stage = 0; stage < program.stages.size(); ++stage)
-    gradients.merge(resume(program, frame));
+    gradients.merge(resume(program, frame, options));
   return gradients;
 }

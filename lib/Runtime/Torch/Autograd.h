@@ -25,12 +25,6 @@ struct Differentiation {
   std::vector<at::Tensor> replayInputs;
 };
 
-struct CallOptions {
-  std::vector<int64_t> symbols;
-  int64_t seed = 0;
-  bool checking = false;
-};
-
 /// Runs forward and connects its outputs to autograd.
 std::vector<at::Tensor> runForward(const std::shared_ptr<const LoadedProgram> &program,
                                    std::vector<at::Tensor> inputs, const CallOptions &options,

@@ -43,8 +43,9 @@ PYBIND11_MODULE(_runtime, module) {
       .def_readonly("seconds", &Summary::seconds);
 
   py::class_<CallOptions>(module, "CallOptions")
-      .def(py::init<std::vector<int64_t>, int64_t, bool>(), py::arg("symbols"), py::arg("seed"),
-           py::arg("checking"));
+      .def(py::init<std::vector<int64_t>, at::Device, std::optional<at::Tensor>, bool, Recorder>(),
+           py::arg("symbols"), py::arg("device"), py::arg("seed"), py::arg("checking"),
+           py::arg("recorder").none());
 
   py::class_<Differentiation>(module, "Differentiation")
       .def(py::init<>())
@@ -59,7 +60,7 @@ PYBIND11_MODULE(_runtime, module) {
 
   using Pointer = std::shared_ptr<LoadedProgram>;
   py::class_<LoadedProgram, Pointer>(module, "Program")
-      .def(py::init<std::string_view>())
+      .def(py::init<std::string_view, std::string>())
       .def_property_readonly("summary",
                              [](const Pointer &self) { return self->getProgram().summary; })
       .def_property_readonly("uses_seed",

@@ -3,6 +3,7 @@
 #include "Tensors.h"
 
 #include <ATen/core/grad_mode.h>
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/CPUAllocator.h>
 
@@ -56,17 +57,22 @@ at::Tensor runtime::allocateLike(const Tensor &expected, const Binding &binding,
                            at::dtype(parseScalarType(expected.type)).device(device));
 }
 
+bool runtime::hasShape(const at::Tensor &given, const Tensor &expected, const Binding &binding) {
+  return given.sizes() == at::IntArrayRef(evaluate(expected.sizes, binding)) &&
+         given.scalar_type() == parseScalarType(expected.type);
+}
+
 at::Tensor runtime::conform(at::Tensor given, const Tensor &expected, const Binding &binding,
-                            std::string_view what) {
+                            std::string_view what, int64_t alignment) {
   at::DimVector sizes = evaluate(expected.sizes, binding),
                 strides = evaluate(expected.strides, binding);
-  at::ScalarType type = parseScalarType(expected.type);
-  if (given.sizes() != at::IntArrayRef(sizes) || given.scalar_type() != type)
+  if (!hasShape(given, expected, binding))
     throw Error(c10::str(what, " is ", given.scalar_type(), given.sizes(), ", but was traced as ",
-                         type, at::IntArrayRef(sizes)));
+                         parseScalarType(expected.type), at::IntArrayRef(sizes)));
   if (given.layout() != at::kStrided)
     given = given.to_dense();
-  bool fits = !given.is_neg() && !given.is_conj() && !given._is_zerotensor();
+  bool fits = !given.is_neg() && !given.is_conj() && !given._is_zerotensor() &&
+              reinterpret_cast<intptr_t>(given.const_data_ptr()) % alignment == 0;
   for (int64_t dim = 0; dim < given.dim() && given.numel() > 0; ++dim)
     fits &= sizes[dim] == 1 || given.stride(dim) == strides[dim];
   if (fits)
@@ -142,8 +148,10 @@ at::Tensor runtime::claim(at::Tensor tensor) {
   return isShared ? fresh.clone() : fresh;
 }
 
-at::Tensor runtime::allocateBytes(int64_t bytes) {
-  c10::Storage storage(c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(),
-                       /*resizable=*/true);
+at::Tensor runtime::allocateBytes(int64_t bytes, at::Device device) {
+  // CUDA's allocator takes the thread's current device and stream.
+  c10::Allocator *allocator = device.is_cuda() ? at::detail::getCUDAHooks().getCUDADeviceAllocator()
+                                               : c10::GetCPUAllocator();
+  c10::Storage storage(c10::Storage::use_byte_size_t(), bytes, allocator, /*resizable=*/true);
   return wrap(std::move(storage), caffe2::TypeMeta::Make<uint8_t>(), bytes, 1, 0);
 }

@@ -21,12 +21,15 @@ const at::Tensor &getOwner(const Memory &memory);
 at::Tensor claim(at::Tensor tensor);
 
 /// Uninitialized bytes from PyTorch's allocator, unseen by any dispatch mode.
-at::Tensor allocateBytes(int64_t bytes);
+at::Tensor allocateBytes(int64_t bytes, at::Device device);
 
-/// Returns `given` if it lies in memory as `expected` says, or else a copy that
-/// does. Throws `Error`, naming `what`, if the sizes or the type differ.
+bool hasShape(const at::Tensor &given, const Tensor &expected, const Binding &binding);
+
+/// Returns `given` if it lies in memory as `expected` says, from a multiple of
+/// `alignment`, or else a copy that does. Throws `Error`, naming `what`, if the
+/// sizes or the type differ.
 at::Tensor conform(at::Tensor given, const Tensor &expected, const Binding &binding,
-                   std::string_view what);
+                   std::string_view what, int64_t alignment = 1);
 
 /// An uninitialized tensor with the layout `expected`.
 at::Tensor allocateLike(const Tensor &expected, const Binding &binding, at::Device device);

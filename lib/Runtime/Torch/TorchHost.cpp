@@ -4,16 +4,39 @@
 
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/record_function.h>
+#include <c10/core/DeviceGuard.h>
 #include <torch/csrc/stable/c/shim.h>
 
 using namespace lowtide;
 using namespace lowtide::runtime;
 using Opcode = Instruction::Opcode;
 
-LoadedProgram::LoadedProgram(std::string_view bytes)
-    : executable(std::make_shared<Executable>(readProgram(bytes))) {
+/// Finds the blocks that kernels touch, and those that only library calls do.
+static void classifyBlocks(LoadedProgram &loaded) {
+  const Program &program = loaded.getProgram();
+  loaded.launched.resize(program.blocks.size());
+  for (const Block &block : program.blocks)
+    loaded.opaque.push_back(block.kind == Block::Kind::Adopted);
+  for (uint32_t tensor = 0; tensor < program.tensors.size(); ++tensor)
+    if (uint32_t block = getBlockOf(program, tensor);
+        std::cmp_not_equal(loaded.wholeTensors[block], tensor))
+      loaded.opaque[block] = false;
+  for (const Instruction &step : program.instructions) {
+    if (step.opcode == Opcode::Output || step.opcode == Opcode::Gradient)
+      loaded.opaque[getBlockOf(program, step.subject)] = false;
+    if (step.opcode != Opcode::Launch)
+      continue;
+    for (uint32_t buffer : step.operands) {
+      loaded.launched[program.buffers[buffer].block] = true;
+      loaded.opaque[program.buffers[buffer].block] = false;
+    }
+  }
+}
+
+LoadedProgram::LoadedProgram(std::string_view bytes, const std::string &emulator)
+    : executable(std::make_shared<Executable>(readProgram(bytes), emulator)) {
   const Program &program = getProgram();
-  wholeTensors.resize(program.blocks.size());
+  wholeTensors.resize(program.blocks.size(), -1);
   for (const Call &call : program.calls) {
     auto found = c10::Dispatcher::singleton().findSchema({call.name, call.overload});
     if (!found)
@@ -22,10 +45,11 @@ LoadedProgram::LoadedProgram(std::string_view bytes)
     operators.push_back(*found);
     for (int32_t result : call.results)
       if (result >= 0 && !call.writesResults)
-        wholeTensors[getBlockOf(program, result)] = &program.tensors[result];
+        wholeTensors[getBlockOf(program, result)] = result;
   }
   for (const Parameter &input : program.inputs)
-    wholeTensors[getBlockOf(program, input.tensor)] = &program.tensors[input.tensor];
+    wholeTensors[getBlockOf(program, input.tensor)] = static_cast<int32_t>(input.tensor);
+  classifyBlocks(*this);
   returned.resize(program.blocks.size());
   for (const Block &block : program.blocks)
     overwritten.push_back(block.kind == Block::Kind::Segment);
@@ -50,13 +74,38 @@ std::shared_ptr<const Binding> LoadedProgram::bind(const std::vector<int64_t> &s
   return latest;
 }
 
+at::Tensor LoadedProgram::accept(at::Tensor given, uint32_t index, const Binding &binding,
+                                 at::Device device, std::string_view what) const {
+  const Tensor &expected = getProgram().tensors[index];
+  uint32_t block = getBlockOf(getProgram(), index);
+  if (opaque[block] && !hasShape(given, expected, binding))
+    return given;
+  if (launched[block] && given.device() != device)
+    throw Error(c10::str(what, " is on ", given.device(), ", but was traced on ", device));
+  bool needsVectors = launched[block] && getProgram().architecture != 0;
+  return conform(std::move(given), expected, binding, what, needsVectors ? kVectorBytes : 1);
+}
+
 namespace {
 
-c10::IValue convert(const Argument &argument, const c10::TypePtr &type, Frame &frame);
+/// What a call's arguments refer to.
+struct Scope {
+  at::Tensor getTensor(int64_t index) const {
+    uint32_t block = getBlockOf(frame.getProgram(), index);
+    const Memory &memory = frame.getBlock(block);
+    return program.opaque[block] && memory.owner ? getOwner(memory) : lend(frame, index);
+  }
 
-c10::IValue convertString(const std::string &text, c10::TypeKind kind) {
+  const LoadedProgram &program;
+  Frame &frame;
+  at::Device device;
+};
+
+c10::IValue convert(const Argument &argument, const c10::TypePtr &type, const Scope &scope);
+
+c10::IValue convertString(const std::string &text, c10::TypeKind kind, at::Device device) {
   if (kind == c10::TypeKind::DeviceObjType)
-    return c10::Device(text);
+    return text == "cuda" ? device : c10::Device(text);
   if (kind == c10::TypeKind::ScalarTypeType)
     return parseScalarType(text);
   if (kind == c10::TypeKind::LayoutType && text == "strided")
@@ -84,39 +133,39 @@ c10::IValue convertNumber(const at::Scalar &number, c10::TypeKind kind) {
   return wrapped;
 }
 
-c10::IValue convertList(const Argument &argument, const c10::TypePtr &type, Frame &frame) {
+c10::IValue convertList(const Argument &argument, const c10::TypePtr &type, const Scope &scope) {
   c10::TypePtr element = type->expectRef<c10::ListType>().getElementType();
   c10::impl::GenericList list(element->kind() == c10::TypeKind::SymIntType ? c10::IntType::get()
                                                                            : element);
   for (const Argument &item : argument.items)
-    list.push_back(convert(item, element, frame));
+    list.push_back(convert(item, element, scope));
   return list;
 }
 
-c10::IValue convert(const Argument &argument, const c10::TypePtr &type, Frame &frame) {
+c10::IValue convert(const Argument &argument, const c10::TypePtr &type, const Scope &scope) {
   if (auto *optional = type->castRaw<c10::OptionalType>())
     return argument.kind == Argument::Kind::None
                ? c10::IValue()
-               : convert(argument, optional->getElementType(), frame);
+               : convert(argument, optional->getElementType(), scope);
   switch (argument.kind) {
   case Argument::Kind::None:
     return type->kind() == c10::TypeKind::TensorType ? c10::IValue(at::Tensor()) : c10::IValue();
   case Argument::Kind::Bool:
     return convertNumber(argument.integer != 0, type->kind());
   case Argument::Kind::Int:
-    return convertNumber(frame.getBinding()(argument.integer), type->kind());
+    return convertNumber(scope.frame.getBinding()(argument.integer), type->kind());
   case Argument::Kind::Float:
     return convertNumber(argument.real, type->kind());
   case Argument::Kind::String:
-    return convertString(argument.text, type->kind());
+    return convertString(argument.text, type->kind(), scope.device);
   case Argument::Kind::Tensor:
     if (type->kind() == c10::TypeKind::FloatType || type->kind() == c10::TypeKind::NumberType)
-      return convertNumber(lend(frame, argument.integer.getConstant()).item(), type->kind());
-    return lend(frame, argument.integer.getConstant());
+      return convertNumber(scope.getTensor(argument.integer.getConstant()).item(), type->kind());
+    return scope.getTensor(argument.integer.getConstant());
   case Argument::Kind::List:
     break;
   }
-  return convertList(argument, type, frame);
+  return convertList(argument, type, scope);
 }
 
 std::vector<at::Tensor> flatten(torch::jit::Stack stack) {
@@ -134,19 +183,38 @@ std::vector<at::Tensor> flatten(torch::jit::Stack stack) {
 
 class TorchHost final : public Host {
 public:
-  explicit TorchHost(const LoadedProgram &program) : program(program) {}
+  TorchHost(const LoadedProgram &program, const CallOptions &options)
+      : program(program), where(options.device) {
+    device = std::max<int>(where.index(), 0);
+    followStream();
+    if (!options.recorder)
+      return;
+    // A recorder makes a stream of its own the current one.
+    recorder = [this, &options](const Action &work) {
+      Action replay = options.recorder([&] {
+        followStream();
+        work();
+      });
+      followStream();
+      return replay;
+    };
+  }
 
-  Memory allocate(int64_t bytes) override { return hold(allocateBytes(bytes)); }
+  Memory allocate(int64_t bytes) override { return hold(allocateBytes(bytes, where)); }
 
-  void launch(const Kernel &kernel, int64_t tasks, int64_t grain,
-              const std::function<void(int64_t, int64_t)> &body) override {
+  void profile(const Kernel &kernel, const Action &launch) override {
     RECORD_FUNCTION(kernel.name, c10::ArrayRef<const c10::IValue>());
+    launch();
+  }
+
+  void parallelFor(int64_t tasks, int64_t grain,
+                   const std::function<void(int64_t, int64_t)> &body) override {
     const auto *pointer = &body;
     auto forward = [](int64_t begin, int64_t end, void *context) {
       (**static_cast<decltype(pointer) *>(context))(begin, end);
     };
     if (torch_parallel_for(0, tasks, grain, forward, static_cast<void *>(&pointer)) != 0)
-      throw Error("PyTorch's threads failed to run " + kernel.name);
+      throw Error("PyTorch's threads failed to run a kernel");
   }
 
   void call(Frame &frame, uint32_t index) override {
@@ -183,6 +251,11 @@ public:
   std::map<uint32_t, at::Tensor> delivered;
 
 private:
+  void followStream() {
+    if (where.is_cuda())
+      stream = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(where).native_handle();
+  }
+
   torch::jit::Stack pushArguments(Frame &frame, uint32_t index) const {
     const Call &call = program.getProgram().calls[index];
     torch::jit::Stack stack;
@@ -192,7 +265,7 @@ private:
       if (call.writesResults && formal.is_out() && result != call.results.end())
         stack.emplace_back(lend(frame, *result++));
       else if (given != call.arguments.end())
-        stack.push_back(convert(*given++, formal.real_type(), frame));
+        stack.push_back(convert(*given++, formal.real_type(), {program, frame, where}));
       else if (const std::optional<c10::IValue> &fallback = formal.default_value())
         stack.push_back(*fallback);
       else
@@ -217,30 +290,33 @@ private:
   }
 
   /// The plan may overwrite or hand over a result, so it must own it outright.
-  static void adopt(Frame &frame, const Call &call, at::Tensor result, uint32_t index) {
+  void adopt(Frame &frame, const Call &call, at::Tensor result, uint32_t index) const {
     const Tensor &expected = frame.getProgram().tensors[index];
     const Binding &binding = frame.getBinding();
     if (!result.defined())
-      result = allocateLike(expected, binding, at::kCPU).zero_();
+      result = allocateLike(expected, binding, where).zero_();
     std::string what = "a result of " + call.name;
-    result = claim(conform(std::move(result), expected, binding, what));
+    result = claim(program.accept(std::move(result), index, binding, where, what));
     if (result.storage_offset() != 0 ||
         std::cmp_greater(result.storage().nbytes(), alignUp(binding.bufferBytes[expected.buffer])))
       result = result.clone();
-    result = conform(std::move(result), expected, binding, what);
+    result = program.accept(std::move(result), index, binding, where, what);
     frame.getBlock(getBlockOf(frame.getProgram(), index)) = hold(std::move(result));
   }
 
   const LoadedProgram &program;
+  at::Device where;
 };
 
 } // namespace
 
-std::map<uint32_t, at::Tensor> runtime::resume(const LoadedProgram &program, Frame &frame) {
+std::map<uint32_t, at::Tensor> runtime::resume(const LoadedProgram &program, Frame &frame,
+                                               const CallOptions &options) {
+  c10::DeviceGuard onDevice(options.device);
   // The graph already holds autograd's and autocast's work.
   at::NoGradGuard noGrad;
   c10::impl::ExcludeDispatchKeyGuard noAutocast(c10::autocast_dispatch_keyset);
-  TorchHost host(program);
+  TorchHost host(program, options);
   frame.resume(host);
   return std::move(host.delivered);
 }

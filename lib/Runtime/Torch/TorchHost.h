@@ -13,10 +13,13 @@ namespace lowtide::runtime {
 
 /// A program with its library calls resolved. Any number of threads may run it.
 struct LoadedProgram {
-  explicit LoadedProgram(std::string_view bytes);
+  LoadedProgram(std::string_view bytes, const std::string &emulator);
 
   const Program &getProgram() const { return executable->getProgram(); }
   std::shared_ptr<const Binding> bind(const std::vector<int64_t> &symbols) const;
+  /// Makes `given`, which is tensor `index` and all of its block, fit for the program's use.
+  at::Tensor accept(at::Tensor given, uint32_t index, const Binding &binding, at::Device device,
+                    std::string_view what) const;
 
   std::shared_ptr<const Executable> executable;
   std::vector<c10::OperatorHandle> operators; ///< By call.
@@ -24,16 +27,28 @@ struct LoadedProgram {
   std::vector<std::vector<uint32_t>> stages;
   /// By block: whether forward returns it, and whether backward writes to it.
   std::vector<bool> returned, overwritten;
-  /// By block: the layout of the tensor that brings it, or null if it is bytes.
-  std::vector<const Tensor *> wholeTensors;
+  /// By block: the tensor that brings it, or -1 if it is bytes.
+  std::vector<int32_t> wholeTensors;
+  /// By block: whether a kernel touches it, and whether it only passes whole from one library
+  /// call to others. Fake tensors are least faithful for those, such as attention's random state.
+  std::vector<bool> launched, opaque;
 
 private:
   mutable std::shared_ptr<const Binding> latest;
   mutable std::mutex mutex;
 };
 
-/// Runs `frame` to its next pause, and returns what it delivers by position.
-std::map<uint32_t, at::Tensor> resume(const LoadedProgram &program, Frame &frame);
+struct CallOptions {
+  std::vector<int64_t> symbols;
+  at::Device device = at::kCPU;
+  std::optional<at::Tensor> seed; ///< One int64 on `device`.
+  bool checking = false;
+  Recorder recorder;
+};
+
+/// Runs `frame` to its next pause on the current stream, and returns what it delivers by position.
+std::map<uint32_t, at::Tensor> resume(const LoadedProgram &program, Frame &frame,
+                                      const CallOptions &options);
 
 } // namespace lowtide::runtime
 

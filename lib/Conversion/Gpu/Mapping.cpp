@@ -1,0 +1,303 @@
+//===- Mapping.cpp - How a nest is dealt out to a GPU's threads -----------===//
+
+#include "Mapping.h"
+
+#include "lowtide/Runtime/Program.h"
+
+using namespace mlir;
+using namespace lowtide;
+using namespace lowtide::tide;
+using Family = Mapping::Family;
+using Kind = Nest::Node::Kind;
+using runtime::kVectorBytes;
+
+namespace {
+
+/// With at most this many threads in a block, each may have 128 registers.
+constexpr int64_t kMaxTeam = 512;
+/// The registers that a thread spends on loads in flight, and on a resident row.
+constexpr int64_t kLoadRegisters = 32, kRowRegisters = 64;
+/// The scalar operations in one unrolled loop body.
+constexpr int64_t kMaxCode = 2048;
+/// Enough threads to fill the largest GPUs.
+constexpr int64_t kManyThreads = 131072;
+/// A kernel may declare 48 KiB.
+constexpr int64_t kSharedBytes = 49152;
+constexpr int64_t kSectorBytes = 32;
+
+int64_t ceilPower(int64_t value) {
+  return static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max<int64_t>(value, 1)));
+}
+
+int64_t floorPower(int64_t value) {
+  return static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(value, 1)));
+}
+
+int64_t getRegisters(Type type) { return getElementBytes(type) > 4 ? 2 : 1; }
+
+struct Access {
+  Linear at;
+  Type type;
+  bool isStore, isMasked;
+  int index; // Of the node or the store.
+};
+
+SmallVector<Access> getAccesses(const Nest &nest) {
+  SmallVector<Access> accesses;
+  for (auto [index, node] : llvm::enumerate(nest.nodes))
+    if (node.kind == Kind::Load)
+      accesses.push_back(
+          {node.at, node.type, false, !node.operands.empty(), static_cast<int>(index)});
+  for (auto [index, store] : llvm::enumerate(nest.stores))
+    accesses.push_back(
+        {store.at, nest.nodes[store.node].type, true, false, static_cast<int>(index)});
+  return accesses;
+}
+
+/// For each node, a bit for each pass along the reduced dimensions that needs it.
+SmallVector<uint64_t> findPasses(const Nest &nest) {
+  SmallVector<DimSet> variation = nest.getVariation();
+  SmallVector<unsigned> depth;
+  for (const Nest::Node &node : nest.nodes) {
+    unsigned before = 0;
+    for (int operand : node.operands)
+      before = std::max(before, depth[operand]);
+    depth.push_back(std::min(before + (node.kind == Kind::Reduce ? 1 : 0), 63U));
+  }
+  SmallVector<uint64_t> passes(nest.nodes.size(), 0);
+  for (const Nest::Store &store : nest.stores)
+    if (variation[store.node] & nest.reduced)
+      passes[store.node] = uint64_t{1} << *llvm::max_element(depth);
+  for (size_t node = passes.size(); node-- > 0;)
+    for (int operand : nest.nodes[node].operands)
+      if (variation[operand] & nest.reduced)
+        passes[operand] |=
+            nest.nodes[node].kind == Kind::Reduce ? uint64_t{1} << (depth[node] - 1) : passes[node];
+  return passes;
+}
+
+class Chooser {
+public:
+  Chooser(const Nest &nest, ArrayRef<int64_t> bounds)
+      : nest(nest), bounds(bounds), accesses(getAccesses(nest)), last(nest.getRank() - 1) {
+    for (const Nest::Node &node : nest.nodes) {
+      code += node.kind == Kind::Random ? 16 : node.getCost() > 8 ? 8 : 1;
+      if (node.kind == Kind::Load && (nest.reduced == 0 || Nest::getDims(node.at) & nest.reduced))
+        loaded += getRegisters(node.type);
+      if (node.kind == Kind::Reduce)
+        accumulators += 2;
+    }
+  }
+
+  Mapping run() {
+    mapping.needsWideIndices = needsWideIndices();
+    if (nest.reduced == 0 && chooseTranspose())
+      return mapping;
+    chooseWidth();
+    if (nest.reduced == 0)
+      mapping.unroll = getUnroll(getFullWidth());
+    else if (nest.isReduced(last))
+      chooseRows();
+    else
+      chooseColumns();
+    return mapping;
+  }
+
+private:
+  int64_t count(DimSet dims) const { return nest.count(dims).upperBound(bounds); }
+  bool isLarge(const Access &access) const {
+    return count(Nest::getDims(access.at)) * 4 >= count(nest.getAllDims());
+  }
+
+  bool needsWideIndices() const {
+    constexpr int64_t kLargest = std::numeric_limits<int32_t>::max();
+    auto magnitude = [&](const Size &size) {
+      return std::max(size.upperBound(bounds), (size * -1).upperBound(bounds));
+    };
+    auto isWide = [&](const Linear &at) {
+      int64_t reach = magnitude(at.offset);
+      for (auto [step, extent] : llvm::zip_equal(at.coefficients, nest.extents))
+        reach = saturatingAdd(reach, saturatingMul(magnitude(step), magnitude(extent)));
+      return reach > kLargest;
+    };
+    // A loop steps past its end by up to a grid, each of whose threads takes up to 8 chunks.
+    return count(nest.getAllDims()) + 8 * runtime::kMaxGridThreads > kLargest ||
+           llvm::any_of(
+               nest.nodes,
+               [&](const Nest::Node &node) { return node.isIndexed() && isWide(node.at); }) ||
+           llvm::any_of(nest.stores, [&](const Nest::Store &store) { return isWide(store.at); });
+  }
+
+  bool chooseTranspose() {
+    auto isTransposed = [&](const Access &access, unsigned dim) {
+      const Size &step = access.at.coefficients[last];
+      return !access.isMasked && isLarge(access) && step != 0 && step != 1 &&
+             access.at.coefficients[dim] == 1;
+    };
+    constexpr int64_t kLeastSide = 8;
+    int64_t most = 0;
+    for (unsigned dim : llvm::seq(last)) {
+      int64_t votes =
+          llvm::count_if(accesses, [&](const Access &a) { return isTransposed(a, dim); });
+      if (votes > most && std::min(count(DimSet{1} << dim), count(DimSet{1} << last)) >= kLeastSide)
+        std::tie(most, mapping.across) = std::pair(votes, dim);
+    }
+    if (most == 0 || code * kTile * kTile / kTileThreads > kMaxCode)
+      return false;
+    int64_t shared = 0;
+    for (const Access &access : accesses)
+      if (isTransposed(access, mapping.across) &&
+          (shared += kTile * (kTile + 1) * getElementBytes(access.type)) <= kSharedBytes)
+        (access.isStore ? mapping.stagedStores : mapping.stagedLoads).push_back(access.index);
+    mapping.family = Family::Transpose;
+    mapping.threads = kTileThreads;
+    return true;
+  }
+
+  /// The points of one 128-bit access to the narrowest numbers. Booleans ride along.
+  int64_t getFullWidth() const {
+    int64_t bytes = 8;
+    for (const Access &access : accesses)
+      if (isLarge(access) && access.at.coefficients[last] == 1)
+        bytes =
+            std::min(bytes, getElementBytes(access.type) == 1 ? 4 : getElementBytes(access.type));
+    bool draws =
+        llvm::any_of(nest.nodes, [](const Nest::Node &node) { return node.kind == Kind::Random; });
+    return kVectorBytes / (draws ? std::min<int64_t>(bytes, 4) : bytes);
+  }
+
+  void chooseWidth() {
+    auto fits = [&](int64_t width) {
+      // Only a flat map has a tail, since any other chunk would straddle two rows.
+      if (!nest.extents[last].divideExactly(width) && (last > 0 || nest.reduced != 0))
+        return false;
+      int64_t held = loaded + (nest.isReduced(last) ? 0 : 2 * accumulators);
+      if (held * width > 3 * kLoadRegisters || code * width > kMaxCode)
+        return false;
+      return llvm::all_of(accesses, [&](const Access &access) {
+        const Size &step = access.at.coefficients[last];
+        if (access.isMasked || !isLarge(access) || step == 0)
+          return true;
+        return getAccessWidth(access.at, access.type, width) ==
+               std::min(width, kVectorBytes / getElementBytes(access.type));
+      });
+    };
+    for (mapping.width = getFullWidth(); mapping.width > 1 && !fits(mapping.width);)
+      mapping.width /= 2;
+  }
+
+  /// The chunks that make up to `points` points, as far as registers and code allow.
+  int64_t getUnroll(int64_t points) const {
+    points = std::min({points, kLoadRegisters / std::max<int64_t>(loaded, 1), kMaxCode / code});
+    return floorPower(points / mapping.width);
+  }
+
+  /// The most registers that one point needs from one pass to the next.
+  int64_t getCarriedRegisters() const {
+    SmallVector<uint64_t> passes = findPasses(nest);
+    SmallVector<int> until(passes.size(), 0);
+    for (auto [node, needs] : llvm::zip_equal(nest.nodes, passes))
+      for (int operand : node.operands)
+        if (needs != 0)
+          until[operand] = std::max(until[operand], std::countr_zero(needs));
+    for (const Nest::Store &store : nest.stores)
+      until[store.node] = static_cast<int>(std::bit_width(passes[store.node])) - 1;
+    int64_t most = 1;
+    for (int pass = 0; pass <= *llvm::max_element(until); ++pass) {
+      int64_t held = 0;
+      for (auto [node, needs, end] : llvm::zip_equal(nest.nodes, passes, until)) {
+        int first = std::countr_zero(needs);
+        if (needs != 0 && first <= pass &&
+            (pass < end || (first == pass && node.kind == Kind::Load)))
+          held += getRegisters(node.type);
+      }
+      most = std::max(most, held);
+    }
+    return most;
+  }
+
+  void chooseUnroll(int64_t chunks) {
+    int64_t each = std::max<int64_t>(llvm::divideCeilSigned(chunks, mapping.team), 1);
+    int64_t points = each * mapping.width;
+    mapping.isResident = each == 1 || (points <= 32 && points * code <= kMaxCode &&
+                                       points * getCarriedRegisters() <= kRowRegisters);
+    mapping.unroll = mapping.isResident ? each : std::min(getUnroll(16), floorPower(each));
+  }
+
+  void chooseRows() {
+    mapping.family = Family::Rows;
+    int64_t chunks = count(nest.reduced) / mapping.width, rows = count(~nest.reduced);
+    int64_t points =
+        std::min({int64_t{16}, kRowRegisters / getCarriedRegisters(), kMaxCode / code});
+    int64_t team = ceilPower(llvm::divideCeilSigned(chunks, floorPower(points / mapping.width)));
+    // A team reads whole cache lines, and grows while there are too few to fill the device.
+    int64_t wanted = std::max(kWarp / std::min<int64_t>(mapping.width, 4),
+                              floorPower(kManyThreads / std::max<int64_t>(rows, 1)));
+    mapping.team = std::min(std::max(team, std::min(wanted, ceilPower(chunks))), kMaxTeam);
+    mapping.threads = mapping.team > kWarp ? mapping.team : 4 * kWarp;
+    chooseUnroll(chunks);
+  }
+
+  void chooseColumns() {
+    mapping.family = Family::Columns;
+    int64_t slots = std::max<int64_t>(count(~nest.reduced) / mapping.width, 1);
+    int64_t length = count(nest.reduced);
+    // The threads side by side still read a whole sector, or all the columns there are.
+    int64_t abreast = std::min(ceilPower(slots), std::max<int64_t>(8 / mapping.width, 2));
+    mapping.team = std::min(
+        {ceilPower(kManyThreads / slots), floorPower(length / 4), mapping.threads / abreast});
+    auto getSharedBytes = [&] {
+      int64_t side = mapping.threads / mapping.team;
+      return 4 * accumulators * mapping.width * side * (mapping.threads / std::max(side, kWarp));
+    };
+    if (getSharedBytes() > kSharedBytes)
+      mapping.team = 1;
+    chooseUnroll(length);
+  }
+
+  const Nest &nest;
+  ArrayRef<int64_t> bounds;
+  SmallVector<Access> accesses;
+  unsigned last;
+  /// For one point: its operations, and the registers of its loads and accumulators.
+  int64_t code = 1, loaded = 0, accumulators = 0;
+  Mapping mapping;
+};
+
+} // namespace
+
+Mapping tide::chooseMapping(const Nest &nest, ArrayRef<int64_t> bounds) {
+  return Chooser(nest, bounds).run();
+}
+
+StringRef tide::getFamilyName(Family family) {
+  static constexpr StringRef kNames[] = {"map", "rows", "columns", "transpose"};
+  return kNames[static_cast<int>(family)];
+}
+
+int64_t tide::getAccessWidth(const Linear &at, Type type, int64_t width) {
+  if (at.coefficients.back() != 1)
+    return 1;
+  width = std::min(width, kVectorBytes / getElementBytes(type));
+  auto isAligned = [&](const Size &size) { return size.divideExactly(width).has_value(); };
+  while (!isAligned(at.offset) || !llvm::all_of(ArrayRef(at.coefficients).drop_back(), isAligned))
+    width /= 2;
+  return width;
+}
+
+double tide::estimateTraffic(const Nest &nest, const Mapping &mapping, ArrayRef<int64_t> bounds) {
+  SmallVector<uint64_t> passes = findPasses(nest);
+  double total = 0;
+  for (const Access &access : getAccesses(nest)) {
+    int64_t bytes = getElementBytes(access.type);
+    if (!llvm::is_contained(access.isStore ? mapping.stagedStores : mapping.stagedLoads,
+                            access.index))
+      bytes =
+          std::clamp(access.at.coefficients.back().upperBound(bounds) * bytes, bytes, kSectorBytes);
+    bool repeats =
+        !access.isStore && !mapping.isResident && Nest::getDims(access.at) == nest.getAllDims();
+    total += static_cast<double>(nest.count(Nest::getDims(access.at)).upperBound(bounds) * bytes) *
+             (repeats ? std::max(std::popcount(passes[access.index]), 1) : 1);
+  }
+  return total;
+}

@@ -1,0 +1,57 @@
+//===- Mapping.h - How a nest is dealt out to a GPU's threads -------------===//
+//
+// Neighbouring threads always take neighbouring chunks of the last dimension,
+// so that their accesses coalesce. A chunk is as many points as one 128-bit
+// access holds, or fewer if the alignment cannot be proved.
+//
+//   Map        No reduction. Each thread takes a few chunks.
+//   Rows       The last dimension is reduced. A team of threads shares a row.
+//   Columns    Only other dimensions are. A team shares a chunk of columns, and
+//              its members take turns at the rows.
+//   Transpose  A map with accesses that are contiguous along another dimension.
+//              Those pass through square tiles of shared memory.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef LOWTIDE_CONVERSION_GPU_MAPPING_H
+#define LOWTIDE_CONVERSION_GPU_MAPPING_H
+
+#include "lowtide/Analysis/Nest.h"
+
+namespace lowtide::tide {
+
+constexpr int64_t kWarp = 32, kTile = 32, kTileThreads = 256;
+
+struct Mapping {
+  enum class Family : uint8_t { Map, Rows, Columns, Transpose };
+
+  Family family = Family::Map;
+  int64_t threads = 256; ///< In a block.
+  int64_t width = 1;     ///< The points in a chunk.
+  int64_t unroll = 1;    ///< The chunks that a thread loads before it computes any.
+  int64_t team = 1;      ///< The threads that share one reduction.
+  /// Whether `unroll` chunks for each member cover the whole reduction, so that
+  /// its values wait in registers from one pass to the next.
+  bool isResident = false;
+  /// Whether some index may not fit 32 bits.
+  bool needsWideIndices = false;
+  /// Of a transpose: the tiles' other dimension, and the loads and the stores
+  /// that go through them.
+  unsigned across = 0;
+  llvm::SmallVector<int> stagedLoads, stagedStores;
+};
+
+Mapping chooseMapping(const Nest &nest, llvm::ArrayRef<int64_t> bounds);
+
+llvm::StringRef getFamilyName(Mapping::Family family);
+
+/// How many of a chunk's `width` points one aligned access at `at` can hold.
+int64_t getAccessWidth(const Linear &at, mlir::Type type, int64_t width);
+
+/// The bytes that the kernel asks of global memory at the bounds. It counts a
+/// repeated pass again, and a whole sector for each uncoalesced element.
+double estimateTraffic(const Nest &nest, const Mapping &mapping, llvm::ArrayRef<int64_t> bounds);
+
+} // namespace lowtide::tide
+
+#endif // LOWTIDE_CONVERSION_GPU_MAPPING_H

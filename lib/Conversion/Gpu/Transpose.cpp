@@ -1,0 +1,122 @@
+//===- Transpose.cpp - GPU maps that turn tiles in shared memory ----------===//
+//
+// A block takes a square tile of the last dimension and one other. It computes
+// with its warps along the last. For the accesses that are contiguous along the
+// other it turns its warps that way, and passes the values through shared
+// memory, whose rows are padded by one so that neither way has bank conflicts.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Thread.h"
+
+using namespace mlir;
+using namespace lowtide;
+using namespace lowtide::tide;
+
+namespace {
+
+/// One of this thread's points in a tile, and its place in shared memory.
+struct Cell {
+  Chunk chunk;
+  Value place;
+};
+
+class TransposeEmitter {
+public:
+  TransposeEmitter(Thread &thread, const Mapping &mapping)
+      : thread(thread), body(thread.body), nest(thread.nest), mapping(mapping),
+        sides{mapping.across, nest.getRank() - 1},
+        others(nest.getAllDims() & ~(DimSet{1} << sides[0] | DimSet{1} << sides[1])) {}
+
+  void emit(LoweredKernel &kernel) {
+    auto tilesAlong = [&](unsigned dim) {
+      return thread.divide(thread.add(body.evaluate(nest.extents[dim]), kTile - 1), kTile);
+    };
+    std::array<Value, 2> tiles = {tilesAlong(sides[0]), tilesAlong(sides[1])};
+    Value count = body.evaluate(nest.count(others));
+    for (Value side : tiles)
+      count = thread.b.createOrFold<arith::MulIOp>(count, side);
+    thread.strideByGrid(count, 1, body.constant(0), [&](Value position) {
+      std::array<Value, 2> corner;
+      for (int side : {1, 0}) {
+        corner[side] =
+            thread.multiply(thread.b.createOrFold<arith::RemUIOp>(position, tiles[side]), kTile);
+        position = thread.b.createOrFold<arith::DivUIOp>(position, tiles[side]);
+      }
+      Chunk outer = thread.makeChunk({{Point(nest.getRank())}}, others, position, 1);
+      emitTile(makeCells(outer, corner, /*along=*/1), makeCells(outer, corner, /*along=*/0));
+    });
+    kernel.grid = {
+        {nest.count(others), 1}, {nest.extents[sides[0]], kTile}, {nest.extents[sides[1]], kTile}};
+  }
+
+private:
+  SmallVector<Cell> makeCells(const Chunk &outer, std::array<Value, 2> corner, int along) {
+    SmallVector<Cell> cells;
+    for (int64_t line = 0; line < kTile; line += kTileThreads / kTile) {
+      std::array<Value, 2> within;
+      within[along] = thread.remainder(thread.id, kTile);
+      within[1 - along] = thread.add(thread.divide(thread.id, kTile), line);
+      Cell cell{outer, thread.add(thread.multiply(within[0], kTile + 1), within[1])};
+      for (auto [dim, start, step] : llvm::zip_equal(sides, corner, within)) {
+        Value index = cell.chunk.points[0].indices[dim] = thread.add(start, step);
+        if (!nest.extents[dim].divideExactly(kTile))
+          cell.chunk.inRange = thread.both(cell.chunk.inRange,
+                                           thread.isBelow(index, body.evaluate(nest.extents[dim])));
+      }
+      cells.push_back(std::move(cell));
+    }
+    return cells;
+  }
+
+  /// Gives the cells `to` the values that `nodes` have in the cells `from`.
+  void turn(ArrayRef<int> nodes, MutableArrayRef<Cell> from, MutableArrayRef<Cell> to) {
+    if (nodes.empty())
+      return;
+    SmallVector<Value> tiles;
+    for (int node : nodes) {
+      tiles.push_back(
+          thread.allocateShared(getMemoryType(nest.nodes[node].type), kTile * (kTile + 1)));
+      for (Cell &cell : from)
+        thread.writeShared(tiles.back(), cell.place,
+                           body.toMemory(body.emit(node, cell.chunk.points[0])));
+    }
+    thread.barrier();
+    for (auto [node, tile] : llvm::zip_equal(nodes, tiles))
+      for (Cell &cell : to)
+        cell.chunk.points[0].values[node] =
+            body.fromMemory(thread.readShared(tile, cell.place), nest.nodes[node].type);
+  }
+
+  void emitTile(SmallVector<Cell> straight, SmallVector<Cell> turned) {
+    SmallVector<Nest::Store> direct, staged;
+    for (auto [index, store] : llvm::enumerate(nest.stores))
+      (llvm::is_contained(mapping.stagedStores, index) ? staged : direct).push_back(store);
+    for (Cell &cell : turned)
+      thread.fetch(mapping.stagedLoads, cell.chunk);
+    turn(mapping.stagedLoads, turned, straight);
+    for (Cell &cell : straight)
+      thread.fetch(getNodes(nest.stores), cell.chunk);
+    for (Cell &cell : straight)
+      thread.store(direct, cell.chunk);
+    turn(getNodes(staged), straight, turned);
+    for (Cell &cell : turned)
+      thread.store(staged, cell.chunk);
+    // The next tile writes this memory again. A second turn's barrier would hold it back.
+    if (mapping.stagedLoads.empty() || staged.empty())
+      thread.barrier();
+  }
+
+  Thread &thread;
+  BodyEmitter &body;
+  const Nest &nest;
+  const Mapping &mapping;
+  std::array<unsigned, 2> sides;
+  DimSet others;
+};
+
+} // namespace
+
+void tide::emitTranspose(Thread &thread, const Mapping &mapping, LoweredKernel &kernel) {
+  TransposeEmitter(thread, mapping).emit(kernel);
+}

@@ -1,0 +1,105 @@
+//===- Replay.cpp - Run stretches of a program as CUDA graphs -------------===//
+
+#include "lowtide/Runtime/Replay.h"
+
+#include <algorithm>
+#include <set>
+
+using namespace lowtide::runtime;
+using Opcode = Instruction::Opcode;
+
+/// Launching a graph costs about as much as launching two kernels.
+static constexpr int kLeastWork = 3;
+/// For each stretch. Once it has this many recordings, other addresses launch one by one.
+static constexpr size_t kMaxRecordings = 8, kMaxSeen = 16;
+
+static void forEachTensor(const std::vector<Argument> &arguments,
+                          const std::function<void(int64_t)> &visit) {
+  for (const Argument &argument : arguments) {
+    if (argument.kind == Argument::Kind::Tensor)
+      visit(argument.integer.getConstant());
+    forEachTensor(argument.items, visit);
+  }
+}
+
+static void addBlocks(const Program &program, const Instruction &step, std::set<uint32_t> &blocks) {
+  auto addTensor = [&](int64_t tensor) {
+    blocks.insert(program.buffers[program.tensors[tensor].buffer].block);
+  };
+  if (step.opcode == Opcode::Launch) {
+    for (uint32_t buffer : step.operands)
+      blocks.insert(program.buffers[buffer].block);
+    return;
+  }
+  forEachTensor(program.calls[step.subject].arguments, addTensor);
+  std::ranges::for_each(program.calls[step.subject].results, addTensor);
+}
+
+bool lowtide::runtime::isRecordable(const Program &program, const Instruction &instruction) {
+  return instruction.opcode == Opcode::Launch ||
+         (instruction.opcode == Opcode::Call && program.calls[instruction.subject].writesResults);
+}
+
+std::vector<Stretch> lowtide::runtime::findStretches(const Program &program) {
+  std::vector<Stretch> stretches;
+  std::set<uint32_t> blocks;
+  size_t begin = 0;
+  int work = 0;
+  bool hasReleased = false, draws = false;
+  for (size_t index = 0; index < program.instructions.size(); ++index) {
+    const Instruction &step = program.instructions[index];
+    bool isWork = isRecordable(program, step);
+    bool interrupts = step.opcode == Opcode::Pause || (step.opcode == Opcode::Call && !isWork);
+    if (interrupts || (step.opcode == Opcode::Allocate && hasReleased)) {
+      if (work >= kLeastWork)
+        stretches.push_back({begin, index, {blocks.begin(), blocks.end()}, draws});
+      begin = index + (interrupts ? 1 : 0);
+      blocks.clear();
+      work = 0;
+      hasReleased = draws = false;
+    }
+    // An input's memory is not the plan's, so when it goes does not move the peak.
+    hasReleased |=
+        step.opcode == Opcode::Release && program.blocks[step.subject].kind != Block::Kind::Input;
+    if (isWork) {
+      addBlocks(program, step, blocks);
+      draws |= !step.streams.empty();
+      ++work;
+    }
+  }
+  return stretches;
+}
+
+Replays::Replays(const Program &program) {
+  for (const Stretch &stretch : findStretches(program))
+    histories[stretch.begin].stretch = stretch;
+}
+
+const Stretch *Replays::findStretch(size_t instruction) const {
+  auto found = histories.find(instruction);
+  return found == histories.end() ? nullptr : &found->second.stretch;
+}
+
+void Replays::run(const Stretch &stretch, const Key &key, const Recorder &record,
+                  const Action &work) {
+  History &history = histories.at(stretch.begin);
+  const Action *action = &work;
+  bool records = false;
+  {
+    std::scoped_lock lock(mutex);
+    if (auto found = history.recordings.find(key); found != history.recordings.end()) {
+      action = &found->second;
+    } else if (history.recordings.size() < kMaxRecordings) {
+      records = std::erase(history.seen, key) > 0;
+      history.seen.push_front(key);
+      history.seen.resize(std::min(history.seen.size(), kMaxSeen));
+    }
+  }
+  // Recording may wait for Python's lock, so it must not hold this one.
+  if (records) {
+    Action replay = record(work);
+    std::scoped_lock lock(mutex);
+    action = &history.recordings.try_emplace(key, std::move(replay)).first->second;
+  }
+  (*action)();
+}

@@ -1,0 +1,104 @@
+"""What a graph is compiled for: the host, a GPU, or the emulator of one."""
+
+import functools
+import importlib.util
+import os
+import re
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from lowtide import _native
+from lowtide._errors import UnplannableError
+
+_CPU = torch.device("cpu")
+_EMULATED_GPU = "a100-40gb"
+# Packages of PyTorch's CUDA builds that hold libdevice, and where.
+_LIBDEVICE_PACKAGES = {"triton": "backends/nvidia/lib", "nvidia": "cu13/nvvm/libdevice"}
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    architecture: int  # The compute capability times ten.
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str = "host"  # As `lowtide-compile --target` spells it.
+    device: torch.device = _CPU  # Of the tensors.
+    gpu: Gpu | None = None  # The cost model, unless it is the host's.
+    is_present: bool = True
+
+    @property
+    def flags(self) -> list[str]:
+        libdevice = find_libdevice() if self.gpu else None
+        return [f"--target={self.name}", *([f"--libdevice={libdevice}"] if libdevice else [])]
+
+    def available_bytes(self, input_bytes: int) -> int:
+        """What a step may take on top of its inputs."""
+        if self.gpu and not self.is_present:
+            return self.gpu.memory_bytes - input_bytes
+        if self.device.type == "cuda":
+            cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(
+                self.device
+            )
+            return torch.cuda.mem_get_info(self.device)[0] + cached
+        found = re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
+        return int(found[1]) * 1024 if found else 2**62
+
+
+def for_device(device: torch.device, emulates: bool) -> Target:
+    """The target that runs tensors on `device`."""
+    if device.type == "cpu":
+        return Target("emulated-cuda", device, named_gpu(_EMULATED_GPU)) if emulates else Target()
+    if device.type != "cuda" or torch.version.hip:
+        kind = "ROCm" if device.type == "cuda" else device.type
+        raise UnplannableError(f"the executor does not run {kind} tensors")
+    if emulates:
+        raise UnplannableError("target='emulated-cuda' takes CPU tensors")
+    if not torch.cuda.is_available():
+        raise UnplannableError("its CUDA tensors are fake; lowtide.plan compiles for an absent GPU")
+    found = torch.cuda.get_device_properties(device)
+    return Target("cuda", device, nearest_gpu(10 * found.major + found.minor, found.total_memory))
+
+
+def for_absent_gpu(name: str) -> Target:
+    return Target("cuda", torch.device("cuda", 0), named_gpu(name), is_present=False)
+
+
+def named_gpu(name: str) -> Gpu:
+    for gpu in _list_gpus():
+        if gpu.name == str(name).lower():
+            return gpu
+    names = ", ".join(gpu.name for gpu in _list_gpus())
+    raise ValueError(f"Lowtide knows no GPU {name!r}; it accepts {names}")
+
+
+def nearest_gpu(architecture: int, memory_bytes: int) -> Gpu:
+    """Of the newest known GPUs that are no newer than this one, the closest in memory."""
+    older = [gpu for gpu in _list_gpus() if gpu.architecture <= architecture]
+    if not older:
+        oldest = min(gpu.architecture for gpu in _list_gpus())
+        raise UnplannableError(f"the GPU is sm_{architecture}, and the kernels need sm_{oldest}")
+    return min(older, key=lambda gpu: (-gpu.architecture, abs(gpu.memory_bytes - memory_bytes)))
+
+
+@functools.cache
+def _list_gpus() -> list[Gpu]:
+    table = subprocess.check_output([_native.find("lowtide-compile"), "--list-gpus"], text=True)
+    rows = map(str.split, table.splitlines())
+    return [Gpu(name, int(sm.removeprefix("sm_")), int(size)) for name, sm, size in rows]
+
+
+@functools.cache
+def find_libdevice() -> Path | None:
+    folders = []
+    for package, folder in _LIBDEVICE_PACKAGES.items():
+        spec = importlib.util.find_spec(package)
+        folders += [Path(root, folder) for root in (spec and spec.submodule_search_locations) or ()]
+    folders.append(Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda", "nvvm/libdevice"))
+    return next(filter(Path.is_file, (folder / "libdevice.10.bc" for folder in folders)), None)

@@ -1,0 +1,88 @@
+"""The private names of PyTorch that tracing on fake tensors relies on."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensorMode
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
+from torch.fx import traceback
+
+__all__ = ["FakeTensorMode"]
+
+
+@contextlib.contextmanager
+def cuda_kernel(name: str, function: Callable[..., Any]) -> Iterator[None]:
+    """Replace a composite ATen operator, for CUDA tensors alone."""
+    cache = getattr(torch.ops.aten, name).default._dispatch_cache
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"):
+            for key in ("AutogradCUDA", "CUDA"):
+                library.impl(name, function, key)
+        cache.clear()
+        try:
+            yield
+        finally:
+            cache.clear()
+
+
+def forget_compiled(function: Callable[..., Any]) -> None:
+    torch._dynamo.eval_frame.remove_from_cache(function)
+
+
+def differentiate(
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    grad_outputs: Sequence[Tensor] | None = None,
+    **_: object,
+) -> tuple[Tensor | None, ...]:
+    """`torch.autograd.grad` without its engine: the same nodes in the same order, on no stream."""
+    pending: dict[Any, dict[int, Tensor]] = {}
+
+    def send(node: Any, slot: int, gradient: Tensor) -> None:
+        expected = node._input_metadata[slot]
+        gradient = gradient.sum_to_size(expected.shape).to(expected.dtype)
+        slots = pending.setdefault(node, {})
+        slots[slot] = slots[slot] + gradient if slot in slots else gradient
+
+    wanted = [get_gradient_edge(tensor) for tensor in inputs]
+    ends = {edge.node for edge in wanted}
+    with torch.no_grad():
+        for output, tangent in zip(
+            outputs, grad_outputs or map(torch.ones_like, outputs), strict=True
+        ):
+            edge = get_gradient_edge(output)
+            send(edge.node, edge.output_nr, tangent)
+        # A node is made after all that it sends to, so the latest one has all its gradients.
+        while ready := [node for node in pending if node.next_functions and node not in ends]:
+            node = max(ready, key=lambda node: node._sequence_nr())
+            traceback.set_grad_fn_seq_nr(node._sequence_nr())
+            for (receiver, slot), gradient in _apply(node, pending.pop(node)):
+                if receiver is not None and gradient is not None:
+                    send(receiver, slot, gradient)
+            traceback.reset_grad_fn_seq_nr()
+    return tuple(pending.get(edge.node, {}).get(edge.output_nr) for edge in wanted)
+
+
+def _apply(node: Any, given: dict[int, Tensor]) -> Iterator[tuple[Any, Tensor | None]]:
+    """Each of the node's edges, with its gradient."""
+    gradients = [given.get(slot) for slot in range(len(node._input_metadata))]
+    if not isinstance(node, BackwardCFunction):
+        results = node(*gradients)
+        return zip(node.next_functions, _as_tuple(results), strict=True)
+    like = next(iter(given.values()))
+    gradients = [
+        like.new_zeros(expected.shape, dtype=expected.dtype) if gradient is None else gradient
+        for gradient, expected in zip(gradients, node._input_metadata, strict=True)
+    ]
+    results = zip(_as_tuple(node.apply(*gradients)), node.needs_input_grad, strict=False)  # type: ignore[attr-defined]
+    edges = [edge for edge in node.next_functions if edge[0] is not None]
+    return zip(edges, (result for result, is_needed in results if is_needed), strict=True)
+
+
+def _as_tuple(results: Any) -> tuple[Any, ...]:
+    return results if isinstance(results, tuple) else (results,)

@@ -1,0 +1,73 @@
+"""The controls of the stand-in driver in test/Emulator."""
+
+import ctypes
+import functools
+import struct
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from lowtide import _compiler, _native
+
+HostFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
+@functools.cache
+def driver():
+    return ctypes.CDLL(_native.find("liblowtide-emulator.so"))
+
+
+def count_calls(name):
+    return driver().lowtideCountCalls(name.encode())
+
+
+class Recording(TorchDispatchMode):
+    """Captures library calls as a GPU would: by their addresses, holding on to no memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.callbacks = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        def by_address(tensor):
+            storage = tensor.untyped_storage()
+            memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+            flat = torch.frombuffer(memory, dtype=tensor.dtype)
+            return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+        results = [kwargs[formal.name] for formal in op._schema.arguments if formal.is_out]
+        frozen, named = tree_map_only(torch.Tensor, by_address, (args, kwargs))
+        self.callbacks.append(HostFunction(lambda _: op(*frozen, **named)))
+        assert driver().cuLaunchHostFunc(None, self.callbacks[-1], None) == 0
+        return results[0] if len(results) == 1 else tuple(results)
+
+
+def record(work):
+    driver().lowtideBeginCapture()
+    try:
+        with Recording() as recording:
+            work()
+    finally:
+        graph = driver().lowtideEndCapture()
+
+    def replay(callbacks=recording.callbacks):
+        assert driver().lowtideLaunchGraph(graph) == 0
+
+    return replay
+
+
+def plant(monkeypatch, change):
+    """Apply `change`, which must keep the length, to every program that is compiled from now on."""
+    compile_file = _compiler._compile
+
+    def compile_with_fault(source, flags, path):
+        intact = compile_file(source, flags, path.with_suffix(".faulty")).read_bytes()
+        body, checksum = change(intact[20:]), 0xCBF29CE484222325
+        assert body != intact[20:] and len(body) == len(intact) - 20
+        for byte in body:
+            checksum = (checksum ^ byte) * 0x100000001B3 % 2**64
+        path.with_suffix(".faulty").write_bytes(intact[:12] + struct.pack("<Q", checksum) + body)
+        return path.with_suffix(".faulty")
+
+    monkeypatch.setattr(_compiler, "_compile", compile_with_fault)

@@ -1,0 +1,84 @@
+"""The bandwidth of each family of generated kernels, against a copy on the same device.
+
+    tools/run python tools/bench/bandwidth.py --device cuda
+
+A case's bytes are its inputs' and its result's, each once. Every result is compared with eager's,
+so `--small` serves as a workload for compute-sanitizer.
+"""
+
+import argparse
+import json
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Each takes two matrices of the given width.
+CASES: dict[str, tuple[int, Callable[[Tensor, Tensor], Tensor]]] = {
+    "map": (1024, lambda x, y: F.gelu(x + y)),
+    "map, odd size": (1001, lambda x, y: x[:, 1:] * y[:, :-1]),
+    "dropout": (1024, lambda x, y: x + F.dropout(y, 0.1)),
+    "short rows": (64, lambda x, y: (x + y).softmax(-1)),
+    "rows": (1024, lambda x, y: F.layer_norm(x + y, [1024])),
+    "long rows": (32000, lambda x, y: (x + y).log_softmax(-1)),
+    "columns": (1024, lambda x, y: (x.float() * y).mean(0)),
+    "whole sum": (1024, lambda x, y: (x.float() * y).mean()),
+    "transpose": (4096, lambda x, y: (x + y).t().contiguous()),
+}
+
+
+def seconds(action: Callable[[], object], device: str, calls: int) -> float:
+    """The fastest of three batches of calls, for one call."""
+
+    def batch() -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            action()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) / calls
+
+    return min(batch() for _ in range(3))
+
+
+def measure(
+    name: str, dtype: torch.dtype, device: str, elements: int, calls: int
+) -> dict[str, float]:
+    width, function = CASES[name]
+    x, y = (torch.randn(elements // width, width, dtype=dtype, device=device) for _ in range(2))
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend="lowtide", dynamic=False)
+    result, expected = compiled(x, y).float(), function(x.float(), y.float())
+    if name == "dropout":
+        expected = torch.where(result == x, x, x.float() + y.float() / 0.9)
+    tolerance = 1e-4 if dtype is torch.float32 else 5e-2
+    torch.testing.assert_close(result, expected, rtol=tolerance, atol=tolerance)
+    del result, expected
+    moved = x.nbytes + y.nbytes + compiled(x, y).nbytes
+    rate = moved / seconds(partial(compiled, x, y), device, calls)
+    copy_rate = 2 * x.nbytes / seconds(partial(y.copy_, x), device, calls)
+    return {"gb_per_s": round(rate / 1e9, 1), "of_copy": round(rate / copy_rate, 2)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--small", action="store_true", help="too small to time, for a sanitizer")
+    args = parser.parse_args()
+    elements, calls = (
+        (2**17, 1) if args.small else (2**28, 10) if args.device == "cuda" else (2**24, 2)
+    )
+    for dtype in (torch.float32, torch.bfloat16):
+        for name in CASES:
+            figures = measure(name, dtype, args.device, elements, calls)
+            case = {"case": name, "dtype": str(dtype).removeprefix("torch.")}
+            print(json.dumps(case if args.small else case | figures), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,167 @@
+"""Tests and measures Lowtide on a GPU, in order of importance.
+
+It builds the runtime if there is none, and then runs the tests, compute-sanitizer, the bandwidth of
+each family of kernels, and the full-size workloads beside their peers. It writes its results as it
+goes and stops when its time is up. Run it again to go on.
+
+The exit status is 0 when every step has passed, 1 if one has failed, and 3 if steps remain.
+"""
+
+import argparse
+import contextlib
+import hashlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from results import Results
+from steps import BIN, ROOT, Step, list_stages
+
+DESCRIBE = """
+import sys, torch
+if sys.argv[1] == "cuda" and not torch.cuda.is_available():
+    sys.exit("PyTorch sees no GPU here; --device cpu rehearses without one")
+print(torch.cuda.get_device_name() if sys.argv[1] == "cuda" else "cpu", torch.__version__, sep="\\n")
+"""
+
+
+def describe_machine(device: str) -> dict[str, str]:
+    """Asks a child process, so that this one holds no memory on the GPU."""
+    if not (BIN / "lowtide-compile").exists():
+        sys.exit(
+            "there is no compiler; run this through tools/run, or from tools/gpu-bundle's bundle"
+        )
+    done = subprocess.run(
+        [sys.executable, "-c", DESCRIBE, device], stdout=subprocess.PIPE, check=False
+    )
+    if done.returncode != 0:
+        sys.exit(1)
+    name, version = done.stdout.decode().splitlines()[-2:]
+    compiler = hashlib.sha256((BIN / "lowtide-compile").read_bytes()).hexdigest()[:12]
+    return {"device": name, "pytorch": version, "compiler": compiler}
+
+
+def prepare_environment() -> dict[str, str]:
+    """Registers the backend as an installed package would, without installing anything."""
+    site = ROOT / "build" / "site"
+    record = site / "lowtide-0.dist-info"
+    record.mkdir(parents=True, exist_ok=True)
+    (record / "METADATA").write_text("Name: lowtide\nVersion: 0\n")
+    entry = "[torch_dynamo_backends]\nlowtide = lowtide._backend:backend\n"
+    (record / "entry_points.txt").write_text(entry)
+
+    def ahead(name: str, *folders: Path) -> str:
+        return os.pathsep.join([*map(str, folders), *filter(None, [os.environ.get(name)])])
+
+    return {"PYTHONPATH": ahead("PYTHONPATH", ROOT / "python", site), "PATH": ahead("PATH", BIN)}
+
+
+class Runner:
+    def __init__(self, results: Results, deadline: float) -> None:
+        self.results, self.deadline = results, deadline
+        self.environment = os.environ | prepare_environment()
+        self.running: set[int] = set()
+
+    def run(self, step: Step) -> None:
+        """A step that the clock cuts short gets a second try, which starts the next run."""
+        start = time.monotonic()
+        if start >= self.deadline:
+            return
+        was_cut = self.results.steps.get(step.name, {}).get("status") == "cut short"
+        try:
+            status, output = self.execute(step)
+        except OSError as error:
+            status, output = "failed", str(error)
+        if status == "cut short" and was_cut:
+            status = "timed out"
+        self.results.add(step.name, status, time.monotonic() - start, output)
+        print(f"{step.name}: {status}", flush=True)
+
+    def execute(self, step: Step) -> tuple[str, str]:
+        with tempfile.TemporaryFile() as output:
+            process = subprocess.Popen(
+                step.command,
+                cwd=ROOT,
+                env=self.environment | step.environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+            self.running.add(process.pid)
+            try:
+                status = "failed" if process.wait(self.deadline - time.monotonic()) else "passed"
+            except subprocess.TimeoutExpired:
+                status = "cut short"
+            kill(process.pid)
+            process.wait()
+            self.running.remove(process.pid)
+            output.seek(0)
+            return status, output.read().decode(errors="replace")
+
+    def abort(self, *_: object) -> None:
+        """Steps have process groups of their own, which a terminal's signal does not reach."""
+        for group in list(self.running):
+            kill(group)
+        os._exit(130)
+
+
+def kill(group: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(group, signal.SIGKILL)
+
+
+def main() -> int:
+    start = time.monotonic()
+    parser = argparse.ArgumentParser(
+        prog="tools/gpu-check",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"], help="cpu rehearses")
+    parser.add_argument(
+        "--out", type=Path, default=ROOT / "build" / "gpu-check", help="the results' folder"
+    )
+    parser.add_argument("--minutes", type=float, default=8, help="when to stop (default: 8)")
+    parser.add_argument(
+        "--only", nargs="+", default=[""], metavar="TEXT", help="steps with this in their name"
+    )
+    parser.add_argument("--retry", action="store_true", help="run failed steps again")
+    args = parser.parse_args()
+    stages = list_stages(args.device)
+    for text in args.only:
+        if not any(text in step.name for stage in stages for step in stage.steps):
+            parser.error(f"no step has {text!r} in its name")
+
+    results = Results(args.out, describe_machine(args.device))
+    runner = Runner(results, start + 60 * args.minutes)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, runner.abort)
+
+    def status(step: Step) -> str:
+        return str(results.steps.get(step.name, {}).get("status", "not run"))
+
+    again = {"not run", "cut short", *(("failed", "timed out") if args.retry else ())}
+    statuses: list[str] = []
+    for stage in stages:
+        steps = [s for s in stage.steps if stage.is_required or any(t in s.name for t in args.only)]
+        workers = 1 if stage.is_timed else max(len(os.sched_getaffinity(0)) // 2, 1)
+        with ThreadPoolExecutor(workers) as pool:
+            list(
+                pool.map(runner.run, [s for s in steps if stage.is_required or status(s) in again])
+            )
+        statuses += map(status, steps)
+        if stage.is_required and set(statuses) - {"passed"}:
+            break
+    counts = ", ".join(f"{statuses.count(kind)} {kind}" for kind in dict.fromkeys(statuses))
+    print(f"{counts}; see {args.out / 'report.md'}")
+    return 1 if {"failed", "timed out"} & set(statuses) else 3 if set(statuses) - {"passed"} else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
