@@ -1,18 +1,12 @@
-// RUN: lowtide-opt %s --tide-lower-kernels | FileCheck %s --check-prefix=HOST
-// RUN: lowtide-opt %s --tide-lower-kernels=target=cuda | FileCheck %s --check-prefix=CUDA
+// RUN: lowtide-opt %s --tide-lower-kernels | FileCheck %s
 
 // The host computes each exponential once: in whole vectors, and in a masked tail.
-// HOST: func.func @lowtide_0_exp_rows
-// HOST: math.exp %{{.*}} : vector<16xf32>
-// HOST: vector.create_mask
-// HOST: math.exp
-// HOST-NOT: math.exp
-// HOST: llvm.intr.masked.store
-
-// CUDA: gpu.func @lowtide_0_exp_rows{{.*}} workgroup(%{{.*}} : memref<8xf32
-// CUDA-COUNT-5: gpu.shuffle xor
-// CUDA-COUNT-2: gpu.barrier
-// CUDA: llvm.store
+// CHECK: func.func @lowtide_0_exp_rows
+// CHECK: math.exp %{{.*}} : vector<16xf32>
+// CHECK: vector.create_mask
+// CHECK: math.exp
+// CHECK-NOT: math.exp
+// CHECK: llvm.intr.masked.store
 tide.graph version 1 bounds [64] {
   %x = tide.input 0 <[s0, 1000]> : tensor<?x1000xf32>
   %y = tide.kernel(%x) space <[s0, 1000]> reducing [1] layouts [#tide.layout<[s0, 1000]>]

@@ -46,7 +46,9 @@ def target(request, monkeypatch):
         pytest.skip("tests the emulator")
     if chosen == "host" and request.path.name.startswith("test_gpu_"):
         chosen = "emulated-cuda"
-    monkeypatch.setattr(support, "DEFAULTS", {"target": chosen} if chosen == "emulated-cuda" else {})
+    monkeypatch.setattr(
+        support, "DEFAULTS", {"target": chosen} if chosen == "emulated-cuda" else {}
+    )
     return chosen
 
 

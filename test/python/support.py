@@ -34,7 +34,9 @@ def run_step(function, args, kwargs):
     found = {f"output {index}": output.detach() for index, output in enumerate(outputs)}
     generator = torch.Generator().manual_seed(2)
     roots = [output for output in outputs if output.requires_grad]
-    tangents = [torch.randn(root.shape, generator=generator, device="cpu").to(root) for root in roots]
+    tangents = [
+        torch.randn(root.shape, generator=generator, device="cpu").to(root) for root in roots
+    ]
     torch.autograd.backward(roots, tangents)
     found |= {f"grad {i}": a.grad for i, a in enumerate(args) if torch.is_tensor(a)}
     if isinstance(function, nn.Module):

@@ -92,7 +92,9 @@ def test_tensors_that_start_off_a_vector():
     planned, totals = compiled(function), torch.ones(2, 65)
     for start in (0, 1):
         x, tangent = torch.randn(65)[start:][:64].requires_grad_(), torch.randn(65)[start:][:64]
-        got, want = (f(x, total[start:][:64]) for f, total in zip((planned, function), totals, strict=True))
+        got, want = (
+            f(x, total[start:][:64]) for f, total in zip((planned, function), totals, strict=True)
+        )
         assert_close(got, want)
         assert_close(*(torch.autograd.grad(y, x, tangent) for y in (got, want)))
         assert_close(totals[0], totals[1])
@@ -113,7 +115,9 @@ def test_only_masks_that_follow_from_the_sizes_are_dropped(tmp_path):
 
     assert_agrees(function, leaf(2, 3, 24, 8), torch.ones(24, 24, dtype=torch.bool).tril())
     lowtide.plans()[0].save_mlir(tmp_path / "graph.mlir")
-    calls = [line for line in (tmp_path / "graph.mlir").read_text().splitlines() if "attention" in line]
+    calls = [
+        line for line in (tmp_path / "graph.mlir").read_text().splitlines() if "attention" in line
+    ]
     assert [line.split('"(')[1].split(")")[0].count("%") for line in calls[:2]] == [3, 4]
 
 
@@ -135,7 +139,11 @@ class TestGraphReplay:
     def repeat(self, case, **options):
         model = mlp(layers=2)
         twin = copy.deepcopy(model)
-        planned, x, y = compiled(twin, cuda_graphs=True, **options), torch.ones(8, 32), torch.ones(8, 32)
+        planned, x, y = (
+            compiled(twin, cuda_graphs=True, **options),
+            torch.ones(8, 32),
+            torch.ones(8, 32),
+        )
         for _ in range(30):
             x.normal_(), y.normal_()
             assert_close(case(planned, x, y), case(model, x, y), rtol=1e-4, atol=1e-4)

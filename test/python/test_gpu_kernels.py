@@ -43,7 +43,9 @@ STEPS = [
     lambda rng, x, y: x.log_softmax(-1) + math.log(x.shape[-1]),
     lambda rng, x, y: x - (x * y).mean(some_dims(rng, x), keepdim=True),
     lambda rng, x, y: x + y.detach().amax(some_dims(rng, x), keepdim=True),
-    lambda rng, x, y: x * (y > 0).sum(dims := some_dims(rng, x), True) / math.prod(x.shape[d] for d in dims),
+    lambda rng, x, y: (
+        x * (y > 0).sum(dims := some_dims(rng, x), True) / math.prod(x.shape[d] for d in dims)
+    ),
     lambda rng, x, y: F.layer_norm(x + y, x.shape[-1:], eps=0.1),
     lambda rng, x, y: torch.cat(x.chunk(2, dim := rng.randrange(x.dim()))[::-1], dim),
     lambda rng, x, y: (x.double() * y).mean(rng.randrange(x.dim()), keepdim=True).float() + x,
@@ -95,7 +97,11 @@ def test_special_values():
 @pytest.mark.parametrize("width", [64, 37])
 def test_masks_do_not_depend_on_the_family_of_kernel(width):
     results = []
-    for after in (torch.clone, lambda y: y.t().contiguous().t(), lambda y: y * (y.amax(1, True) / 2)):
+    for after in (
+        torch.clone,
+        lambda y: y.t().contiguous().t(),
+        lambda y: y * (y.amax(1, True) / 2),
+    ):
         torch.compiler.reset()
         torch.manual_seed(0)
         results.append(compiled(lambda x, f=after: f(F.dropout(x, 0.5)))(torch.ones(40, width)))
@@ -135,7 +141,9 @@ SHARING = {
 @pytest.mark.parametrize("family", SHARING)
 def test_a_missing_barrier_is_caught(family, barrier, order, monkeypatch, tmp_path):
     def remove_barrier(program):
-        start, end = [m.span() for m in re.finditer(rb"call void @llvm.nvvm.bar.*", program)][barrier]
+        start, end = [m.span() for m in re.finditer(rb"call void @llvm.nvvm.bar.*", program)][
+            barrier
+        ]
         return program[:start] + b" " * (end - start) + program[end:]
 
     function, sizes = SHARING[family]
@@ -152,6 +160,8 @@ def test_a_missing_barrier_is_caught(family, barrier, order, monkeypatch, tmp_pa
 )
 def test_a_wrong_index_is_caught(stride, fault, monkeypatch, tmp_path):
     monkeypatch.setenv("LOWTIDE_CACHE_DIR", str(tmp_path))
-    emulator.plant(monkeypatch, lambda p: re.sub(rb"(= mul .*), 1000\n", rb"\1, " + stride + b"\n", p))
+    emulator.plant(
+        monkeypatch, lambda p: re.sub(rb"(= mul .*), 1000\n", rb"\1, " + stride + b"\n", p)
+    )
     with pytest.raises(RuntimeError, match=fault):
         compiled(lambda x: x.softmax(1))(torch.randn(6, 1000))

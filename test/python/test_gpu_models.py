@@ -32,7 +32,9 @@ def test_bfloat16(name):
             module.p = 0.0
 
     def run(dtype, wrap=lambda model: model):
-        cast = {k: v.bfloat16().to(dtype) if v.is_floating_point() else v for k, v in inputs.items()}
+        cast = {
+            k: v.bfloat16().to(dtype) if v.is_floating_point() else v for k, v in inputs.items()
+        }
         return run_step(wrap(copy.deepcopy(model).bfloat16().to(dtype)), [], cast)
 
     exact, eager, got = run(torch.float32), run(torch.bfloat16), run(torch.bfloat16, compiled)
