@@ -15,6 +15,13 @@ set_target_properties(lowtide-emulator PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 add_dependencies(lowtide-emulator lowtide-emulate)
 
+if(LOWTIDE_BUILD_BRIDGE)
+  add_library(lowtide-caching-allocator MODULE CachingAllocator.cpp)
+  target_link_libraries(lowtide-caching-allocator PRIVATE LowtideTorch)
+  set_target_properties(lowtide-caching-allocator PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+endif()
+
 target_sources(lowtide-unit-tests PRIVATE DriverTest.cpp)
 target_compile_definitions(lowtide-unit-tests PRIVATE
   LOWTIDE_EMULATOR="$<TARGET_FILE:lowtide-emulator>")

@@ -1,5 +1,6 @@
 """The controls of the stand-in driver in test/Emulator."""
 
+import contextlib
 import ctypes
 import functools
 import struct
@@ -20,6 +21,16 @@ def driver():
 
 def count_calls(name):
     return driver().lowtideCountCalls(name.encode())
+
+
+@contextlib.contextmanager
+def caching_allocator():
+    library = ctypes.CDLL(_native.find("liblowtide-caching-allocator.so"))
+    library.lowtideCacheAllocations(True)
+    try:
+        yield
+    finally:
+        library.lowtideCacheAllocations(False)
 
 
 class Recording(TorchDispatchMode):

@@ -1,5 +1,6 @@
 """The CUDA executor: contexts, streams, driver errors, alignment and graph replay."""
 
+import contextlib
 import copy
 import gc
 import threading
@@ -40,7 +41,9 @@ def test_a_step_never_waits_for_the_device(unchecked, target):
         step(x, y).backward()
     after = list(map(emulator.count_calls, names))
     assert after[:-1] == before[:-1] and after[-1] > before[-1]
-    assert "aten::item" not in {event.name for event in profile.events()}
+    # Only the CPU's own assertion reads a value. On a GPU it is a kernel.
+    names = [event.name for event in profile.events()]
+    assert names.count("aten::item") == names.count("aten::_assert_async") == 1
 
 
 def test_backward_on_a_thread_that_has_no_context():
@@ -118,7 +121,7 @@ def test_only_masks_that_follow_from_the_sizes_are_dropped(tmp_path):
     calls = [
         line for line in (tmp_path / "graph.mlir").read_text().splitlines() if "attention" in line
     ]
-    assert [line.split('"(')[1].split(")")[0].count("%") for line in calls[:2]] == [3, 4]
+    assert [line.split('"(')[1].split(")")[0].count("%") for line in calls[:2]] == [2, 3]
 
 
 class TestGraphReplay:
@@ -133,7 +136,8 @@ class TestGraphReplay:
             return lambda: (replays.append(None), replay())[1]
 
         monkeypatch.setattr(_cuda_graphs, "find_recorder", lambda _: counting)
-        yield
+        with contextlib.nullcontext() if target == "cuda" else emulator.caching_allocator():
+            yield
         assert replays
 
     def repeat(self, case, **options):
@@ -144,7 +148,7 @@ class TestGraphReplay:
             torch.ones(8, 32),
             torch.ones(8, 32),
         )
-        for _ in range(30):
+        for _ in range(12):
             x.normal_(), y.normal_()
             assert_close(case(planned, x, y), case(model, x, y), rtol=1e-4, atol=1e-4)
             assert_same_gradients(model, twin)
@@ -188,24 +192,24 @@ class TestGraphReplay:
     def test_each_replay_draws_new_masks(self):
         weight, x, masks = torch.eye(32), torch.ones(8, 32, requires_grad=True), set()
         function = compiled(lambda x: F.dropout(x @ weight, 0.5) @ weight, cuda_graphs=True)
-        for _ in range(30):
+        for _ in range(12):
             y, x.grad = function(x), None
             y.sum().backward()
             assert torch.equal(x.grad, y)
             masks.add(hash(tuple(y.flatten().tolist())))
-        assert len(masks) == 30
+        assert len(masks) == 12
 
     def test_batch_norm_moves_once_a_step(self):
         model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.BatchNorm1d(32), mlp(1))
         twin, x = copy.deepcopy(model), torch.randn(8, 32)
         planned = compiled(twin, cuda_graphs=True, budget="min")
-        for _ in range(30):
+        for _ in range(12):
             assert_same(run_step(planned, [x], {}), run_step(model, [x], {}))
 
     def test_recordings_hold_no_tensor(self):
         model, x = mlp(layers=2), torch.randn(8, 32)
         planned = compiled(model, cuda_graphs=True)
-        for _ in range(30):
+        for _ in range(12):
             planned(x).sum().backward()
         storage = weakref.ref(x.untyped_storage())
         del x

@@ -25,7 +25,7 @@ def test_symbolic_sizes():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_bfloat16(name):
-    """Rounding makes eager's own bf16 gradients differ from its fp32 ones, and that is the scale."""
+    """The tolerance is how far eager's own bf16 results are from its fp32 ones."""
     model, inputs = MODELS[name]()
     for module in model.train().modules():
         if isinstance(module, nn.Dropout):

@@ -26,7 +26,8 @@ DESCRIBE = """
 import sys, torch
 if sys.argv[1] == "cuda" and not torch.cuda.is_available():
     sys.exit("PyTorch sees no GPU here; --device cpu rehearses without one")
-print(torch.cuda.get_device_name() if sys.argv[1] == "cuda" else "cpu", torch.__version__, sep="\\n")
+print(torch.cuda.get_device_name() if sys.argv[1] == "cuda" else "cpu")
+print(torch.__version__)
 """
 
 

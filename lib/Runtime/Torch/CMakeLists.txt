@@ -4,10 +4,13 @@ execute_process(
           "import importlib.util; print(importlib.util.find_spec('torch').submodule_search_locations[0])"
   OUTPUT_VARIABLE torch_dir OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
+add_library(LowtideTorch INTERFACE)
+target_include_directories(LowtideTorch SYSTEM INTERFACE ${torch_dir}/include)
+target_link_directories(LowtideTorch INTERFACE ${torch_dir}/lib)
+target_link_libraries(LowtideTorch INTERFACE c10)
+
 Python_add_library(_runtime MODULE WITH_SOABI Autograd.cpp Module.cpp Tensors.cpp TorchHost.cpp)
-target_include_directories(_runtime SYSTEM PRIVATE ${torch_dir}/include)
-target_link_directories(_runtime PRIVATE ${torch_dir}/lib)
-target_link_libraries(_runtime PRIVATE LowtideRuntime c10 torch_cpu torch_python)
+target_link_libraries(_runtime PRIVATE LowtideRuntime LowtideTorch torch_cpu torch_python)
 set_target_properties(_runtime PROPERTIES
   CXX_VISIBILITY_PRESET hidden
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)

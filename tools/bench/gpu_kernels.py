@@ -1,6 +1,6 @@
 """What the GPU kernels of the full-size workloads ask of a GPU. It needs none.
 
-    tools/run python tools/bench/kernels.py [WORKLOAD ...] [--each]
+    tools/run python tools/bench/gpu_kernels.py [WORKLOAD ...] [--each]
 
 Every kernel is assembled with `ptxas -v`. The exit status is 1 if any spills a register.
 

@@ -1,0 +1,54 @@
+//===- CachingAllocator.cpp - CPU memory that repeats its addresses -------===//
+//
+// Graph replay pays only where a step gets the addresses of an earlier one. A
+// GPU's caching allocator sees to that, and malloc does not.
+//
+//===----------------------------------------------------------------------===//
+
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
+
+#include <map>
+#include <mutex>
+#include <set>
+
+namespace {
+
+class CachingAllocator final : public c10::Allocator {
+public:
+  /// It is never destroyed, since tensors may outlive this library's statics.
+  static CachingAllocator &get() {
+    static auto *allocator = new CachingAllocator;
+    return *allocator;
+  }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    std::scoped_lock lock(mutex);
+    std::set<void *> &blocks = cached[bytes];
+    void *block = blocks.empty() ? c10::alloc_cpu(bytes) : blocks.extract(blocks.begin()).value();
+    sizes[block] = bytes;
+    return {block, block, release, c10::kCPU};
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return release; }
+
+  void copy_data(void *target, const void *source, size_t bytes) const override {
+    default_copy_data(target, source, bytes);
+  }
+
+private:
+  static void release(void *block) {
+    std::scoped_lock lock(get().mutex);
+    get().cached[get().sizes.at(block)].insert(block);
+  }
+
+  std::mutex mutex;
+  std::map<size_t, std::set<void *>> cached;
+  std::map<void *, size_t> sizes;
+};
+
+} // namespace
+
+extern "C" void lowtideCacheAllocations(bool caches) {
+  c10::SetCPUAllocator(caches ? &CachingAllocator::get() : c10::GetDefaultCPUAllocator());
+}
