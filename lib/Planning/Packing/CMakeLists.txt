@@ -1,3 +1,10 @@
 target_sources(LowtidePlanning PRIVATE
   Arena.cpp
-  ArenaChecker.cpp)
+  ArenaChecker.cpp
+  ExactSearch.cpp
+  Greedy.cpp
+  Instance.cpp
+  Occupancy.cpp
+  OrderSearch.cpp
+  Packing.cpp
+  PackingChecker.cpp)

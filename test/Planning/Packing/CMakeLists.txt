@@ -1,2 +1,3 @@
 target_sources(lowtide-unit-tests PRIVATE
-  ArenaTest.cpp)
+  ArenaTest.cpp
+  PackingTest.cpp)
