@@ -6,7 +6,7 @@ import lit.formats
 
 config.name = "Lowtide"
 config.test_format = lit.formats.ShTest()
-config.suffixes = [".mlir"]
+config.suffixes = [".mlir", ".test"]
 config.excludes = ["Inputs", "python"]
 config.test_source_root = str(Path(__file__).parent)
 
