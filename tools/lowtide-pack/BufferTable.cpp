@@ -104,9 +104,11 @@ Expected<int64_t> parseWhole(StringRef cell, char separator) {
   return value;
 }
 
-/// An id may start with # too, as in #7.
+/// An id may start with # too, as in #7. The fence of a pasted code block counts as a comment.
 bool isComment(const CsvRow &row) {
   StringRef first = row.cells.front();
+  if (first == "```" && row.cells.size() == 1)
+    return true;
   return first.consume_front("#") && (row.cells.size() == 1 || first.empty() || first[0] == ' ');
 }
 
