@@ -21,6 +21,9 @@ namespace {
 /// Between forward and backward the caller runs, and may need the memory. Idle
 /// bytes are then at most this fraction of the saved ones.
 constexpr int64_t kIdleShareWhilePaused = 100;
+/// The segments together never exceed the most that their buffers need at one
+/// time by more than this fraction of it.
+constexpr int64_t kIdleShareOfArena = 256;
 
 /// Bytes over time, built from intervals.
 struct Profile {
@@ -51,7 +54,7 @@ ArenaPlan stateProblem(GraphOp graph, const Liveness &liveness) {
   auto steps = static_cast<int>(liveness.getSteps().size());
   // When gradients accumulate into existing ones, each is freed on hand-over.
   // Idle bytes must not raise the peak in that case either.
-  Profile keeping(steps), accumulating(steps);
+  Profile keeping(steps), accumulating(steps), arena(steps);
   auto hold = [&](const Liveness::Range &range, int64_t bytes) {
     keeping.add(range.first, range.isGradient ? steps - 1 : range.last, bytes);
     accumulating.add(range.first, range.last, bytes);
@@ -68,14 +71,18 @@ ArenaPlan stateProblem(GraphOp graph, const Liveness &liveness) {
     int64_t bytes = alignUp(std::max<int64_t>(graph.bound(buffer.getBytes()), 0));
     hold(range, bytes);
     if (buffer.getOwnership() == Ownership::Arena) {
+      arena.add(range.first, range.last, bytes);
       plan.buffers.push_back(buffer);
       plan.problem.buffers.push_back({range.first, range.last + 1, bytes});
     }
   }
   plan.peak = keeping.finish();
-  int64_t accumulatingPeak = accumulating.finish();
-  for (auto [kept, accumulated] : llvm::zip_equal(keeping.bytes, accumulating.bytes))
-    plan.problem.slack.push_back(std::min(plan.peak - kept, accumulatingPeak - accumulated));
+  int64_t accumulatingPeak = accumulating.finish(), arenaLimit = arena.finish();
+  arenaLimit += arenaLimit / kIdleShareOfArena;
+  for (auto [kept, accumulated, placed] :
+       llvm::zip_equal(keeping.bytes, accumulating.bytes, arena.bytes))
+    plan.problem.slack.push_back(
+        std::min({plan.peak - kept, accumulatingPeak - accumulated, arenaLimit - placed}));
   int64_t &paused = plan.problem.slack[liveness.getEndOfForward()];
   paused = std::min(paused, keeping.bytes[liveness.getEndOfForward()] / kIdleShareWhilePaused);
   return plan;

@@ -19,7 +19,7 @@
 namespace lowtide::planning {
 
 struct ArenaProblem {
-  /// Live over the half-open interval [begin, end) of steps.
+  /// Live over the half-open interval [begin, end) of steps, which is not empty.
   struct Buffer {
     int begin = 0, end = 0;
     int64_t bytes = 0;
@@ -40,7 +40,8 @@ struct Arena {
   std::vector<Slot> slots; ///< By buffer.
 };
 
-/// Always succeeds, since a segment for each buffer needs no slack.
+/// Always succeeds, since a segment for each buffer needs no slack. The work is
+/// bounded, and grows about as the problem does. The same problem gives the same arena.
 Arena packArena(const ArenaProblem &problem);
 
 /// Returns what is wrong with `arena`, if anything. Shares no code with the

@@ -3,8 +3,37 @@
 #include "lowtide/Planning/Arena.h"
 
 #include <algorithm>
+#include <map>
+#include <tuple>
 
 using namespace lowtide::planning;
+
+static std::optional<std::string> findOverlap(const ArenaProblem &problem, const Arena &arena) {
+  std::vector<std::tuple<int, bool, size_t>> events; // At one step, ends come first.
+  for (size_t index = 0; index < problem.buffers.size(); ++index) {
+    if (auto [begin, end, bytes] = problem.buffers[index]; bytes > 0 && begin < end) {
+      events.emplace_back(begin, true, index);
+      events.emplace_back(end, false, index);
+    }
+  }
+  std::ranges::sort(events);
+  std::vector<std::map<int64_t, size_t>> liveByTop(arena.segmentBytes.size());
+  for (auto [step, begins, index] : events) {
+    auto [segment, offset] = arena.slots[index];
+    std::map<int64_t, size_t> &live = liveByTop[segment];
+    int64_t top = offset + problem.buffers[index].bytes;
+    if (!begins) {
+      live.erase(top);
+      continue;
+    }
+    auto next = live.upper_bound(offset);
+    if (next != live.end() && arena.slots[next->second].offset < top)
+      return "buffers " + std::to_string(next->second) + " and " + std::to_string(index) +
+             " overlap";
+    live.emplace(top, index);
+  }
+  return std::nullopt;
+}
 
 std::optional<std::string> lowtide::planning::checkArena(const ArenaProblem &problem,
                                                          const Arena &arena) {
@@ -18,18 +47,12 @@ std::optional<std::string> lowtide::planning::checkArena(const ArenaProblem &pro
     if (segment < 0 || segment >= std::ssize(members) || offset < 0 ||
         offset + buffer.bytes > arena.segmentBytes[segment])
       return "buffer " + std::to_string(index) + " lies outside its segment";
-    for (size_t other : members[segment]) {
-      const ArenaProblem::Buffer &rival = problem.buffers[other];
-      int64_t rivalOffset = arena.slots[other].offset;
-      if (std::max(buffer.begin, rival.begin) < std::min(buffer.end, rival.end) &&
-          std::max(offset, rivalOffset) <
-              std::min(offset + buffer.bytes, rivalOffset + rival.bytes))
-        return "buffers " + std::to_string(other) + " and " + std::to_string(index) + " overlap";
-    }
     members[segment].push_back(index);
     idleChange[buffer.begin] -= buffer.bytes;
     idleChange[buffer.end] += buffer.bytes;
   }
+  if (std::optional<std::string> overlap = findOverlap(problem, arena))
+    return overlap;
   for (size_t segment = 0; segment < members.size(); ++segment) {
     if (members[segment].empty())
       return "segment " + std::to_string(segment) + " is empty";

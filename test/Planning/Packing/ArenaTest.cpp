@@ -29,6 +29,43 @@ TEST(Arena, SlackDecidesTheNumberOfSegments) {
   EXPECT_EQ(packArena(problem).segmentBytes, std::vector<int64_t>{12});
 }
 
+TEST(Arena, FindsOneSegmentThatNeedsNoSlack) {
+  // No buffer is as large as the 8 bytes that are live at every step.
+  ArenaProblem problem{{{0, 1, 6}, {0, 2, 2}, {1, 3, 3}, {1, 2, 3}, {2, 3, 5}}, {0, 0, 0}};
+  Arena arena = packArena(problem);
+  EXPECT_EQ(checkArena(problem, arena), std::nullopt);
+  EXPECT_EQ(arena.segmentBytes, std::vector<int64_t>{8});
+}
+
+TEST(Arena, RepacksSegmentsThatCannotBeStacked) {
+  // Filling gaps leaves segments of 4 and 3 bytes, and step 0 cannot afford both.
+  ArenaProblem problem{{{0, 1, 4}, {1, 2, 3}, {1, 2, 3}, {4, 5, 1}}, {2, 1, 0, 0, 0}};
+  Arena arena = packArena(problem);
+  EXPECT_EQ(checkArena(problem, arena), std::nullopt);
+  EXPECT_EQ(arena.segmentBytes, (std::vector<int64_t>{6, 1}));
+}
+
+TEST(Arena, ADeepStepNeedsFewSegments) {
+  // Each layer saves one value, and has a temporary in forward and in backward.
+  constexpr int kLayers = 10'000;
+  ArenaProblem problem{{}, std::vector<int64_t>(size_t{2} * kLayers)};
+  for (int layer = 0; layer < kLayers; ++layer) {
+    int back = 2 * kLayers - 1 - layer;
+    problem.buffers.insert(
+        problem.buffers.end(),
+        {{layer, back + 1, 4 + layer % 3}, {layer, layer + 1, 8}, {back, back + 1, 8}});
+    // Gradients take half of what backward frees.
+    problem.slack[layer] = int64_t{4} * (kLayers - 1 - layer);
+    problem.slack[back] = problem.slack[layer] / 2;
+  }
+  Arena arena = packArena(problem);
+  EXPECT_EQ(checkArena(problem, arena), std::nullopt);
+  EXPECT_LT(arena.segmentBytes.size(), 50U);
+  EXPECT_EQ(packArena(problem).segmentBytes, arena.segmentBytes);
+}
+
+TEST(Arena, MayBeEmpty) { EXPECT_TRUE(packArena({}).segmentBytes.empty()); }
+
 TEST(ArenaChecker, NamesEachFault) {
   ArenaProblem problem{{{0, 2, 8}, {1, 3, 8}}, {8, 0, 7}};
   EXPECT_EQ(checkArena(problem, {{8, 8}, {{0, 0}, {1, 0}}}), std::nullopt);
