@@ -5,19 +5,56 @@
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "llvm/ADT/SetVector.h"
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/TypeSwitch.h"
+
+#include <cstring>
 
 using namespace mlir;
 using namespace lowtide;
 using namespace lowtide::tide;
+
+/// Calls, generics, pads and kernels count. Views do not.
+static constexpr int64_t kMaxOperators = 500'000;
 
 static InFlightDiagnostic describeVersion(InFlightDiagnostic diagnostic, int64_t version) {
   return std::move(diagnostic) << "has format version " << version
                                << ", and this release reads version " << kGraphVersion;
 }
 
+/// Counts the operators in the text of a graph, up to the end of its body or
+/// until there are too many. Like MLIR's lexer, it relies on a closing null.
+static int64_t countOperatorsAhead(const char *text) {
+  auto isInName = [](char letter) { return llvm::isAlnum(letter) || letter == '.'; };
+  int64_t operators = 0, depth = 0;
+  bool inBody = false;
+  while (*text != '\0' && operators <= kMaxOperators && !(inBody && depth == 0)) {
+    const char *start = text++;
+    if (isInName(*start)) {
+      while (isInName(*text))
+        ++text;
+      StringRef name(start, text - start);
+      inBody |= depth > 0 && name.starts_with("tide.") && start[-1] != '#';
+      operators +=
+          llvm::is_contained({linalg::GenericOp::getOperationName(), PadOp::getOperationName(),
+                              CallOp::getOperationName(), KernelOp::getOperationName()},
+                             name);
+    } else if (*start == '"') {
+      while (*text != '\0' && *text != '"')
+        text += text[0] == '\\' && text[1] != '\0' ? 2 : 1;
+      text += *text == '"';
+    } else if (*start == '/' && *text == '/') {
+      text += std::strcspn(text, "\n");
+    } else {
+      depth += (*start == '{') - (*start == '}');
+    }
+  }
+  return operators;
+}
+
 // The version is checked before the body is parsed, since a later format may
-// hold ops whose errors would hide the cause.
+// hold ops whose errors would hide the cause. So is the size, since parsing a
+// graph that is far too large would take minutes and gigabytes.
 static ParseResult parseVersion(OpAsmParser &parser, IntegerAttr &version) {
   SMLoc loc = parser.getCurrentLocation();
   int32_t number = 0;
@@ -25,6 +62,10 @@ static ParseResult parseVersion(OpAsmParser &parser, IntegerAttr &version) {
     return failure();
   if (number != kGraphVersion)
     return describeVersion(parser.emitError(loc), number);
+  if (countOperatorsAhead(loc.getPointer()) > kMaxOperators)
+    return parser.emitError(loc, "has more than ")
+           << kMaxOperators
+           << " operators, which is the most that Lowtide plans; compile the model in parts";
   version = parser.getBuilder().getI32IntegerAttr(number);
   return success();
 }
