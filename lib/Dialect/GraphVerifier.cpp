@@ -43,8 +43,8 @@ public:
     if (graph->walk([&](Operation *op) { return WalkResult(verifySizes(op)); }).wasInterrupted())
       return failure();
     for (Operation &op : *graph.getBody())
-      if (failed(verifyOperands(&op)) || failed(verifyResults(&op)) || failed(verifyOrder(&op)) ||
-          failed(verifyLoops(graph, &op)))
+      if (failed(verifyOperands(&op)) || failed(verifyResults(&op)) || failed(verifyReads(&op)) ||
+          failed(verifyOrder(&op)) || failed(verifyLoops(graph, &op)))
         return failure();
     return phase == Phase::Forward ? graph.emitOpError("has no tide.end_forward") : success();
   }
@@ -61,7 +61,12 @@ private:
         [&](const Size &x, const Size &y) { return atBounds(x) == atBounds(y); });
   }
 
+  /// Unlike `getStorage`, this does not walk a chain of views again.
+  Value findStorage(Value tensor) const { return viewed.lookup_or(tensor, tensor); }
+
   LogicalResult verifySizes(Operation *op) {
+    if (!isa_and_present<TideDialect>(op->getDialect()))
+      return success();
     SmallVector<const Size *> sizes;
     for (NamedAttribute attribute : op->getAttrDictionary())
       collectSizes(attribute.getValue(), sizes);
@@ -90,6 +95,8 @@ private:
                                "nowhere else");
     }
     seen.insert(op);
+    if (auto view = dyn_cast<ViewOp>(op))
+      viewed.try_emplace(view, findStorage(view.getSource()));
     auto compute = dyn_cast<ComputeOpInterface>(op);
     if (compute && compute.getLayouts().size() != op->getNumResults())
       return op->emitOpError("needs one layout for each result");
@@ -117,9 +124,10 @@ private:
     Size bytes = layout.getSpan() * getElementBytes(element);
     if (graph.bound(bytes) > kMaxSize || graph.bound(product(layout.sizes)) > kMaxSize)
       return op->emitOpError("has a tensor that is too large");
-    if (atBounds(bytes) > atBounds(getStorageBytes(tensor)))
+    Size storageBytes = getStorageBytes(findStorage(tensor));
+    if (atBounds(bytes) > atBounds(storageBytes))
       return op->emitOpError("reaches byte ")
-             << bytes.str() << " of a storage of " << getStorageBytes(tensor).str();
+             << bytes.str() << " of a storage of " << storageBytes.str();
     if (!isa<ViewOp>(op) && layout.offset != 0)
       return op->emitOpError("has an offset, which only a view may have");
     if (isa<EmptyOp, PadOp, KernelOp>(op) && !layout.getDenseOrder())
@@ -146,7 +154,7 @@ private:
   LogicalResult verifyTangent(TangentOp tangent) {
     if (phase != Phase::Tangents)
       return tangent.emitOpError("must come first in backward");
-    OperandRange outputs = graph.getEndForward().getOutputs();
+    OperandRange outputs = endForward.getOutputs();
     if (tangent.getIndex() >= outputs.size() || !tangents.insert(tangent.getIndex()).second ||
         !haveSameSizes(outputs[tangent.getIndex()], tangent))
       return tangent.emitOpError("must be the only tangent of an output of the same sizes");
@@ -154,7 +162,7 @@ private:
   }
 
   LogicalResult verifyGradient(GradientOp gradient) {
-    Value input = inputs.lookup(gradient.getIndex()), storage = getStorage(gradient.getValue());
+    Value input = inputs.lookup(gradient.getIndex()), storage = findStorage(gradient.getValue());
     if (!input || !differentiated.insert(input).second ||
         !haveSameSizes(input, gradient.getValue()))
       return gradient.emitOpError("must be the only gradient of an input of the same sizes");
@@ -163,13 +171,21 @@ private:
     return success();
   }
 
-  LogicalResult verifyOrder(Operation *op) {
-    for (Value storage : getStoragesRead(op)) {
+  LogicalResult verifyReads(Operation *op) {
+    if (isa<ViewOp, ReleaseOp, DonateOp>(op))
+      return success();
+    for (Value operand : op->getOperands()) {
+      Value storage = findStorage(operand);
       if (written.contains(storage) && !isa<EndForwardOp>(op))
         return op->emitOpError("uses an input after a tide.write to it");
-      if (phase != Phase::Forward && isForwardOnly(storage))
+      if (auto input = storage.getDefiningOp<InputOp>();
+          phase != Phase::Forward && input && input.getTransient())
         return op->emitOpError("reads a transient input in backward");
     }
+    return success();
+  }
+
+  LogicalResult verifyOrder(Operation *op) {
     if (phase == Phase::Tangents && !isa<TangentOp, ReleaseOp>(op))
       phase = Phase::Backward;
     if (phase == Phase::Backward)
@@ -183,6 +199,7 @@ private:
         .Case([&](EndForwardOp end) -> LogicalResult {
           if (std::exchange(phase, Phase::Tangents) != Phase::Forward)
             return end.emitOpError("appears twice");
+          endForward = end;
           return success();
         })
         .Case([&](EndStageOp end) {
@@ -196,8 +213,10 @@ private:
 
   GraphOp graph;
   Phase phase = Phase::Forward;
+  EndForwardOp endForward;
   DenseSet<Operation *> seen;
   DenseMap<uint32_t, Value> inputs;
+  DenseMap<Value, Value> viewed; // The storage of each view.
   DenseSet<uint32_t> tangents;
   DenseSet<Value> written, differentiated, backwardValues;
 };

@@ -17,7 +17,9 @@ namespace {
 
 constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max() / 2;
 
-/// Dinic's maximum flow. Edge `e ^ 1` is the reverse of edge `e`.
+/// Dinic's maximum flow, but the sink is entered from every depth at once, so a
+/// long chain with many ways out takes one round and not one for each. Edge
+/// `e ^ 1` is the reverse of edge `e`.
 class Network {
 public:
   explicit Network(size_t vertices) : outgoing(vertices) {}
@@ -30,7 +32,7 @@ public:
   }
 
   void saturate(size_t source, size_t sink) {
-    for (layer(source); reaches(sink); layer(source))
+    for (layer(source, sink); reaches(sink); layer(source, sink))
       pushBlockingFlow(source, sink);
   }
 
@@ -42,7 +44,7 @@ private:
     int64_t capacity;
   };
 
-  void layer(size_t source) {
+  void layer(size_t source, size_t sink) {
     depth.assign(outgoing.size(), -1);
     depth[source] = 0;
     std::vector<size_t> queue = {source};
@@ -50,37 +52,40 @@ private:
       for (size_t edge : outgoing[queue[next]]) {
         if (edges[edge].capacity > 0 && !reaches(edges[edge].to)) {
           depth[edges[edge].to] = depth[queue[next]] + 1;
-          queue.push_back(edges[edge].to);
+          if (edges[edge].to != sink)
+            queue.push_back(edges[edge].to);
         }
       }
     }
   }
 
+  /// A vertex passes on all that it can before it reports back.
   void pushBlockingFlow(size_t source, size_t sink) {
-    std::vector<size_t> tried(outgoing.size(), 0), path;
+    struct Visit {
+      size_t vertex;
+      int64_t offered, passed = 0;
+    };
+    std::vector<size_t> tried(outgoing.size(), 0);
+    std::vector<Visit> path = {{source, kUnlimited}};
     while (true) {
-      size_t vertex = path.empty() ? source : edges[path.back()].to;
-      if (vertex == sink) {
-        int64_t flow = kUnlimited;
-        for (size_t edge : path)
-          flow = std::min(flow, edges[edge].capacity);
-        for (size_t edge : path) {
-          edges[edge].capacity -= flow;
-          edges[edge ^ 1].capacity += flow;
-        }
-        path.clear();
-      } else if (tried[vertex] < outgoing[vertex].size()) {
-        size_t edge = outgoing[vertex][tried[vertex]];
-        if (edges[edge].capacity > 0 && depth[edges[edge].to] == depth[vertex] + 1)
-          path.push_back(edge);
+      auto [vertex, offered, passed] = path.back();
+      if (vertex != sink && passed < offered && tried[vertex] < outgoing[vertex].size()) {
+        auto [to, capacity] = edges[outgoing[vertex][tried[vertex]]];
+        if (capacity > 0 && (to == sink || depth[to] == depth[vertex] + 1))
+          path.push_back({to, std::min(capacity, offered - passed)});
         else
           ++tried[vertex];
-      } else if (path.empty()) {
-        return;
-      } else {
-        depth[vertex] = -1; // A dead end for the rest of this layering.
-        path.pop_back();
+        continue;
       }
+      path.pop_back();
+      if (path.empty())
+        return;
+      int64_t flow = vertex == sink ? offered : passed;
+      size_t from = path.back().vertex, edge = outgoing[from][tried[from]];
+      edges[edge].capacity -= flow;
+      edges[edge ^ 1].capacity += flow;
+      path.back().passed += flow;
+      tried[from] += flow < offered; // That way is blocked for the rest of this round.
     }
   }
 

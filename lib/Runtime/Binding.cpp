@@ -9,29 +9,56 @@
 #include "lowtide/Runtime/Executor.h"
 
 #include <algorithm>
+#include <map>
 
 using namespace lowtide;
 using namespace lowtide::runtime;
+
+namespace {
+
+/// How high the buffers of a segment reach at each time.
+class Skyline {
+public:
+  /// Drops `bytes` onto the times from `begin` up to `end`, and returns where they land.
+  int64_t drop(int64_t begin, int64_t end, int64_t bytes) {
+    auto first = cutAt(begin), last = cutAt(end);
+    int64_t offset = 0;
+    for (auto level = first; level != last; ++level)
+      offset = std::max(offset, level->second);
+    first->second = alignUp(offset + bytes);
+    levels.erase(std::next(first), last);
+    return offset;
+  }
+
+private:
+  using Levels = std::map<int64_t, int64_t>; // Each lasts from its time until the next.
+
+  Levels::iterator cutAt(int64_t time) {
+    auto next = levels.upper_bound(time);
+    return levels.try_emplace(next, time, std::prev(next)->second);
+  }
+
+  Levels levels = {{0, 0}};
+};
+
+} // namespace
 
 static void settle(const Program &program, Binding &binding) {
   std::vector<std::vector<size_t>> members(program.blocks.size());
   for (size_t buffer = 0; buffer < program.buffers.size(); ++buffer)
     members[program.buffers[buffer].block].push_back(buffer);
   for (size_t block = 0; block < members.size(); ++block) {
-    std::vector<size_t> &stack = members[block];
-    std::ranges::stable_sort(stack, {}, [&](size_t i) { return program.buffers[i].offset; });
+    std::ranges::stable_sort(members[block], {},
+                             [&](size_t index) { return program.buffers[index].offset; });
+    Skyline skyline;
     binding.blockBytes[block] = 0;
-    for (auto upper = stack.begin(); upper != stack.end(); ++upper) {
-      const Buffer &buffer = program.buffers[*upper];
-      int64_t offset = 0;
-      for (auto lower = stack.begin(); lower != upper; ++lower)
-        if (program.buffers[*lower].first <= buffer.last &&
-            buffer.first <= program.buffers[*lower].last)
-          offset = std::max(offset,
-                            alignUp(binding.bufferOffsets[*lower] + binding.bufferBytes[*lower]));
-      binding.bufferOffsets[*upper] = offset;
-      binding.blockBytes[block] =
-          std::max(binding.blockBytes[block], offset + binding.bufferBytes[*upper]);
+    for (size_t index : members[block]) {
+      const Buffer &buffer = program.buffers[index];
+      int64_t bytes = binding.bufferBytes[index], last = std::max(buffer.first, buffer.last);
+      // One without bytes must not lift what lies above it over what lies below.
+      int64_t offset = bytes == 0 ? 0 : skyline.drop(buffer.first, last + 1, bytes);
+      binding.bufferOffsets[index] = offset;
+      binding.blockBytes[block] = std::max(binding.blockBytes[block], offset + bytes);
     }
   }
 }

@@ -15,22 +15,30 @@ using namespace lowtide::tide;
 
 namespace {
 
+/// For each input that forward stores into, the last step before that to read it.
+DenseMap<Value, int> findLastReadsOfOldValues(const Liveness &liveness) {
+  DenseMap<Value, int> latest, beforeWrite;
+  for (auto [step, op] : llvm::enumerate(liveness.getSteps())) {
+    if (auto write = dyn_cast<WriteOp>(op))
+      beforeWrite[write.getTarget()] = latest.lookup_or(write.getTarget(), -1);
+    for (Value storage : getStoragesRead(op))
+      latest[storage] = static_cast<int>(step);
+  }
+  return beforeWrite;
+}
+
 /// Whether `result` is what forward will store into `input`, and nothing needs
-/// the old value after `step` or the new one after the store.
-bool isUpdateOf(Value result, Value input, int step, const Liveness &liveness) {
+/// it after the store.
+bool isUpdateOf(Value result, Value input, const Liveness &liveness) {
   auto write = dyn_cast<WriteOp>(liveness.getSteps()[liveness.getRange(result).last]);
-  if (!write || write.getSource() != result || write.getTarget() != input ||
-      getLayout(result) != getLayout(input))
-    return false;
-  ArrayRef<Operation *> between = liveness.getSteps().take_front(liveness.getRange(result).last);
-  return llvm::none_of(between.drop_front(step + 1), [&](Operation *op) {
-    return llvm::is_contained(getStoragesRead(op), input);
-  });
+  return write && write.getSource() == result && write.getTarget() == input &&
+         getLayout(result) == getLayout(input);
 }
 
 /// For each result that reuses memory, the storage whose memory it is.
 DenseMap<Value, Value> chooseDonors(const Liveness &liveness) {
   DenseMap<Value, Value> donors;
+  DenseMap<Value, int> lastOldReads = findLastReadsOfOldValues(liveness);
   for (auto [index, op] : llvm::enumerate(liveness.getSteps())) {
     auto kernel = dyn_cast<KernelOp>(op);
     if (!kernel)
@@ -54,7 +62,9 @@ DenseMap<Value, Value> chooseDonors(const Liveness &liveness) {
           donors[result] = donor;
       }
     };
-    donate([&](Value result, Value donor) { return isUpdateOf(result, donor, step, liveness); });
+    donate([&](Value result, Value donor) {
+      return isUpdateOf(result, donor, liveness) && lastOldReads.at(donor) == step;
+    });
     donate([&](Value, Value donor) {
       auto input = donor.getDefiningOp<InputOp>();
       return liveness.getRange(donor).last == step && !donor.getDefiningOp<TangentOp>() &&

@@ -28,6 +28,8 @@ namespace {
 constexpr size_t kMaxNodes = 192, kMaxBuffers = 24;
 /// A nest with fewer points than this is dominated by its launch.
 constexpr int64_t kSmallSpace = 65536;
+/// Every layer may read one mask or one weight, so only the nearest readers are tried.
+constexpr int kMaxSiblings = 16;
 
 bool isTooLarge(const Nest &nest) {
   return nest.nodes.size() > kMaxNodes ||
@@ -90,7 +92,7 @@ private:
     const FusionGraph::Storage &storage = graph.storages[buffer];
     double evaluations = 0, cost = 0,
            points = std::max(1.0, static_cast<double>(countPoints(producer)));
-    for (int reader : storage.readers) {
+    for (int reader : llvm::make_second_range(storage.readers)) {
       const Nest &nest = graph.groups[reader].nest;
       for (const Nest::Node &node : nest.nodes)
         evaluations += node.loads(buffer) ? static_cast<double>(countPoints(nest)) : 0;
@@ -115,8 +117,7 @@ private:
     if (!isConstant && (!storage.otherReads.empty() || !isCheapToRepeat(group.nest)))
       return;
     std::vector<std::pair<int, Nest>> inlined;
-    for (int reader : storage.readers) {
-      double position = graph.groups[reader].position;
+    for (auto [position, reader] : storage.readers) {
       std::optional<Nest> nest;
       if (isConstant ||
           (!graph.hasBarrierBetween(group.position, position) && isCheapToDelay(id, position)))
@@ -165,9 +166,9 @@ private:
       const FusionGraph::Storage &storage = graph.storages[store.buffer];
       if (!storage.otherReads.empty())
         deadline = std::min(deadline, storage.otherReads.front());
-      for (int reader : storage.readers)
-        if (reader != second)
-          deadline = std::min(deadline, graph.groups[reader].position);
+      auto other = llvm::find_if(storage.readers, [&](auto read) { return read.second != second; });
+      if (other != storage.readers.end())
+        deadline = std::min(deadline, other->first);
     }
     double position = ready < early ? early : deadline > late ? late : (ready + deadline) / 2;
     if (!(ready < position && position < deadline) || !isCheapToDelay(first, position))
@@ -203,7 +204,7 @@ private:
     }
     graph.replace(second, {});
     graph.replace(first, std::move(*merged));
-    graph.groups[first].position = *position;
+    graph.move(first, *position);
     graph.prune(first);
     return true;
   }
@@ -221,9 +222,11 @@ private:
       if (storage.producer >= 0)
         candidates.push_back(
             {{true, storage.bytes, graph.getDefinition(buffer)}, storage.producer, buffer});
-      for (int sibling : storage.readers)
-        if (double at = graph.groups[sibling].position; at < position)
-          candidates.push_back({{false, storage.bytes, at}, sibling, buffer});
+      auto end = storage.readers.lower_bound({position, 0}), begin = end;
+      for (int count = 0; count < kMaxSiblings && begin != storage.readers.begin(); ++count)
+        --begin;
+      for (auto [at, sibling] : llvm::make_range(begin, end))
+        candidates.push_back({{false, storage.bytes, at}, sibling, buffer});
     }
     std::ranges::stable_sort(candidates, std::greater(), &Candidate::rank);
     for (const Candidate &candidate : candidates)

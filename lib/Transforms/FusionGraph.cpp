@@ -50,12 +50,20 @@ int FusionGraph::addGroup(Group group) {
 
 void FusionGraph::replace(int group, Nest nest) {
   for (int storage : groups[group].nest.getLoadedBuffers())
-    storages[storage].readers.erase(group);
+    storages[storage].readers.erase({groups[group].position, group});
   for (int storage : nest.getLoadedBuffers())
-    storages[storage].readers.insert(group);
+    storages[storage].readers.emplace(groups[group].position, group);
   for (const Nest::Store &store : nest.stores)
     storages[store.buffer].producer = group;
   groups[group].nest = std::move(nest);
+}
+
+void FusionGraph::move(int group, double position) {
+  for (int storage : groups[group].nest.getLoadedBuffers()) {
+    storages[storage].readers.erase({groups[group].position, group});
+    storages[storage].readers.emplace(position, group);
+  }
+  groups[group].position = position;
 }
 
 void FusionGraph::prune(int group) {
@@ -76,10 +84,9 @@ double FusionGraph::getDefinition(int storage) const {
 }
 
 double FusionGraph::getLastRead(int storage) const {
-  double last = storages[storage].otherReads.empty() ? -1 : storages[storage].otherReads.back();
-  for (int reader : storages[storage].readers)
-    last = std::max(last, groups[reader].position);
-  return last;
+  const Storage &read = storages[storage];
+  return std::max(read.otherReads.empty() ? -1 : read.otherReads.back(),
+                  read.readers.empty() ? -1 : read.readers.rbegin()->first);
 }
 
 static bool hasBetween(const std::set<double> &positions, double from, double to) {

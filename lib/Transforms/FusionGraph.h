@@ -21,7 +21,7 @@ public:
     int64_t bytes = 0;
     int producer = -1;     ///< A group, or -1 if an op that is no nest defines it.
     double definedAt = -1; ///< The position of that op.
-    std::set<int> readers; ///< Groups.
+    std::set<std::pair<double, int>> readers; ///< Groups, after their positions.
     llvm::SmallVector<double, 2> otherReads;
   };
 
@@ -39,6 +39,7 @@ public:
   int addGroup(Group group);
   /// Gives `group` another nest. An empty one removes the group.
   void replace(int group, Nest nest);
+  void move(int group, double position);
   /// Drops the stores of `group` that nothing reads.
   void prune(int group);
 

@@ -26,6 +26,7 @@ bool isPointwise(Operation *op) {
 DenseSet<Value> chooseRecomputed(GraphOp graph, const Liveness &liveness) {
   SmallVector<Value> storages;
   DenseMap<Value, int> ids;
+  DenseSet<Value> forwardOnly;
   std::vector<planning::CutNode> nodes;
   for (auto &[storage, range] : liveness.getStorages()) {
     if (range.first >= liveness.getEndOfForward())
@@ -35,8 +36,10 @@ DenseSet<Value> chooseRecomputed(GraphOp graph, const Liveness &liveness) {
     planning::CutNode node{range.first < 0 ? 0 : weight, isPointwise(storage.getDefiningOp())};
     for (Value input : getStoragesRead(storage.getDefiningOp())) {
       node.inputs.push_back(ids.at(input));
-      node.recomputable &= !isForwardOnly(input);
+      node.recomputable &= !forwardOnly.contains(input);
     }
+    if (isForwardOnly(storage))
+      forwardOnly.insert(storage);
     ids[storage] = static_cast<int>(nodes.size());
     storages.push_back(storage);
     nodes.push_back(std::move(node));
@@ -73,15 +76,22 @@ public:
 
   /// Makes `op` read copies, placed just before it, of the recomputed storages.
   void feed(Operation *op) {
-    OpBuilder builder(op);
-    for (OpOperand &operand : op->getOpOperands()) {
+    // A chain of copies may be as long as the graph, which is too deep for recursion.
+    SmallVector<MutableArrayRef<OpOperand>> unfed = {op->getOpOperands()};
+    while (!unfed.empty()) {
+      if (unfed.back().empty()) {
+        unfed.pop_back();
+        continue;
+      }
+      OpOperand &operand = unfed.back().consume_front();
       Value storage = getStorage(operand.get());
       if (!recomputed.contains(storage))
         continue;
+      OpBuilder builder(operand.getOwner());
       if (!copies.contains(storage)) {
         Operation *copy = builder.clone(*storage.getDefiningOp());
-        feed(copy);
         copies.map(storage, copy->getResult(0));
+        unfed.push_back(copy->getOpOperands());
       }
       operand.set(viewLike(builder, operand.get(), copies.lookup(storage)));
     }

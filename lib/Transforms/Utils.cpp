@@ -32,6 +32,8 @@ LogicalResult tide::requireBuffers(GraphOp graph, StringRef pass) {
 }
 
 void tide::eraseDeadOps(GraphOp graph) {
+  for (ViewOp view : graph.getOps<ViewOp>())
+    view.getSourceMutable().set(getStorage(view.getSource()));
   for (Operation &op : llvm::make_early_inc_range(llvm::reverse(*graph.getBody()))) {
     auto call = dyn_cast<CallOp>(op);
     bool removable = call ? call.getEffect() == Effect::Pure || call.getEffect() == Effect::Opaque

@@ -16,7 +16,8 @@ mlir::LogicalResult requireFused(GraphOp graph, llvm::StringRef pass);
 /// Reports an error unless every result has a buffer.
 mlir::LogicalResult requireBuffers(GraphOp graph, llvm::StringRef pass);
 
-/// Erases the ops whose results nothing uses and that have no effects.
+/// Erases the ops whose results nothing uses and that have no effects. Each
+/// view first goes straight to its storage, so no chain of views remains.
 void eraseDeadOps(GraphOp graph);
 
 /// Returns `tensor`'s view, but of `storage`.

@@ -12,6 +12,8 @@
 #include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/TypeSwitch.h"
 
+#include <map>
+
 namespace lowtide::tide {
 #define GEN_PASS_DEF_VERIFYPLANPASS
 #include "lowtide/Transforms/Passes.h.inc"
@@ -50,7 +52,8 @@ private:
     int64_t counted = 0; ///< What it adds to the peak.
     Value content;
     bool released = false, handedOver = false;
-    SmallVector<SlotOp> slots; ///< The live ones, of a segment.
+    int liveSlots = 0;                     ///< Of a segment.
+    std::map<uint64_t, SlotOp> slotsByEnd; ///< Those of them that have bytes.
   };
 
   void open(Value handle, const Size &capacity, bool counts, Value content = {}) {
@@ -123,17 +126,23 @@ private:
     return success();
   }
 
+  uint64_t getEnd(SlotOp slot) { return slot.getOffset() + graph.bound(slot.getBytes()); }
+  bool hasBytes(SlotOp slot) { return graph.bound(slot.getBytes()) > 0; }
+
   LogicalResult place(SlotOp slot) {
-    auto end = [&](SlotOp op) { return op.getOffset() + graph.bound(op.getBytes()); };
     Memory &segment = memories[slot.getSegment()];
     if (segment.released || slot.getOffset() % kAlignment != 0 ||
         graph.bound(slot.getBytes()) < 0 ||
-        end(slot) > static_cast<uint64_t>(segment.capacity.getConstant()))
+        getEnd(slot) > static_cast<uint64_t>(segment.capacity.getConstant()))
       return slot.emitOpError("is not an aligned range of a live segment");
-    for (SlotOp other : segment.slots)
-      if (std::max(slot.getOffset(), other.getOffset()) < std::min(end(slot), end(other)))
-        return slot.emitOpError("overlaps a live slot").attachNote(other.getLoc()) << "this one";
-    segment.slots.push_back(slot);
+    if (hasBytes(slot)) {
+      auto next = segment.slotsByEnd.upper_bound(slot.getOffset());
+      if (next != segment.slotsByEnd.end() && next->second.getOffset() < getEnd(slot))
+        return slot.emitOpError("overlaps a live slot").attachNote(next->second.getLoc())
+               << "this one";
+      segment.slotsByEnd.emplace(getEnd(slot), slot);
+    }
+    ++segment.liveSlots;
     open(slot, slot.getBytes(), /*counts=*/false);
     return success();
   }
@@ -143,13 +152,17 @@ private:
     if (!memories.contains(handle) || std::exchange(memories[handle].released, true))
       return op.emitOpError("releases something that the plan does not hold");
     Memory &memory = memories[handle];
-    if (!memory.slots.empty())
+    if (memory.liveSlots > 0)
       return op.emitOpError("releases a segment that has live slots");
     if (auto input = handle.getDefiningOp<InputOp>();
         input && !input.getDonated() && memory.content != handle)
       return op.emitOpError("gives back an input that has been overwritten");
-    if (auto slot = handle.getDefiningOp<SlotOp>())
-      llvm::erase(memories[slot.getSegment()].slots, slot);
+    if (auto slot = handle.getDefiningOp<SlotOp>()) {
+      Memory &segment = memories[slot.getSegment()];
+      --segment.liveSlots;
+      if (hasBytes(slot))
+        segment.slotsByEnd.erase(getEnd(slot));
+    }
     live -= memory.handedOver ? 0 : memory.counted;
     return success();
   }

@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <gtest/gtest.h>
+#include <random>
 #include <sys/utsname.h>
 
 using namespace lowtide;
@@ -75,6 +76,25 @@ TEST(Binding, SmallerSizesSettleIntoASmallerSegment) {
   Binding binding(makeProgram(), {10});
   EXPECT_EQ(binding.bufferOffsets, (std::vector<int64_t>{0, 256}));
   EXPECT_EQ(binding.blockBytes[0], 296);
+}
+
+TEST(Binding, EachBufferSettlesOntoTheHighestThatItMeets) {
+  std::mt19937 random(0);
+  Program program{.bounds = {128}, .blocks = {{Block::Kind::Segment, 1 << 20}}};
+  for (int64_t index = 0; index < 300; ++index) {
+    uint32_t first = random() % 200, last = first + random() % 20;
+    auto elementBytes = static_cast<int64_t>(1 + random() % 16);
+    program.buffers.push_back({0, index * 2048, Size::symbol(0) * elementBytes, first, last});
+  }
+  Binding binding(program, {50});
+  for (size_t upper = 0; upper < program.buffers.size(); ++upper) {
+    int64_t offset = 0;
+    for (size_t lower = 0; lower < upper; ++lower)
+      if (program.buffers[lower].first <= program.buffers[upper].last &&
+          program.buffers[upper].first <= program.buffers[lower].last)
+        offset = std::max(offset, binding.bufferOffsets[lower] + binding.bufferBytes[lower]);
+    ASSERT_EQ(binding.bufferOffsets[upper], alignUp(offset)) << "buffer " << upper;
+  }
 }
 
 TEST(Binding, RefusesWhatIsOutOfBounds) {
