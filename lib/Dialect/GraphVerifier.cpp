@@ -40,10 +40,14 @@ public:
   explicit GraphVerifier(GraphOp graph) : graph(graph) {}
 
   LogicalResult run() {
-    if (graph->walk([&](Operation *op) { return WalkResult(verifySizes(op)); }).wasInterrupted())
+    if (failed(verifySizes(graph)))
       return failure();
+    // A large graph does not fit in the cache, so all checks share one pass over it.
     for (Operation &op : *graph.getBody())
-      if (failed(verifyOperands(&op)) || failed(verifyResults(&op)) || failed(verifyReads(&op)) ||
+      if (op.walk([&](Operation *inner) {
+              return WalkResult(verifySizes(inner));
+            }).wasInterrupted() ||
+          failed(verifyOperands(&op)) || failed(verifyResults(&op)) || failed(verifyReads(&op)) ||
           failed(verifyOrder(&op)) || failed(verifyLoops(graph, &op)))
         return failure();
     return phase == Phase::Forward ? graph.emitOpError("has no tide.end_forward") : success();
@@ -67,8 +71,11 @@ private:
   LogicalResult verifySizes(Operation *op) {
     if (!isa_and_present<TideDialect>(op->getDialect()))
       return success();
-    SmallVector<const Size *> sizes;
-    for (NamedAttribute attribute : op->getAttrDictionary())
+    // Unlike `getAttrDictionary`, this adds nothing to the context.
+    NamedAttrList attributes(op->getRawDictionaryAttrs());
+    op->getName().populateInherentAttrs(op, attributes);
+    SmallVector<const Size *, 16> sizes;
+    for (NamedAttribute attribute : attributes)
       collectSizes(attribute.getValue(), sizes);
     // Totals of work may be far larger than any one tensor.
     bool totals = isa<GraphOp, CallOp>(op);
@@ -88,13 +95,12 @@ private:
     auto generic = dyn_cast<linalg::GenericOp>(op);
     for (OpOperand &operand : op->getOpOperands()) {
       Operation *source = operand.get().getDefiningOp();
-      if (!seen.contains(source))
+      if (!source || source->getBlock() != op->getBlock() || !source->isBeforeInBlock(op))
         return op->emitOpError("uses a value before it is defined");
       if (isa<EmptyOp>(source) != (generic && generic.isDpsInit(&operand)))
         return op->emitOpError("must take a tide.empty for each of a linalg.generic's outs, and "
                                "nowhere else");
     }
-    seen.insert(op);
     if (auto view = dyn_cast<ViewOp>(op))
       viewed.try_emplace(view, findStorage(view.getSource()));
     auto compute = dyn_cast<ComputeOpInterface>(op);
@@ -214,7 +220,6 @@ private:
   GraphOp graph;
   Phase phase = Phase::Forward;
   EndForwardOp endForward;
-  DenseSet<Operation *> seen;
   DenseMap<uint32_t, Value> inputs;
   DenseMap<Value, Value> viewed; // The storage of each view.
   DenseSet<uint32_t> tangents;

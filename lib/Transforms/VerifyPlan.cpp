@@ -227,6 +227,9 @@ private:
 
 struct VerifyPlanPass : tide::impl::VerifyPlanPassBase<VerifyPlanPass> {
   void runOnOperation() override {
+    // Only a missing peak is written, so there is otherwise nothing to verify again.
+    if (getOperation().getPeakBytes())
+      markAllAnalysesPreserved();
     if (failed(PlanVerifier(getOperation()).run()))
       signalPassFailure();
   }
