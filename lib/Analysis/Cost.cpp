@@ -4,6 +4,7 @@
 #include "lowtide/Analysis/Nest.h"
 
 #include "mlir/IR/TypeUtilities.h"
+#include "llvm/ADT/StringSwitch.h"
 
 using namespace mlir;
 using namespace lowtide;
@@ -21,6 +22,35 @@ const planning::Device *tide::getDevice(GraphOp graph) {
   llvm::interleaveComma(planning::getDevices(), error,
                         [&](const planning::Device &device) { error << StringRef(device.name); });
   return nullptr;
+}
+
+std::optional<planning::Device> tide::getCostModel(GraphOp graph) {
+  const planning::Device *named = getDevice(graph);
+  if (!named)
+    return std::nullopt;
+  planning::Device device = *named;
+  double eagerRandoms = 0;
+  for (NamedAttribute given : graph.getRates().value_or(DictionaryAttr::get(graph.getContext()))) {
+    double *rate = llvm::StringSwitch<double *>(given.getName())
+                       .Case("bytes", &device.bytesPerSecond)
+                       .Case("scalar_ops", &device.scalarOpsPerSecond)
+                       .Case("flops", &device.flopsPerSecond)
+                       .Case("half_flops", &device.halfFlopsPerSecond)
+                       .Case("eager_randoms", &eagerRandoms)
+                       .Default(nullptr);
+    auto number = dyn_cast<FloatAttr>(given.getValue());
+    if (!rate || !number || !std::isfinite(number.getValueAsDouble()) ||
+        number.getValueAsDouble() < 1) {
+      emitError(graph.getLoc(), "invalid rate ") << given.getName()
+                                                 << "; give bytes, scalar_ops, flops, half_flops "
+                                                    "or eager_randoms as a float of at least 1.0";
+      return std::nullopt;
+    }
+    *rate = number.getValueAsDouble();
+  }
+  if (eagerRandoms > 0)
+    device.eagerRandomOps = device.scalarOpsPerSecond / eagerRandoms;
+  return device;
 }
 
 planning::Work tide::getWork(GraphOp graph, Operation *op) {

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <limits>
 
 using namespace lowtide::planning;
 
@@ -32,21 +33,42 @@ std::optional<Budget> Budget::parse(std::string_view text) {
   return Budget{Kind::Bytes, static_cast<int64_t>(std::min<double>(number, kMaxSize))};
 }
 
-Schedule lowtide::planning::solveBudget(const ScheduleProblem &problem, Budget budget,
-                                        const EagerStep &eager) {
-  if (budget.kind == Budget::Kind::Min || budget.kind == Budget::Kind::Bytes)
-    return solveSchedule(problem, problem.order, {.bytes = budget.bytes});
-  double fastest = 0;
-  for (int task : problem.order)
-    fastest += problem.tasks[task].seconds;
-  double limit = kAutoSlowdown * fastest;
+const Schedule &lowtide::planning::pickSchedule(const Frontier &frontier, Budget budget,
+                                                const EagerStep &eager) {
+  auto fastestWithin = [&](int64_t bytes) {
+    return std::partition_point(frontier.begin(), frontier.end() - 1,
+                                [&](const Schedule &point) { return point.peakBytes > bytes; });
+  };
+  auto smallestWithin = [&](double seconds) {
+    return std::ranges::upper_bound(frontier, seconds, {}, &Schedule::seconds) - 1;
+  };
+  if (budget.kind == Budget::Kind::Min)
+    return frontier.back();
+  if (budget.kind == Budget::Kind::Bytes)
+    return *fastestWithin(budget.bytes);
+  double fastest = frontier.front().seconds, limit = kAutoSlowdown * fastest;
   if (budget.kind == Budget::Kind::Lean)
     limit = std::max(limit, kLeanSlowdown * eager.seconds.value_or(fastest));
-  Schedule schedule = solveSchedule(problem, problem.order, {.seconds = limit});
-  if (!eager.peakBytes || schedule.peakBytes <= *eager.peakBytes)
-    return schedule;
+  auto picked = smallestWithin(limit);
+  if (!eager.peakBytes || picked->peakBytes <= *eager.peakBytes)
+    return *picked;
   // Eager holds less, most likely because the model checkpoints itself. Turning
   // on the compiler must not cost memory, so spend time as checkpointing does.
   limit = std::max(limit, kLeanSlowdown * std::max(fastest, eager.seconds.value_or(0)));
-  return solveSchedule(problem, schedule.sequence, {*eager.peakBytes, limit});
+  return *std::min(fastestWithin(*eager.peakBytes), smallestWithin(limit));
+}
+
+std::optional<int64_t> lowtide::planning::placeSchedule(const Frontier &frontier, Budget budget,
+                                                        const EagerStep &eager,
+                                                        const Placer &place) {
+  // No schedule is skipped, so a smaller size never ends on an earlier one.
+  int64_t least = std::numeric_limits<int64_t>::max();
+  for (const Schedule *next = &pickSchedule(frontier, budget, eager); next <= &frontier.back();
+       ++next) {
+    std::optional<int64_t> peak = place(*next);
+    if (!peak || budget.kind != Budget::Kind::Bytes || *peak <= budget.bytes)
+      return peak;
+    least = std::min(least, *peak);
+  }
+  return least;
 }

@@ -1,8 +1,6 @@
 add_library(LowtidePlanning STATIC
   Budget.cpp
   Device.cpp
-  MinCut.cpp
-  Schedule.cpp
-  ScheduleChecker.cpp
-  Timeline.cpp)
+  MinCut.cpp)
 add_subdirectory(Packing)
+add_subdirectory(Scheduling)

@@ -47,6 +47,8 @@ void fields(auto &io, Is<Instruction> auto &x) {
 void fields(auto &io, Is<Parameter> auto &x) { io(x.index, x.tensor, x.written); }
 void fields(auto &io, Is<Summary> auto &x) {
   io(x.peakBytes, x.arenaBytes, x.inputBytes, x.placedBytes, x.adoptedBytes, x.seconds);
+  if (io.version >= 2)
+    io(x.frontierBytes, x.frontierSeconds);
 }
 void fields(auto &io, Is<Program> auto &x) {
   io(x.target, x.bounds, x.usesSeed, x.summary, x.blocks, x.buffers, x.tensors, x.kernels, x.calls,

@@ -216,8 +216,9 @@ FailureOr<runtime::Program> tide::compileProgram(GraphOp graph, LoweredGraph &lo
       .target = options.describeTarget(),
       .bounds = graph.getBounds(),
       .summary = {.peakBytes = static_cast<int64_t>(graph.getPeakBytes().value_or(0)),
-                  .seconds =
-                      graph.getSecondsAttr() ? graph.getSecondsAttr().getValueAsDouble() : 0},
+                  .seconds = graph.getSecondsAttr() ? graph.getSecondsAttr().getValueAsDouble() : 0,
+                  .frontierBytes = graph.getFrontierBytes().value_or(ArrayRef<int64_t>()),
+                  .frontierSeconds = graph.getFrontierSeconds().value_or(ArrayRef<double>())},
       .kernels = std::move(*kernels),
       .architecture = options.target == Target::Cuda ? options.getPtxArchitecture() : 0};
   ProgramEmitter(graph, lowered, program).run();

@@ -8,21 +8,22 @@ using namespace mlir;
 using namespace lowtide;
 
 void tide::buildPlanPipeline(OpPassManager &module, const std::string &budget) {
-  OpPassManager &graph = module.nest<GraphOp>();
+  // Once the order is fixed, so is every lifetime. These passes run inside
+  // tide-rematerialize, which tries a tighter order if they overshoot the budget.
+  OpPassManager placement(GraphOp::getOperationName());
+  placement.addPass(createStageBackwardPass());
+  placement.addPass(createAssignBuffersPass());
+  placement.addPass(createInsertReleasesPass());
+  placement.addPass(createAssignOffsetsPass());
 
   // Recomputation that is free comes first, while single ops can still be
   // copied next to their readers. Recomputation that costs time comes after
   // fusion, when it is known which values exist at all. No CSE may follow
   // either, since it would undo them.
+  OpPassManager &graph = module.nest<GraphOp>();
   graph.addPass(createRecomputeFusiblePass());
   graph.addPass(createFusePass());
-  graph.addPass(createRematerializePass({budget}));
-  graph.addPass(createStageBackwardPass());
-
-  // The order is now fixed, and so is every lifetime.
-  graph.addPass(createAssignBuffersPass());
-  graph.addPass(createInsertReleasesPass());
-  graph.addPass(createAssignOffsetsPass());
+  graph.addPass(createRematerializePass({.budget = budget, .placement = {placement}}));
   graph.addPass(createVerifyPlanPass());
 }
 

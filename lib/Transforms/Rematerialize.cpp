@@ -11,6 +11,9 @@
 #include "lowtide/Planning/Budget.h"
 #include "lowtide/Transforms/Passes.h"
 
+#include "mlir/IR/OwningOpRef.h"
+#include "llvm/Support/JSON.h"
+
 namespace lowtide::tide {
 #define GEN_PASS_DEF_REMATERIALIZEPASS
 #include "lowtide/Transforms/Passes.h.inc"
@@ -22,6 +25,10 @@ using namespace lowtide::tide;
 using planning::ScheduleProblem;
 
 namespace {
+
+/// An op of backward may run ahead of this many of the impure ops that it
+/// followed. So gradients are still finished one after another, as in eager.
+constexpr size_t kMaxOvertaken = 8;
 
 /// The part of `nest` that makes store `index`, given the nest's earlier results.
 Nest slice(Nest nest, size_t index) {
@@ -44,14 +51,17 @@ class Rematerializer {
 public:
   Rematerializer(GraphOp graph, const planning::Device &device) : graph(graph), device(device) {
     SmallVector<Operation *> gradients;
+    for (GradientOp gradient : graph.getOps<GradientOp>()) {
+      gradients.push_back(gradient);
+      madeOnce.insert(getStorage(gradient.getValue()));
+    }
     for (Operation &op : *graph.getBody()) {
-      if (!isa<ViewOp>(op))
-        llvm::for_each(op.getResults(), [&](Value result) { addValue(result); });
-      if (isa<GradientOp>(op))
-        gradients.push_back(&op);
-      else if (auto kernel = dyn_cast<KernelOp>(op))
+      if (isa<ViewOp, GradientOp>(op))
+        continue;
+      llvm::for_each(op.getResults(), [&](Value result) { addValue(result); });
+      if (auto kernel = dyn_cast<KernelOp>(op))
         addKernel(kernel);
-      else if (!isa<ViewOp>(op))
+      else if (!isa<InputOp>(op))
         addOps(&op);
     }
     // Gradients count until backward ends, whenever they are handed over.
@@ -60,11 +70,14 @@ public:
 
   const ScheduleProblem &getProblem() const { return problem; }
 
-  void rewrite(const planning::Sequence &sequence) {
-    auto old = llvm::to_vector(llvm::make_pointer_range(*graph.getBody()));
-    OpBuilder builder = OpBuilder::atBlockEnd(graph.getBody());
+  /// Replaces the body of `target`, another graph, by the tasks of `sequence`.
+  void write(const planning::Sequence &sequence, GraphOp target) {
+    target.getBody()->clear();
+    OpBuilder builder = OpBuilder::atBlockEnd(target.getBody());
     SmallVector<SmallVector<int>> unread = findUnreadOutputs(sequence);
     SmallVector<Value> current(storages.size());
+    for (InputOp input : graph.getOps<InputOp>())
+      emitCopy(builder, input, current);
     for (auto [task, dropped] : llvm::zip_equal(sequence, unread)) {
       if (const std::optional<Nest> &nest = sources[task].nest)
         emitKernel(builder, *nest, sources[task].ops[0]->getLoc(), dropped, current);
@@ -72,9 +85,7 @@ public:
         for (Operation *op : sources[task].ops)
           emitCopy(builder, op, current);
     }
-    for (Operation *op : llvm::reverse(old))
-      op->erase();
-    eraseDeadOps(graph);
+    eraseDeadOps(target);
   }
 
 private:
@@ -84,32 +95,57 @@ private:
     std::optional<Nest> nest;
   };
 
-  void addValue(Value storage) {
-    Operation *op = storage.getDefiningOp();
-    ids[storage] = static_cast<int>(storages.size());
+  int addValue(Value storage, ScheduleProblem::Value facts) {
     storages.push_back(storage);
-    problem.values.push_back({.bytes = isa<InputOp>(op) ? 0 : getPlannedBytes(graph, storage),
-                              .overwritable = !isa<InputOp, TangentOp>(op)});
+    problem.values.push_back(facts);
+    return static_cast<int>(storages.size()) - 1;
   }
 
-  int addTask(ScheduleProblem::Task task, Source source) {
+  void addValue(Value storage) {
+    int id = addValue(storage, {.bytes = getPlannedBytes(graph, storage),
+                                .overwritable = !storage.getDefiningOp<TangentOp>()});
+    ids[storage] = id;
+    if (isForwardOnly(storage))
+      forwardOnly.insert(id);
+  }
+
+  /// Adds `task`, as the recipe of its outputs if it is `repeatable`, reads
+  /// nothing that only forward may, and finishes no gradient.
+  int addTask(ScheduleProblem::Task task, Source source, bool repeatable) {
+    auto id = static_cast<int>(sources.size());
+    if (repeatable &&
+        llvm::none_of(task.inputs, [&](int in) { return forwardOnly.contains(in); }) &&
+        llvm::none_of(task.outputs, [&](int out) { return madeOnce.contains(storages[out]); }))
+      for (int output : task.outputs)
+        problem.values[output].recipe = id;
+    // The graph's inputs are always there, and count for nothing.
+    auto isInput = [&](int value) { return isa<InputOp>(storages[value].getDefiningOp()); };
+    llvm::erase_if(task.inputs, isInput);
+    llvm::erase_if(task.inPlace, [&](auto pair) { return isInput(pair.input); });
+    if (!milestones.empty())
+      task.inputs.push_back(milestones.front());
     problem.tasks.push_back(std::move(task));
     sources.push_back(std::move(source));
-    return static_cast<int>(sources.size()) - 1;
+    return id;
   }
 
-  /// Makes `task` the recipe of its outputs, unless it reads what only forward may.
-  void offerAsRecipe(int task) {
-    if (llvm::any_of(problem.tasks[task].inputs,
-                     [&](int id) { return isForwardOnly(storages[id]); }))
+  /// Appends `task` to the order. In backward, an impure one makes a milestone:
+  /// an empty value that the tasks some way after it read.
+  void appendToOrder(int task, bool startsBackward = false) {
+    problem.order.push_back(task);
+    if (startsBackward)
+      milestones.clear();
+    else if (milestones.empty() || problem.isPure(task))
       return;
-    for (int output : problem.tasks[task].outputs)
-      problem.values[output].recipe = task;
+    milestones.push_back(addValue(Value(), {}));
+    problem.tasks[task].outputs.push_back(milestones.back());
+    if (milestones.size() > kMaxOvertaken + 1)
+      milestones.erase(milestones.begin());
   }
 
   void addOps(ArrayRef<Operation *> ops) {
     ScheduleProblem::Task task;
-    ComputeOpInterface compute;
+    bool repeatable = false, startsBackward = false;
     for (Operation *op : ops) {
       for (Value storage : getStoragesRead(op))
         task.inputs.push_back(ids.at(storage));
@@ -117,14 +153,16 @@ private:
         task.outputs.push_back(ids.at(result));
       task.seconds += device.seconds(getWork(graph, op));
       task.workspace += getScratchBytes(graph, op);
-      compute = dyn_cast<ComputeOpInterface>(op);
+      task.immediate = isa<TangentOp>(op);
+      auto compute = dyn_cast<ComputeOpInterface>(op);
+      repeatable = compute && compute.isRepeatable();
+      startsBackward = isa<EndForwardOp, TangentOp>(op);
     }
-    problem.order.push_back(addTask(std::move(task), {SmallVector<Operation *, 1>(ops), {}}));
-    if (compute && compute.isRepeatable())
-      offerAsRecipe(problem.order.back());
+    appendToOrder(addTask(std::move(task), {SmallVector<Operation *, 1>(ops), {}}, repeatable),
+                  startsBackward);
   }
 
-  int addNest(KernelOp kernel, Nest nest) {
+  int addNest(KernelOp kernel, Nest nest, bool isRecipe) {
     ScheduleProblem::Task task{.seconds = device.seconds(nest.getWork(graph.getBounds())),
                                .skipsUnreadOutputs = true};
     llvm::append_range(task.inputs, nest.getLoadedBuffers());
@@ -133,18 +171,18 @@ private:
     for (auto [store, input] :
          findInPlacePairs(nest, [&](int id) { return getStorageBytes(storages[id]); }))
       task.inPlace.push_back({task.outputs[store], input});
-    return addTask(std::move(task), {{kernel}, std::move(nest)});
+    return addTask(std::move(task), {{kernel}, std::move(nest)}, isRecipe);
   }
 
   void addKernel(KernelOp kernel) {
     Nest nest = Nest::read(kernel);
     nest.renameBuffers([&](int operand) { return ids.at(kernel.getOperand(operand)); },
                        [&](int result) { return ids.at(kernel.getResult(result)); });
-    problem.order.push_back(addNest(kernel, nest));
-    if (nest.stores.size() == 1)
-      return offerAsRecipe(problem.order.back());
-    for (size_t store = 0; store < nest.stores.size(); ++store)
-      offerAsRecipe(addNest(kernel, slice(nest, store)));
+    bool isSliced = nest.stores.size() > 1;
+    for (size_t store = 0; isSliced && store < nest.stores.size(); ++store)
+      if (!madeOnce.contains(storages[nest.stores[store].buffer]))
+        addNest(kernel, slice(nest, store), /*isRecipe=*/true);
+    appendToOrder(addNest(kernel, std::move(nest), !isSliced));
   }
 
   SmallVector<SmallVector<int>> findUnreadOutputs(const planning::Sequence &sequence) const {
@@ -189,9 +227,34 @@ private:
   const planning::Device &device;
   ScheduleProblem problem;
   std::vector<Source> sources; // By task.
-  SmallVector<Value> storages; // By value.
+  SmallVector<Value> storages; // By value; null for a milestone.
   DenseMap<Value, int> ids;
+  DenseSet<Value> madeOnce; // The gradients.
+  DenseSet<int> forwardOnly;
+  SmallVector<int> milestones; // The latest few, oldest first.
 };
+
+llvm::json::Value describe(const ScheduleProblem &problem) {
+  using llvm::json::Array, llvm::json::Object;
+  Array values, tasks;
+  for (const ScheduleProblem::Value &value : problem.values)
+    values.push_back(Object{
+        {"bytes", value.bytes}, {"recipe", value.recipe}, {"overwritable", value.overwritable}});
+  for (const ScheduleProblem::Task &task : problem.tasks) {
+    Array inPlace;
+    for (auto [output, input] : task.inPlace)
+      inPlace.push_back(Array{output, input});
+    tasks.push_back(Object{{"inputs", task.inputs},
+                           {"outputs", task.outputs},
+                           {"seconds", task.seconds},
+                           {"workspace", task.workspace},
+                           {"in_place", std::move(inPlace)},
+                           {"skips_unread_outputs", task.skipsUnreadOutputs},
+                           {"immediate", task.immediate}});
+  }
+  return Object{
+      {"values", std::move(values)}, {"tasks", std::move(tasks)}, {"order", problem.order}};
+}
 
 struct RematerializePass : tide::impl::RematerializePassBase<RematerializePass> {
   using Base::Base;
@@ -201,7 +264,7 @@ struct RematerializePass : tide::impl::RematerializePassBase<RematerializePass> 
     if (!goal)
       return emitError(graph.getLoc(), "invalid budget \"")
              << budget << "\"; give auto, lean, min, or a size such as 1048576, 800MB or 12GiB";
-    const planning::Device *device = getDevice(graph);
+    std::optional<planning::Device> device = getCostModel(graph);
     if (!device || failed(requireValues(graph, getArgument())) ||
         failed(requireFused(graph, getArgument())))
       return failure();
@@ -209,19 +272,60 @@ struct RematerializePass : tide::impl::RematerializePassBase<RematerializePass> 
     if (SizeAttr peak = graph.getEagerPeakAttr())
       eager.peakBytes = graph.bound(peak.getValue());
 
-    Rematerializer rematerializer(graph, *device);
-    planning::Schedule schedule = planning::solveBudget(rematerializer.getProblem(), *goal, eager);
-    if (auto fault = planning::checkSchedule(rematerializer.getProblem(), schedule))
-      return emitError(graph.getLoc(), "the schedule is wrong: ") << *fault;
-    if (goal->kind == planning::Budget::Kind::Bytes) {
-      if (schedule.peakBytes > goal->bytes)
+    OwningOpRef<GraphOp> given = graph.cloneWithoutRegions();
+    given->getRegion().takeBody(graph.getRegion());
+    graph.getRegion().emplaceBlock();
+    Rematerializer rematerializer(*given, *device);
+    const ScheduleProblem &problem = rematerializer.getProblem();
+    if (!problemFile.empty() && failed(save(problem)))
+      return failure();
+    planning::Frontier frontier = planning::solveFrontier(problem);
+
+    auto library = static_cast<int64_t>(graph.getLibraryBytes());
+    planning::Budget own{goal->kind, goal->bytes - library};
+    std::optional<int64_t> peak =
+        planning::placeSchedule(frontier, own, eager, [&](const planning::Schedule &schedule) {
+          return place(graph, rematerializer, schedule);
+        });
+    if (!peak)
+      return failure();
+    if (own.kind == planning::Budget::Kind::Bytes) {
+      if (*peak > own.bytes)
         return emitError(graph.getLoc(), "the budget of ")
                << goal->bytes << " bytes cannot be met; the smallest that can is "
-               << schedule.peakBytes << " bytes";
-      graph.setBudgetBytes(goal->bytes);
+               << *peak + library << " bytes";
+      graph.setBudgetBytes(own.bytes);
     }
-    rematerializer.rewrite(schedule.sequence);
+    graph.setFrontierBytes(llvm::map_to_vector(
+        frontier, [&](const planning::Schedule &point) { return point.peakBytes + library; }));
+    graph.setFrontierSeconds(llvm::map_to_vector(
+        frontier, [](const planning::Schedule &point) { return point.seconds; }));
+    return success();
+  }
+
+  /// Makes `graph` follow `schedule`, and returns its peak.
+  std::optional<int64_t> place(GraphOp graph, Rematerializer &rematerializer,
+                               const planning::Schedule &schedule) {
+    if (auto fault = planning::checkSchedule(rematerializer.getProblem(), schedule)) {
+      emitError(graph.getLoc(), "the schedule is wrong: ") << *fault;
+      return std::nullopt;
+    }
+    rematerializer.write(schedule.sequence, graph);
     graph.setSeconds(APFloat(schedule.seconds));
+    graph.removePeakBytesAttr();
+    for (OpPassManager &passes : placement)
+      if (failed(runPipeline(passes, graph)))
+        return std::nullopt;
+    return graph.getPeakBytes().value_or(schedule.peakBytes);
+  }
+
+  LogicalResult save(const ScheduleProblem &problem) {
+    llvm::Error error = llvm::writeToOutput(problemFile, [&](raw_ostream &stream) {
+      stream << describe(problem) << "\n";
+      return llvm::Error::success();
+    });
+    if (error)
+      return emitError(getOperation().getLoc(), "cannot write ") << toString(std::move(error));
     return success();
   }
 

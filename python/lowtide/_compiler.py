@@ -35,7 +35,7 @@ def compile_program(graph: str, budget: str, target: Target) -> Any:
         return _native.runtime().Program(path.read_bytes(), emulator)
 
     try:
-        path = _open_cache() / f"{key.hexdigest()}.program"
+        path = open_cache() / f"{key.hexdigest()}.program"
     except OSError as error:
         warnings.warn(f"Lowtide compiles without its cache: {error}", stacklevel=2)
         with tempfile.TemporaryDirectory() as folder:
@@ -67,7 +67,7 @@ def _compile(source: bytes, flags: list[str], path: Path) -> Path:
     raise RuntimeError(f"lowtide-compile failed with status {done.returncode}: {report[:2000]}")
 
 
-def _open_cache() -> Path:
+def open_cache() -> Path:
     base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = Path(os.environ.get("LOWTIDE_CACHE_DIR") or base / "lowtide")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -85,5 +85,9 @@ def _describe_toolchain() -> str:
     """All that a program depends on besides its graph and its flags."""
     with _native.find("lowtide-compile").open("rb") as file:
         compiler = hashlib.file_digest(file, "sha256").hexdigest()
+    return f"{compiler} {describe_host()}"
+
+
+def describe_host() -> str:
     features = re.search(r"^(flags|Features).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return f"{compiler} {torch.__version__} {platform.machine()} {features and features[0]}"
+    return f"{torch.__version__} {platform.machine()} {features and features[0]}"

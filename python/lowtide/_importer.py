@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from lowtide import _channels_last, _eager, _mlir, _operators
+from lowtide import _calibration, _channels_last, _eager, _mlir, _operators
 from lowtide._builder import Builder
 from lowtide._errors import UnplannableError
 from lowtide._graph import Graph, Node, Origin, Tensor
@@ -13,7 +13,9 @@ from lowtide._targets import Target
 from lowtide._torch import tree_map
 
 
-def write_graph(graph: Graph, bounds: Sequence[int], options: Options, target: Target) -> str:
+def write_graph(
+    graph: Graph, bounds: Sequence[int], options: Options, target: Target, library_bytes: int
+) -> str:
     def is_generated(node: Node) -> bool:
         draws_as_eager = options.rng == "eager" and _operators.effect(node) == "random"
         on_host = [t for t in (*node.inputs, *node.outputs) if t.storage.on_host]
@@ -25,9 +27,12 @@ def write_graph(graph: Graph, bounds: Sequence[int], options: Options, target: T
     importer.write_backward()
     eager = _eager.predict(graph, set(filter(is_generated, graph.forward + graph.backward)), bounds)
     device = f'device = "{target.gpu.name}", ' if target.gpu else ""
+    if not target.gpu and (rates := _calibration.host_rates()):
+        device = f"rates = {rates.attribute()}, "
     head = (
         f"tide.graph version {_mlir.GRAPH_VERSION}{f' bounds {list(bounds)}' if bounds else ''} "
-        f"attributes {{{device}eager_peak = #tide.size<{eager.peak}>, "
+        f"attributes {{{device}library_bytes = {library_bytes}, "
+        f"eager_peak = #tide.size<{eager.peak}>, "
         f"eager_launches = {eager.launches}, "
         f"eager_bytes = #tide.size<{eager.traffic}>, "
         f"eager_randoms = #tide.size<{eager.randoms}>}} {{"

@@ -5,8 +5,16 @@ import warnings
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from lowtide._errors import UnplannedWarning
+
+
+class Point(NamedTuple):
+    """One of the plans that a budget chooses among. `budget=peak_bytes` gets it."""
+
+    peak_bytes: int
+    seconds: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +32,10 @@ class Plan:
     """The most that the arena's segments hold at one time."""
     adopted_share: float = 0.0
     """The share of planned bytes that library calls allocate, outside the arena."""
+    seconds: float = 0.0
+    """The predicted time of forward and backward."""
+    frontier: tuple[Point, ...] = field(default=(), repr=False)
+    """The plans that the search found, in order of falling peak and rising time."""
     unplanned_reason: str | None = None
     """Why the graph runs as in eager PyTorch. Its figures are then zero."""
     _graph: bytes = field(default=b"", repr=False)

@@ -59,27 +59,19 @@ class Programs:
 def compile_graph(
     graph: Graph, bounds: list[int], options: Options, target: Target
 ) -> tuple[Any, _plan.Plan]:
-    text, budget, size = (
-        write_graph(graph, bounds, options, target),
-        options.budget,
-        options.budget_bytes,
-    )
     largest = _operators.largest_product(graph.forward + graph.backward, bounds)
     retained = _blas.retained_bytes(largest, target, options.cuda_graphs)
-    try:
-        program = compile_program(
-            text, budget if size is None else str(max(size - retained, 0)), target
-        )
-    except BudgetError as error:
-        raise BudgetError(size or 0, error.smallest_bytes + retained) from None
-    if budget == "auto":
-        room = max(target.available_bytes(program.summary.input_bytes) - retained, 0)
-        if program.summary.peak_bytes > room:
+    text = write_graph(graph, bounds, options, target, retained)
+    size = options.budget_bytes
+    program = compile_program(text, options.budget if size is None else str(size), target)
+    if options.budget == "auto":
+        room = max(target.available_bytes(program.summary.input_bytes), 0)
+        if program.summary.peak_bytes + retained > room:
             try:
                 program = compile_program(text, str(room), target)
             except BudgetError:
                 program = compile_program(text, "min", target)
-    return program, _describe(program.summary, budget, text, retained)
+    return program, _describe(program.summary, options.budget, text, retained)
 
 
 def _describe(summary: Any, budget: str, text: str, retained: int) -> _plan.Plan:
@@ -90,5 +82,7 @@ def _describe(summary: Any, budget: str, text: str, retained: int) -> _plan.Plan
         total_bytes=summary.peak_bytes + retained + summary.input_bytes,
         arena_bytes=summary.arena_bytes,
         adopted_share=summary.adopted_bytes / max(summary.adopted_bytes + summary.placed_bytes, 1),
+        seconds=summary.seconds,
+        frontier=tuple(map(_plan.Point, summary.frontier_bytes, summary.frontier_seconds)),
         _graph=zlib.compress(text.encode()),
     )

@@ -1,4 +1,5 @@
 target_sources(lowtide-unit-tests PRIVATE
+  BudgetTest.cpp
   MinCutTest.cpp
   ScheduleTest.cpp)
 add_subdirectory(Packing)

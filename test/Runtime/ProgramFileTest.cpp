@@ -32,14 +32,15 @@ TEST(ProgramFile, ReadsVersionOne) {
   EXPECT_EQ(program.bounds, std::vector<int64_t>{16});
   EXPECT_EQ(program.calls.at(0).name, "aten::mm");
   EXPECT_TRUE(program.usesSeed);
-  // Version 2 adds two lists to each kernel and a number to the program, and loses nothing.
-  EXPECT_EQ(writeProgram(program).size(), readStored(1).size() + 8 * program.kernels.size() + 4);
+  // Version 2 adds two lists to each kernel and to the summary, and a number to the program.
+  EXPECT_EQ(writeProgram(program).size(), readStored(1).size() + 8 * program.kernels.size() + 12);
 }
 
 TEST(ProgramFile, ReadsVersionTwo) {
   Program program = readProgram(readStored(2));
   EXPECT_EQ(program.architecture, 75);
   EXPECT_FALSE(program.kernels.at(0).grid.empty());
+  EXPECT_EQ(program.summary.frontierBytes.at(0), program.summary.peakBytes);
   EXPECT_EQ(writeProgram(program), readStored(2));
 }
 

@@ -31,6 +31,7 @@ def cache_folder(tmp_path_factory):
 def fresh_process(cache_folder, monkeypatch):
     """Every test runs in checking mode, and starts with nothing compiled."""
     monkeypatch.setenv("LOWTIDE_CHECK", "1")
+    monkeypatch.setenv("LOWTIDE_CALIBRATE", "0")  # So that plans are the same on every machine.
     monkeypatch.setenv("LOWTIDE_CACHE_DIR", str(cache_folder))
     monkeypatch.setattr(_plan, "_plans", [])
     torch.compiler.reset()

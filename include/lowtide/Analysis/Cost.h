@@ -11,6 +11,9 @@ namespace lowtide::tide {
 /// The device that `graph` names. Reports an error and returns null if unknown.
 const planning::Device *getDevice(GraphOp graph);
 
+/// That device with the graph's own `rates`. Reports an error if either is invalid.
+std::optional<planning::Device> getCostModel(GraphOp graph);
+
 planning::Work getWork(GraphOp graph, mlir::Operation *op);
 
 /// The predicted time of the step in eager PyTorch, if the graph describes it.

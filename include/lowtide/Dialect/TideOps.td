@@ -26,11 +26,16 @@ def Tide_GraphOp : Tide_Op<"graph", [IsolatedFromAbove, NoTerminator, SingleBloc
   let summary = "One training step";
   let description = [{
     `version` is the version of the graph format. `bounds` gives the largest value of each symbol
-    `s0`, `s1`, ...; the least is 1. `device` names the cost model and the target.
+    `s0`, `s1`, ...; the least is 1. `device` names the cost model and the target. `rates` replaces
+    some of that device's rates by measured ones: `bytes`, `scalar_ops`, `flops`, `half_flops` and
+    `eager_randoms`, each per second. `library_bytes` is what libraries hold outside the plan. It
+    counts against a budget, and is no part of `peak_bytes`.
 
     The `eager_` attributes describe the same step in eager PyTorch: its peak, and the operators,
     bytes and random numbers of all that is not a `tide.call`. The budgets `auto` and `lean` are
-    relative to them. Planning records `budget_bytes`, `peak_bytes` and `seconds`.
+    relative to them. Planning records `peak_bytes`, `seconds` and, for a size, `budget_bytes`.
+    `frontier_bytes` and `frontier_seconds` list all the plans that a budget chooses among, fastest
+    first: the budget that each needs, and its time.
 
     ```mlir
     tide.graph version 1 bounds [512] {
@@ -43,13 +48,17 @@ def Tide_GraphOp : Tide_Op<"graph", [IsolatedFromAbove, NoTerminator, SingleBloc
     I32Attr:$version,
     DefaultValuedAttr<DenseI64ArrayAttr, "{}">:$bounds,
     DefaultValuedStrAttr<StrAttr, "host">:$device,
+    OptionalAttr<DictionaryAttr>:$rates,
+    DefaultValuedAttr<Tide_Bytes, "0">:$library_bytes,
     OptionalAttr<Tide_SizeAttr>:$eager_peak,
     OptionalAttr<Tide_SizeAttr>:$eager_bytes,
     OptionalAttr<Tide_SizeAttr>:$eager_randoms,
     OptionalAttr<Tide_Bytes>:$eager_launches,
     OptionalAttr<Tide_Bytes>:$budget_bytes,
     OptionalAttr<Tide_Bytes>:$peak_bytes,
-    OptionalAttr<F64Attr>:$seconds);
+    OptionalAttr<F64Attr>:$seconds,
+    OptionalAttr<DenseI64ArrayAttr>:$frontier_bytes,
+    OptionalAttr<DenseF64ArrayAttr>:$frontier_seconds);
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = [{
     `version` custom<Version>($version) (`bounds` $bounds^)? attr-dict-with-keyword $region

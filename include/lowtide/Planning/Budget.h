@@ -5,6 +5,7 @@
 
 #include "lowtide/Planning/Schedule.h"
 
+#include <functional>
 #include <string_view>
 
 namespace lowtide::planning {
@@ -25,8 +26,17 @@ struct EagerStep {
 };
 
 /// The schedule that `budget` picks. For a size that cannot be met, it is the
-/// one with the lowest peak found.
-Schedule solveBudget(const ScheduleProblem &problem, Budget budget, const EagerStep &eager);
+/// one with the lowest peak.
+const Schedule &pickSchedule(const Frontier &frontier, Budget budget, const EagerStep &eager);
+
+/// Places a schedule in memory and returns its true peak, or nothing on an error.
+using Placer = std::function<std::optional<int64_t>(const Schedule &)>;
+
+/// Places the schedule that `budget` picks, and then tighter ones for as long as
+/// the true peak overshoots a size. Returns the last peak, or the least if none
+/// is within the size, or nothing if `place` fails.
+std::optional<int64_t> placeSchedule(const Frontier &frontier, Budget budget,
+                                     const EagerStep &eager, const Placer &place);
 
 } // namespace lowtide::planning
 

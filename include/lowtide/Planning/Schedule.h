@@ -11,7 +11,6 @@
 #define LOWTIDE_PLANNING_SCHEDULE_H
 
 #include <cstdint>
-#include <limits>
 #include <optional>
 #include <string>
 #include <vector>
@@ -23,7 +22,7 @@ using Sequence = std::vector<int>;
 struct ScheduleProblem {
   struct Value {
     int64_t bytes = 0;
-    /// The task that makes this value again, or -1 if none may.
+    /// The pure task that makes this value again, or -1 if none may.
     int recipe = -1;
     bool overwritable = true;
   };
@@ -33,7 +32,7 @@ struct ScheduleProblem {
   };
 
   struct Task {
-    std::vector<int> inputs, outputs;
+    std::vector<int> inputs, outputs; ///< No value appears twice among them.
     double seconds = 0;
     int64_t workspace = 0;
     /// An output may take the memory of an input that dies here. Each output
@@ -41,6 +40,8 @@ struct ScheduleProblem {
     std::vector<InPlace> inPlace;
     /// Outputs that nothing reads are never written.
     bool skipsUnreadOutputs = false;
+    /// Nothing may run between this task and the impure one before it.
+    bool immediate = false;
   };
 
   std::vector<Value> values;
@@ -48,7 +49,8 @@ struct ScheduleProblem {
   /// The given order. Tasks that are only recipes are not in it.
   Sequence order;
 
-  /// Whether `task` may be repeated, moved or left out.
+  /// Whether `task` may be repeated or left out. The others run once each, and
+  /// keep their order among themselves.
   bool isPure(int task) const;
 };
 
@@ -58,17 +60,12 @@ struct Schedule {
   double seconds = 0;
 };
 
-/// The search lowers the peak until it is at most `bytes`, and spends no more
-/// than `seconds` on the step to get there.
-struct ScheduleGoal {
-  int64_t bytes = 0;
-  double seconds = std::numeric_limits<double>::infinity();
-};
+/// Schedules in order of falling peak and rising time.
+using Frontier = std::vector<Schedule>;
 
-/// Returns the best schedule found from `start`, whether or not it reaches
-/// `goal.bytes`. The search is deterministic. Without a limit on time it takes
-/// one path whatever the goal, so a smaller goal never gives a higher peak.
-Schedule solveSchedule(const ScheduleProblem &problem, const Sequence &start, ScheduleGoal goal);
+/// Searches order and recomputation at every budget at once. The search is
+/// bounded by work and has a fixed seed, so its result depends on `problem` alone.
+Frontier solveFrontier(const ScheduleProblem &problem);
 
 /// Returns what is wrong with `schedule`, if anything. Shares no code with the
 /// solver.

@@ -136,6 +136,10 @@ struct Summary {
   int64_t inputBytes = 0;
   int64_t placedBytes = 0, adoptedBytes = 0; ///< Totals over all buffers.
   double seconds = 0;
+  /// The plans that the budget chose among, fastest first: the budget that each
+  /// needs, and its time.
+  std::vector<int64_t> frontierBytes;
+  std::vector<double> frontierSeconds;
 };
 
 struct Program {

@@ -6,6 +6,7 @@
 #include "lowtide/Dialect/Tide.h"
 
 #include "mlir/Pass/Pass.h"
+#include "mlir/Pass/PassManager.h"
 
 namespace lowtide::tide {
 

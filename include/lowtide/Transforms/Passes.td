@@ -32,15 +32,23 @@ def FusePass : Tide_Pass<"tide-fuse"> {
 }
 
 def RematerializePass : Tide_Pass<"tide-rematerialize"> {
-  let summary = "Recompute values until the peak is within a budget";
+  let summary = "Reorder and recompute until the peak is within a budget";
   let description = [{
-    Runs on a fused graph without buffers. Evicts values at the peak in order of bytes freed per
-    second of recomputation. One result of a kernel is recomputed by the slice of the kernel that it
-    needs. Calls with effects and readers of written or transient inputs are never repeated.
+    Runs on a fused graph without buffers. One search finds the frontier of peak against time, and
+    the budget picks a plan on it. A value may be recomputed many times, and one result of a kernel
+    is recomputed by the slice of the kernel that it needs. Calls with effects, readers of written
+    or transient inputs, and the ops that finish gradients run once and keep their order.
+
+    `placement` is run on the result, and must record `peak_bytes`. If that overshoots a size, the
+    pass starts again from the next plan on the frontier.
   }];
   let options = [
     Option<"budget", "budget", "std::string", "\"auto\"",
-           "auto, lean, min, or a size such as 1048576 or 12GiB">
+           "auto, lean, min, or a size such as 1048576 or 12GiB">,
+    Option<"problemFile", "save-problem", "std::string", "",
+           "Also write the scheduling problem to this file, for the benchmarks">,
+    ListOption<"placement", "placement", "::mlir::OpPassManager",
+               "The passes that place a schedule in memory, as tide.graph(...)">
   ];
 }
 

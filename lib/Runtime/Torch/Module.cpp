@@ -40,7 +40,9 @@ PYBIND11_MODULE(_runtime, module) {
       .def_readonly("input_bytes", &Summary::inputBytes)
       .def_readonly("placed_bytes", &Summary::placedBytes)
       .def_readonly("adopted_bytes", &Summary::adoptedBytes)
-      .def_readonly("seconds", &Summary::seconds);
+      .def_readonly("seconds", &Summary::seconds)
+      .def_readonly("frontier_bytes", &Summary::frontierBytes)
+      .def_readonly("frontier_seconds", &Summary::frontierSeconds);
 
   py::class_<CallOptions>(module, "CallOptions")
       .def(py::init<std::vector<int64_t>, at::Device, std::optional<at::Tensor>, bool, Recorder>(),

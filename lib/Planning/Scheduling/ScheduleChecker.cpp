@@ -3,6 +3,7 @@
 #include "lowtide/Planning/Schedule.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <set>
 
@@ -38,6 +39,9 @@ static std::optional<std::string> checkEffects(const ScheduleProblem &problem,
       return "task " + std::to_string(task) + " does not exist";
   if (effects(sequence) != effects(problem.order))
     return "tasks with effects are repeated, dropped or reordered";
+  for (size_t step = 1; step < sequence.size(); ++step)
+    if (problem.tasks[sequence[step]].immediate && problem.isPure(sequence[step - 1]))
+      return "step " + std::to_string(step - 1) + " comes between tasks that belong together";
   return std::nullopt;
 }
 
@@ -48,6 +52,7 @@ std::optional<std::string> lowtide::planning::checkSchedule(const ScheduleProble
   std::vector<std::set<int>> survivors = findSurvivors(problem, schedule.sequence);
   std::map<int, bool> held; // Whether each value in memory may be overwritten.
   int64_t live = 0, peak = 0;
+  double seconds = 0;
   for (size_t step = 0; step < schedule.sequence.size(); ++step) {
     const ScheduleProblem::Task &task = problem.tasks[schedule.sequence[step]];
     auto survives = [&](int value) { return survivors[step].contains(value); };
@@ -69,6 +74,7 @@ std::optional<std::string> lowtide::planning::checkSchedule(const ScheduleProble
       }
     }
     peak = std::max(peak, live + task.workspace);
+    seconds += task.seconds;
     for (const std::vector<int> *values : {&task.inputs, &task.outputs})
       for (int value : *values)
         if (!survives(value))
@@ -77,5 +83,8 @@ std::optional<std::string> lowtide::planning::checkSchedule(const ScheduleProble
   if (peak != schedule.peakBytes)
     return "the peak is " + std::to_string(peak) + " bytes, not " +
            std::to_string(schedule.peakBytes);
+  if (std::abs(seconds - schedule.seconds) > 1e-6 * seconds)
+    return "the tasks take " + std::to_string(seconds) + " seconds, not " +
+           std::to_string(schedule.seconds);
   return std::nullopt;
 }

@@ -1,0 +1,146 @@
+"""Measures how fast this machine moves memory, runs kernels and multiplies matrices.
+
+The rates are measured once and kept beside the compile cache. They are part of each graph file, so
+new ones would mean compiling everything again.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import math
+import mmap
+import os
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+
+import torch
+
+from lowtide import _compiler, _native
+from lowtide._targets import Target
+
+_ROUNDS = 12
+_SECONDS = 0.5  # No round starts after this long, unless it is one of the first two.
+_STREAMED_BYTES = 2**25
+# Arithmetic on operands that stay in the cache. At these rates, its seconds count its operations.
+_KERNEL = """
+tide.graph version 1 attributes {rates = {scalar_ops = 1.0, bytes = 1.0e30}} {
+  %x = tide.input 0 <[2048]> : tensor<2048xf32>
+  %y = tide.kernel(%x) space <[2048, 2048]> reducing [1] layouts [#tide.layout<[2048]>]
+      : (tensor<2048xf32>) -> tensor<2048xf32> {
+    %a = tide.load 0 at <[1, 0]> : f32
+    %b = tide.load 0 at <[0, 1]> : f32
+    %d = arith.subf %a, %b : f32
+    %e = math.exp %d : f32
+    %p = arith.mulf %e, %b : f32
+    %s = tide.reduce add %p : f32
+    tide.store %s to 0 at <[1, 0]> : f32
+  }
+  tide.end_forward %y : tensor<2048xf32>
+}
+"""
+
+_Probe = tuple[float, Callable[[], object]]  # An amount of work, and what does it.
+
+
+@dataclass(frozen=True)
+class Rates:
+    """The `rates` of a `tide.graph`, each per second."""
+
+    bytes: float
+    scalar_ops: float
+    flops: float
+    half_flops: float
+    eager_randoms: float
+
+    def __post_init__(self) -> None:
+        if not all(math.isfinite(rate) and rate >= 1 for rate in asdict(self).values()):
+            raise ValueError(f"{self} has a rate that no machine has")
+
+    def attribute(self) -> str:
+        return f"{{{', '.join(f'{name} = {rate:.2e}' for name, rate in asdict(self).items())}}}"
+
+
+def host_rates() -> Rates | None:
+    """None asks for the compiler's own rates, which give the same plans on every machine."""
+    if os.environ.get("LOWTIDE_CALIBRATE") == "0":
+        return None
+    return _load(torch.get_num_threads())
+
+
+@functools.cache
+def _load(threads: int) -> Rates:
+    key = hashlib.sha256(f"{_compiler.describe_host()} {threads}".encode()).hexdigest()
+    try:
+        path = _compiler.open_cache() / f"{key}.rates"
+    except OSError:
+        return measure()
+    # A file that is missing or damaged is made again.
+    with contextlib.suppress(OSError, TypeError, ValueError):
+        return Rates(**json.loads(path.read_text()))
+    rates = measure()
+    with contextlib.suppress(OSError):
+        partial = path.with_suffix(f".{os.getpid()}")
+        partial.write_text(json.dumps(asdict(rates)))
+        partial.replace(path)
+    return rates
+
+
+def measure() -> Rates:
+    # A new thread has none of the caller's autocast, dispatch modes or default device.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(_measure).result()
+
+
+def _measure() -> Rates:
+    """Probes take turns, so that a busy spell slows them alike, and the median turn counts.
+
+    The clock is this thread's own, which stands still while another process has the core.
+    """
+    products = _product(torch.float32, 2048, 512), _product(torch.bfloat16, 256, 256)
+    probes = [_stream(), _kernel(), *products, _draw()]
+    turns: list[list[float]] = []
+    start = time.perf_counter()
+    while len(turns) < _ROUNDS and (len(turns) < 2 or time.perf_counter() - start < _SECONDS):
+        turns.append([_rate(*probe) for probe in probes])
+    # The first turn only warms up.
+    medians = map(statistics.median, zip(*turns[1:], strict=True))
+    return Rates(*(float(f"{rate:.2e}") for rate in medians))
+
+
+def _rate(amount: float, run: Callable[[], object]) -> float:
+    before = time.thread_time()
+    run()
+    return amount / max(time.thread_time() - before, 1e-6)
+
+
+def _ones(dtype: torch.dtype, *sizes: int) -> torch.Tensor:
+    """Mapped directly, so that it goes back to the system and stays in no allocator's pool."""
+    memory = mmap.mmap(-1, math.prod(sizes) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    return torch.frombuffer(memory, dtype=dtype).view(sizes).fill_(1)
+
+
+def _stream() -> _Probe:
+    source, target = _ones(torch.float32, 2, _STREAMED_BYTES // 8)
+    return _STREAMED_BYTES, lambda: torch.neg(source, out=target)
+
+
+def _product(dtype: torch.dtype, rows: int, width: int) -> _Probe:
+    (left, result), right = _ones(dtype, 2, rows, width), _ones(dtype, width, width)
+    return 2 * rows * width * width, lambda: torch.mm(left, right, out=result)
+
+
+def _kernel() -> _Probe:
+    program, runtime = _compiler.compile_program(_KERNEL, "auto", Target()), _native.runtime()
+    x = _ones(torch.float32, 2048)
+    call = runtime.CallOptions([], x.device, None, False, None)
+    return program.summary.seconds, lambda: program.forward([x], call, runtime.Differentiation())
+
+
+def _draw() -> _Probe:
+    """Dropout's mask in eager PyTorch, from a generator that is not the caller's."""
+    mask, generator = _ones(torch.float32, 2**17), torch.Generator()
+    return mask.numel(), lambda: mask.bernoulli_(0.9, generator=generator)
