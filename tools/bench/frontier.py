@@ -1,0 +1,136 @@
+"""Measure and draw peak memory against step time, for Lowtide and every peer.
+
+    tools/run python tools/bench/frontier.py FOLDER [WORKLOAD ...]
+
+A step is forward and backward on one thread. Its time is the processor time of the fastest step,
+and its peak is the most that the heap holds beyond what it held before. FOLDER gets frontier.svg,
+and frontier.jsonl with every measurement. A contender that is in that file is not measured again.
+The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from frontier_baselines import Curves
+from frontier_plot import Panel, draw
+from frontier_worker import Row, beats
+from measure import CACHING_MALLOC, HERE, build_meter
+from workloads import WORKLOADS
+
+PEERS = ["checkpoint", "inductor", "checkpoint+inductor", "inductor@0.2"]
+TIME_ERROR = 0.15
+MIB = 2**20
+
+
+class Results:
+    """What is known of one workload."""
+
+    def __init__(self, log: Path, workload: str) -> None:
+        rows: list[Row] = [json.loads(line) for line in log.read_text().splitlines()]
+        rows = [row for row in rows if row["workload"] == workload]
+        self.workload = workload
+        self.contenders = {row["contender"] for row in rows}
+        self.peers = [row for name in PEERS for row in rows if row["contender"] == name]
+        self.budgets = sorted((row for row in rows if "budget" in row), key=lambda r: -r["budget"])
+        self.curves: Curves = next((row["curves"] for row in rows if "curves" in row), {})
+
+    def errors(self) -> list[float]:
+        return [row["planned_seconds"] / row["seconds"] - 1 for row in self.budgets]
+
+    def best_against(self, peer: Row) -> Row:
+        """The fastest run that holds less than `peer`, or else the smallest."""
+        smaller = [row for row in self.budgets if row["bytes"] < peer["bytes"]]
+        return min(smaller, key=lambda row: row["seconds"], default=self.budgets[-1])
+
+    def misses(self) -> Iterator[str]:
+        for peer in self.peers:
+            if not beats(self.best_against(peer), peer):
+                yield f"some budget takes less memory and less time than {peer['contender']}"
+        if any(row["bytes"] > row["budget"] for row in self.budgets):
+            yield "the peak is within the budget"
+        if any(
+            lower["bytes"] > higher["bytes"] and lower["planned_bytes"] != higher["planned_bytes"]
+            for higher, lower in itertools.pairwise(self.budgets)
+        ):
+            yield "the peak never rises as the budget falls"
+        if max(map(abs, self.errors())) > TIME_ERROR:
+            yield f"the predicted time is within {TIME_ERROR:.0%}"
+
+    def panel(self) -> Panel:
+        marks = {row["contender"]: [(row["bytes"], row["seconds"])] for row in self.peers}
+        measured = [(row["bytes"], row["seconds"]) for row in self.budgets]
+        return Panel(self.workload, {"Lowtide": measured} | marks, self.curves)
+
+
+def collect(log: Path, workload: str, steps: int, meter: str) -> Results:
+    env = os.environ | CACHING_MALLOC | {"LD_PRELOAD": meter, "OMP_NUM_THREADS": "1"}
+    for contender in (*PEERS, "lowtide"):
+        known = Results(log, workload)
+        if contender not in known.contenders:
+            job = {"workload": workload, "contender": contender, "steps": steps}
+            script = HERE / "frontier_worker.py"
+            command = [sys.executable, str(script), json.dumps(job | {"peers": known.peers})]
+            rows = subprocess.check_output(command, env=env, text=True)
+            with log.open("a") as file:
+                file.write(rows)
+    return Results(log, workload)
+
+
+def print_tables(results: list[Results]) -> None:
+    def cell(row: Row) -> str:
+        return f"{row['bytes'] / MIB:.0f} MiB, {row['seconds']:.2f} s"
+
+    print("| Workload | Peer | Its step | Lowtide's fastest in less memory |\n|---|---|--:|--:|")
+    for found in results:
+        for peer in found.peers:
+            cells = [found.workload, peer["contender"], cell(peer), cell(found.best_against(peer))]
+            print("|", " | ".join(cells), "|")
+    print("\n| Workload | Largest budget | `min` | Peak over plan | Error of the predicted time |")
+    print("|---|--:|--:|--:|--:|")
+    for found in results:
+        over = max(r["bytes"] + r["library_bytes"] - r["planned_bytes"] for r in found.budgets)
+        errors = f"{min(found.errors()):+.0%} to {max(found.errors()):+.0%}"
+        ends = [cell(found.budgets[0]), cell(found.budgets[-1])]
+        print("|", " | ".join([found.workload, *ends, f"{over / MIB:+.1f} MiB", errors]), "|")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("workloads", nargs="*", help="by default, all but weight_heavy")
+    parser.add_argument("--steps", type=int, default=2, help="timed steps for each point")
+    args = parser.parse_args()
+    if unknown := set(args.workloads) - WORKLOADS.keys():
+        parser.error(f"no workload {unknown.pop()}; there are {', '.join(WORKLOADS)}")
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
+    log = args.folder / "frontier.jsonl"
+    try:
+        args.folder.mkdir(parents=True, exist_ok=True)
+        log.touch()
+    except OSError as error:
+        parser.error(f"cannot write {log}: {error.strerror}")
+
+    # That one holds little but gradients, so it has no curve to draw.
+    workloads = args.workloads or [name for name in WORKLOADS if name != "weight_heavy"]
+    with tempfile.TemporaryDirectory() as scratch:
+        meter = build_meter(scratch)
+        results = [collect(log, workload, args.steps, meter) for workload in workloads]
+    (args.folder / "frontier.svg").write_text(draw([found.panel() for found in results]))
+    print_tables(results)
+    missed = [f"MISSED {r.workload}: {target}" for r in results for target in r.misses()]
+    print("", *(missed or ["Every target holds."]), sep="\n")
+    return int(bool(missed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,114 @@
+"""Measures one contender of one workload for frontier.py, and prints a JSON line for each run."""
+
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import lowtide
+from contenders import forward
+from frontier_baselines import Problem, baselines
+from lowtide import _torch
+from lowtide._capture import capture
+from lowtide._options import Options
+from lowtide._step import Step
+from lowtide._targets import Target
+from worker import heap_meter
+from workloads import WORKLOADS, Workload
+
+BUDGETS = 10
+Row = dict[str, Any]
+
+
+def measure(work: Workload, loss: Callable[[], torch.Tensor], steps: int) -> Row:
+    """The peak and the processor time of forward and backward, after a step to compile."""
+    now, peak, reset = heap_meter()
+    peaks, times = [], []
+    for _ in range(steps + 1):
+        work.model.zero_grad()
+        before = now()
+        reset()
+        start = time.process_time()
+        loss().backward()
+        times.append(time.process_time() - start)
+        peaks.append(peak() - before)
+    return {"bytes": max(peaks[1:]), "seconds": round(min(times[1:]), 4)}
+
+
+class AnyBudget:
+    """Lowtide's backend with a budget that can change, so that the model is traced only once."""
+
+    budget = "auto"
+
+    def __call__(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        return _torch.without_dynamo(_torch.trace(module, inputs, self.prepare))
+
+    def prepare(self, joint: _torch.Joint) -> Callable[[list[Any]], Sequence[Any]]:
+        captured, steps = capture(joint), {}
+
+        def run(args: list[Any]) -> Sequence[Any]:
+            if self.budget not in steps:
+                steps[self.budget] = Step(captured, Options(self.budget), Target())
+            return steps[self.budget](args)
+
+        return run
+
+
+def sweep(work: Workload, steps: int, peers: list[Row]) -> Iterator[Row]:
+    """Budgets from `auto` to `min`, and then one just under each peer that none of them beats."""
+    backend = AnyBudget()
+    model = torch.compile(work.model, backend=backend, fullgraph=True)
+    rows: list[Row] = []
+
+    def run(budget: int | str) -> Row:
+        backend.budget = str(budget)
+        row = measure(work, lambda: work.loss(model(**work.inputs)), steps)
+        plan = lowtide.plans()[-1]
+        row["budget"] = plan.peak_bytes if isinstance(budget, str) else budget
+        row |= {"planned_bytes": plan.peak_bytes, "planned_seconds": plan.seconds}
+        rows.append(row | {"library_bytes": plan.library_bytes})
+        return rows[-1]
+
+    yield run("auto")
+    plan = lowtide.plans()[-1]
+    least = plan.frontier[-1].peak_bytes
+    for level in reversed(range(BUDGETS - 1)):
+        # Closer together near `min`, where the curve bends.
+        yield run(least + round((plan.peak_bytes - least) * (level / (BUDGETS - 1)) ** 2))
+    for peer in peers:
+        if least < peer["bytes"] and not any(beats(row, peer) for row in rows):
+            yield run(min(peer["bytes"], plan.frontier[0].peak_bytes))
+
+    with tempfile.TemporaryDirectory() as folder:
+        plan.save_mlir(graph := Path(folder, "graph.mlir"))
+        problem = Problem.of_graph(graph, plan.library_bytes)
+    yield {"curves": {"Lowtide": plan.frontier} | baselines(problem, least)}
+
+
+def beats(row: Row, peer: Row) -> bool:
+    return bool(row["bytes"] < peer["bytes"] and row["seconds"] < peer["seconds"])
+
+
+def main(job: dict[str, Any]) -> None:
+    replies, sys.stdout = sys.stdout, sys.stderr
+    torch.manual_seed(0)
+    work = WORKLOADS[job["workload"]](False)
+    # A classifier changes its configuration in its first call, and would then compile twice.
+    with torch.no_grad():
+        work.model.train()(**work.inputs)
+    if job["contender"] == "lowtide":
+        rows = list(sweep(work, job["steps"], job["peers"]))
+    else:
+        rows = [measure(work, forward(work, job["contender"], loss_only=False), job["steps"])]
+    for row in rows:
+        names = {"workload": job["workload"], "contender": job["contender"]}
+        print(json.dumps(names | row), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))
