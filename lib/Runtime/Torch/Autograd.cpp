@@ -7,8 +7,8 @@
 //             gradients          gradients          gradients
 //
 // So hooks fire and gradients accumulate as backward goes, as they do in eager.
-// The first node owns what forward saved. The backward in progress travels in
-// the token, an empty tensor, and so dies with it if the engine stops early.
+// The first node owns what forward saved. The token, an empty tensor, points to
+// the backward in progress, which dies with the engine's task even if that fails.
 // The token is on the step's device, because that is how the engine picks the
 // thread and the stream of a node.
 //
@@ -16,6 +16,7 @@
 
 #include "Autograd.h"
 
+#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -69,10 +70,11 @@ struct Run {
   TensorMap gradients;
 };
 
-at::Tensor makeToken(std::unique_ptr<Run> run, at::Device device) {
-  auto destroy = [](void *context) { delete static_cast<Run *>(context); };
+/// The token does not own the run: after an error, the engine keeps its queued
+/// tasks, and so the token, until the next backward.
+at::Tensor makeToken(Run *run, at::Device device) {
   c10::Storage storage(c10::Storage::use_byte_size_t(), 0,
-                       c10::DataPtr(nullptr, run.release(), destroy, device));
+                       c10::DataPtr(nullptr, run, [](void *) {}, device));
   return at::detail::make_tensor<c10::TensorImpl>(
       std::move(storage), c10::computeDispatchKey(std::nullopt, at::kStrided, device),
       caffe2::TypeMeta::Make<float>());
@@ -228,14 +230,16 @@ private:
       release();
     lock.unlock();
 
-    auto run = std::make_unique<Run>(Run{.program = program, .options = options});
+    auto run = std::make_shared<Run>(Run{.program = program, .options = options});
+    // So the run lasts as long as this backward, whether that ends or fails.
+    autograd::Engine::get_default_engine().queue_callback([run] {});
     if (resumes) {
       restore(*run, std::move(tensors));
       giveTangents(*program, *run->frame, std::move(tangents), options.device);
     } else {
       run->gradients = how.replay(tensors, tangents);
     }
-    return advance(makeToken(std::move(run), options.device));
+    return advance(makeToken(run.get(), options.device));
   }
 
   std::shared_ptr<const LoadedProgram> program;
