@@ -52,6 +52,7 @@ add_library(LowtideTransforms STATIC
   Transforms/Fuse.cpp
   Transforms/FusionGraph.cpp
   Transforms/InsertReleases.cpp
+  Transforms/MergeRecomputation.cpp
   Transforms/NestFusion.cpp
   Transforms/Pipeline.cpp
   Transforms/PrintLiveness.cpp

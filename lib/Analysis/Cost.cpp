@@ -53,9 +53,29 @@ std::optional<planning::Device> tide::getCostModel(GraphOp graph) {
   return device;
 }
 
-planning::Work tide::getWork(GraphOp graph, Operation *op) {
+/// The instructions that `node` takes in the generated PTX. A GPU has units for
+/// the exponential, and four random numbers share one Philox.
+static double getGpuCost(const Nest::Node &node) {
+  if (node.kind != Nest::Node::Kind::Arithmetic)
+    return node.kind == Nest::Node::Kind::Random ? 22 : node.getCost();
+  return llvm::StringSwitch<double>(node.name.getValue())
+      .Case("math.exp", 10)
+      .Case("math.erf", 25)
+      .Default(node.getCost());
+}
+
+planning::Work tide::getWork(GraphOp graph, const Nest &nest, const planning::Device &device) {
+  planning::Work work = nest.getWork(graph.getBounds());
+  if (device.isGpu)
+    for (auto [node, dims] : llvm::zip_equal(nest.nodes, nest.getVariation()))
+      if (double spared = node.getCost() - getGpuCost(node); spared != 0)
+        work.scalarOps -= spared * static_cast<double>(graph.bound(nest.count(dims)));
+  return work;
+}
+
+planning::Work tide::getWork(GraphOp graph, Operation *op, const planning::Device &device) {
   if (Nest::describes(op))
-    return Nest::read(op).getWork(graph.getBounds());
+    return getWork(graph, Nest::read(op), device);
   auto call = dyn_cast<CallOp>(op);
   if (!call)
     return {};
@@ -80,13 +100,13 @@ std::optional<double> tide::getEagerSeconds(GraphOp graph, const planning::Devic
   // Eager does the same arithmetic as the kernels, and moves more bytes for it.
   double scalarOps = device.eagerRandomOps * getAmount(graph, graph.getEagerRandomsAttr());
   for (KernelOp kernel : graph.getOps<KernelOp>())
-    scalarOps += getWork(graph, kernel).scalarOps;
+    scalarOps += getWork(graph, kernel, device).scalarOps;
   double seconds = device.seconds({
       .launches = static_cast<double>(graph.getEagerLaunches().value_or(0)),
       .bytes = getAmount(graph, graph.getEagerBytesAttr()),
       .scalarOps = scalarOps,
   });
   for (CallOp call : graph.getOps<CallOp>())
-    seconds += device.seconds(getWork(graph, call));
+    seconds += device.seconds(getWork(graph, call, device));
   return seconds;
 }

@@ -16,6 +16,10 @@ void tide::buildPlanPipeline(OpPassManager &module, const std::string &budget) {
   placement.addPass(createInsertReleasesPass());
   placement.addPass(createAssignOffsetsPass());
 
+  // This costs a little time at every budget, so plans are sought with and without it.
+  OpPassManager merging(GraphOp::getOperationName());
+  merging.addPass(createMergeRecomputationPass());
+
   // Recomputation that is free comes first, while single ops can still be
   // copied next to their readers. Recomputation that costs time comes after
   // fusion, when it is known which values exist at all. No CSE may follow
@@ -23,7 +27,8 @@ void tide::buildPlanPipeline(OpPassManager &module, const std::string &budget) {
   OpPassManager &graph = module.nest<GraphOp>();
   graph.addPass(createRecomputeFusiblePass());
   graph.addPass(createFusePass());
-  graph.addPass(createRematerializePass({.budget = budget, .placement = {placement}}));
+  graph.addPass(createRematerializePass(
+      {.budget = budget, .alternatives = {merging}, .placement = {placement}}));
   graph.addPass(createVerifyPlanPass());
 }
 

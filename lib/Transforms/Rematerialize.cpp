@@ -5,12 +5,14 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "NestSlice.h"
 #include "Utils.h"
 #include "lowtide/Analysis/Cost.h"
 #include "lowtide/Analysis/Liveness.h"
 #include "lowtide/Planning/Budget.h"
 #include "lowtide/Transforms/Passes.h"
 
+#include "mlir/IR/IRMapping.h"
 #include "mlir/IR/OwningOpRef.h"
 #include "llvm/Support/JSON.h"
 
@@ -29,23 +31,6 @@ namespace {
 /// An op of backward may run ahead of this many of the impure ops that it
 /// followed. So gradients are still finished one after another, as in eager.
 constexpr size_t kMaxOvertaken = 8;
-
-/// The part of `nest` that makes store `index`, given the nest's earlier results.
-Nest slice(Nest nest, size_t index) {
-  Nest::Store kept = nest.stores[index];
-  for (const Nest::Store &other : nest.stores) {
-    Nest::Node &node = nest.nodes[other.node];
-    bool isComputed = node.kind != Nest::Node::Kind::Load && !node.operands.empty();
-    // What is stored at every point cannot stand in for a value of the whole row.
-    bool fits = nest.getVariation()[other.node] == Nest::getDims(other.at);
-    if (other.node < kept.node && isComputed && fits)
-      node = {
-          .kind = Nest::Node::Kind::Load, .type = node.type, .id = other.buffer, .at = other.at};
-  }
-  nest.stores = {kept};
-  nest.simplify();
-  return nest;
-}
 
 class Rematerializer {
 public:
@@ -151,7 +136,7 @@ private:
         task.inputs.push_back(ids.at(storage));
       for (Value result : op->getResults())
         task.outputs.push_back(ids.at(result));
-      task.seconds += device.seconds(getWork(graph, op));
+      task.seconds += device.seconds(getWork(graph, op, device));
       task.workspace += getScratchBytes(graph, op);
       task.immediate = isa<TangentOp>(op);
       auto compute = dyn_cast<ComputeOpInterface>(op);
@@ -163,7 +148,7 @@ private:
   }
 
   int addNest(KernelOp kernel, Nest nest, bool isRecipe) {
-    ScheduleProblem::Task task{.seconds = device.seconds(nest.getWork(graph.getBounds())),
+    ScheduleProblem::Task task{.seconds = device.seconds(getWork(graph, nest, device)),
                                .skipsUnreadOutputs = true};
     llvm::append_range(task.inputs, nest.getLoadedBuffers());
     for (const Nest::Store &store : nest.stores)
@@ -181,7 +166,7 @@ private:
     bool isSliced = nest.stores.size() > 1;
     for (size_t store = 0; isSliced && store < nest.stores.size(); ++store)
       if (!madeOnce.contains(storages[nest.stores[store].buffer]))
-        addNest(kernel, slice(nest, store), /*isRecipe=*/true);
+        addNest(kernel, sliceNest(nest, store, [](int) { return true; }), /*isRecipe=*/true);
     appendToOrder(addNest(kernel, std::move(nest), !isSliced));
   }
 
@@ -272,20 +257,23 @@ struct RematerializePass : tide::impl::RematerializePassBase<RematerializePass> 
     if (SizeAttr peak = graph.getEagerPeakAttr())
       eager.peakBytes = graph.bound(peak.getValue());
 
-    OwningOpRef<GraphOp> given = graph.cloneWithoutRegions();
-    given->getRegion().takeBody(graph.getRegion());
-    graph.getRegion().emplaceBlock();
-    Rematerializer rematerializer(*given, *device);
-    const ScheduleProblem &problem = rematerializer.getProblem();
-    if (!problemFile.empty() && failed(save(problem)))
+    SmallVector<OwningOpRef<GraphOp>> variants;
+    if (failed(makeVariants(graph, variants)))
       return failure();
-    planning::Frontier frontier = planning::solveFrontier(problem);
+    std::vector<Rematerializer> writers;
+    SmallVector<const ScheduleProblem *> problems;
+    writers.reserve(variants.size());
+    for (OwningOpRef<GraphOp> &variant : variants)
+      problems.push_back(&writers.emplace_back(*variant, *device).getProblem());
+    if (!problemFile.empty() && failed(save(*problems.front())))
+      return failure();
+    planning::Frontier frontier = planning::solveFrontier(problems);
 
     auto library = static_cast<int64_t>(graph.getLibraryBytes());
     planning::Budget own{goal->kind, goal->bytes - library};
     std::optional<int64_t> peak =
         planning::placeSchedule(frontier, own, eager, [&](const planning::Schedule &schedule) {
-          return place(graph, rematerializer, schedule);
+          return place(graph, writers[schedule.problem], schedule);
         });
     if (!peak)
       return failure();
@@ -300,6 +288,28 @@ struct RematerializePass : tide::impl::RematerializePassBase<RematerializePass> 
         frontier, [&](const planning::Schedule &point) { return point.peakBytes + library; }));
     graph.setFrontierSeconds(llvm::map_to_vector(
         frontier, [](const planning::Schedule &point) { return point.seconds; }));
+    return success();
+  }
+
+  /// Moves the body of `graph` into the first variant. Each alternative that
+  /// changes anything gives another.
+  LogicalResult makeVariants(GraphOp graph, SmallVectorImpl<OwningOpRef<GraphOp>> &variants) {
+    auto takeBody = [&] {
+      variants.emplace_back(graph.cloneWithoutRegions())->getRegion().takeBody(graph.getRegion());
+    };
+    takeBody();
+    for (OpPassManager &passes : alternatives) {
+      IRMapping copies;
+      variants.front()->getRegion().cloneInto(&graph.getRegion(), copies);
+      OperationFingerPrint before(graph);
+      if (failed(runPipeline(passes, graph)))
+        return failure();
+      if (OperationFingerPrint(graph) != before)
+        takeBody();
+      else
+        graph.getBody()->erase();
+    }
+    graph.getRegion().emplaceBlock();
     return success();
   }
 

@@ -8,13 +8,16 @@
 
 namespace lowtide::tide {
 
+struct Nest;
+
 /// The device that `graph` names. Reports an error and returns null if unknown.
 const planning::Device *getDevice(GraphOp graph);
 
 /// That device with the graph's own `rates`. Reports an error if either is invalid.
 std::optional<planning::Device> getCostModel(GraphOp graph);
 
-planning::Work getWork(GraphOp graph, mlir::Operation *op);
+planning::Work getWork(GraphOp graph, const Nest &nest, const planning::Device &device);
+planning::Work getWork(GraphOp graph, mlir::Operation *op, const planning::Device &device);
 
 /// The predicted time of the step in eager PyTorch, if the graph describes it.
 /// Call it after fusion and before tide-rematerialize changes the graph.

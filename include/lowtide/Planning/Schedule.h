@@ -12,6 +12,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -58,6 +59,7 @@ struct Schedule {
   Sequence sequence;
   int64_t peakBytes = 0;
   double seconds = 0;
+  int problem = 0; ///< Which of several alternatives it solves.
 };
 
 /// Schedules in order of falling peak and rising time.
@@ -66,6 +68,9 @@ using Frontier = std::vector<Schedule>;
 /// Searches order and recomputation at every budget at once. The search is
 /// bounded by work and has a fixed seed, so its result depends on `problem` alone.
 Frontier solveFrontier(const ScheduleProblem &problem);
+
+/// One frontier for several problems, any of which may be solved. They share the work.
+Frontier solveFrontier(std::span<const ScheduleProblem *const> alternatives);
 
 /// Returns what is wrong with `schedule`, if anything. Shares no code with the
 /// solver.

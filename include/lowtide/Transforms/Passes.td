@@ -31,6 +31,16 @@ def FusePass : Tide_Pass<"tide-fuse"> {
   }];
 }
 
+def MergeRecomputationPass : Tide_Pass<"tide-merge-recomputation"> {
+  let summary = "Make the saved operands of backward's calls again inside its kernels";
+  let description = [{
+    Runs on a fused graph without buffers. If a kernel near the call already reads all that the
+    operand is made from, it stores the operand too, and the call goes after it. That must cost well
+    under a kernel of the operand's own. It is still a write, so `tide-plan` offers the result to
+    `tide-rematerialize` as an alternative.
+  }];
+}
+
 def RematerializePass : Tide_Pass<"tide-rematerialize"> {
   let summary = "Reorder and recompute until the peak is within a budget";
   let description = [{
@@ -39,6 +49,7 @@ def RematerializePass : Tide_Pass<"tide-rematerialize"> {
     is recomputed by the slice of the kernel that it needs. Calls with effects, readers of written
     or transient inputs, and the ops that finish gradients run once and keep their order.
 
+    Each of `alternatives` is run on a copy of the graph, and the frontier takes the best of all.
     `placement` is run on the result, and must record `peak_bytes`. If that overshoots a size, the
     pass starts again from the next plan on the frontier.
   }];
@@ -47,6 +58,8 @@ def RematerializePass : Tide_Pass<"tide-rematerialize"> {
            "auto, lean, min, or a size such as 1048576 or 12GiB">,
     Option<"problemFile", "save-problem", "std::string", "",
            "Also write the scheduling problem to this file, for the benchmarks">,
+    ListOption<"alternatives", "alternatives", "::mlir::OpPassManager",
+               "Pipelines that may trade time for memory, each as tide.graph(...)">,
     ListOption<"placement", "placement", "::mlir::OpPassManager",
                "The passes that place a schedule in memory, as tide.graph(...)">
   ];

@@ -25,8 +25,8 @@ namespace {
 
 /// What the search may spend, in units of `Profile::work`: about 5 ns each.
 struct Effort {
-  explicit Effort(double tasks) {
-    double whole = std::min(std::max(5e4, 6e3 * std::sqrt(tasks)) * tasks, 2e8);
+  Effort(double tasks, double share) {
+    double whole = std::min(std::max(5e4, 6e3 * std::sqrt(tasks)) * tasks, 2e8) * share;
     greedy = std::llround(std::max(whole / 4, 1e4 * tasks));
     // Edits at random gain little on a long sequence, and miss the cache.
     random = std::llround(whole * 3 / 4 * std::min(1.0, 2000 / tasks));
@@ -57,10 +57,11 @@ int64_t estimateFloor(const ScheduleProblem &problem) {
 
 class Search {
 public:
-  explicit Search(const ScheduleProblem &problem)
+  Search(const ScheduleProblem &problem, double share)
       : timeline(problem), evictor(timeline), refiner(timeline, evictor),
-        floor(estimateFloor(problem)), origin(floor / 4 * 3),
-        resolution(std::clamp(2e-7 * timeline.profile.size(), 0.004, 0.04)) {}
+        effort(timeline.profile.size(), share), floor(estimateFloor(problem)),
+        origin(floor / 4 * 3), resolution(std::clamp(2e-7 * timeline.profile.size(), 0.004, 0.04)) {
+  }
 
   Frontier run() {
     record();
@@ -77,7 +78,6 @@ private:
   int64_t getWork() const { return timeline.profile.work; }
 
   void runPhases() {
-    const Effort effort(timeline.profile.size());
     const Sequence given = points.begin()->second.sequence;
     int64_t limit = getWork() + effort.greedy;
     for (Descent descent : kDescents) {
@@ -195,6 +195,7 @@ private:
   Timeline timeline;
   Evictor evictor;
   Refiner refiner;
+  const Effort effort;
   /// Heights are measured from `origin`, a little below `floor`. So the levels
   /// span what can change, even if gradients are most of the peak.
   const int64_t floor, origin;
@@ -208,5 +209,21 @@ private:
 } // namespace
 
 Frontier lowtide::planning::solveFrontier(const ScheduleProblem &problem) {
-  return Search(problem).run();
+  return Search(problem, 1).run();
+}
+
+Frontier lowtide::planning::solveFrontier(std::span<const ScheduleProblem *const> alternatives) {
+  Frontier all, best;
+  for (int index = 0; index < std::ssize(alternatives); ++index) {
+    for (Schedule &point : Search(*alternatives[index], 1.0 / alternatives.size()).run()) {
+      point.problem = index;
+      all.push_back(std::move(point));
+    }
+  }
+  std::ranges::stable_sort(all, {},
+                           [](const Schedule &p) { return std::pair(p.seconds, p.peakBytes); });
+  for (Schedule &point : all)
+    if (best.empty() || point.peakBytes < best.back().peakBytes)
+      best.push_back(std::move(point));
+  return best;
 }
