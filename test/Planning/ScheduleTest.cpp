@@ -74,6 +74,22 @@ TEST(Schedule, RandomProblemsPassTheChecker) {
   }
 }
 
+TEST(Schedule, AlternativesShareOneFrontier) {
+  ScheduleProblem fast = makeChain(8), small = fast;
+  for (ScheduleProblem::Value &value : fast.values)
+    value.bytes = 2;
+  small.tasks.back().seconds += 3;
+  const ScheduleProblem *problems[] = {&fast, &small};
+  Frontier frontier = solveFrontier(problems);
+  EXPECT_EQ(frontier.front().problem, 0);
+  EXPECT_EQ(frontier.back().problem, 1);
+  for (const Schedule &point : frontier) {
+    EXPECT_EQ(checkSchedule(*problems[point.problem], point), std::nullopt);
+    EXPECT_EQ(findFastest(frontier, point.peakBytes), &point);
+  }
+  EXPECT_TRUE(std::ranges::is_sorted(frontier, {}, &Schedule::seconds));
+}
+
 TEST(Schedule, IsTheSameEveryTime) {
   std::mt19937 random(1);
   ScheduleProblem problem = makeRandomStep(30, random);

@@ -10,8 +10,9 @@
 using namespace lowtide::planning;
 
 static constexpr double kInfinity = std::numeric_limits<double>::infinity();
-/// Planning one eviction looks at no more recipes than this.
-static constexpr int kMaxReplays = 1024;
+/// Planning one eviction looks at few recipes while that is enough, and never at
+/// more than the most. On a long chain, every plan would otherwise walk far back.
+static constexpr int kFewReplays = 16, kMaxReplays = 1024;
 /// A repair chooses among this many gaps, and tries the best few.
 static constexpr size_t kSampledGaps = 12, kTriedGaps = 3;
 /// Values under this share of the largest are not worth evicting.
@@ -43,6 +44,12 @@ Evictor::Evictor(Timeline &timeline)
   Random random;
   for (size_t count = evictable.size(); count > 1; --count)
     std::swap(evictable[count - 1], evictable[random.below(count)]);
+  restart();
+}
+
+void Evictor::restart() {
+  marginalPrice = 0;
+  maxReplays = kFewReplays;
 }
 
 //===----------------------------------------------------------------------===//
@@ -191,7 +198,7 @@ bool Evictor::plan(Gap gap, int before, double allowance) {
     return false;
   ++visit;
   trail.clear();
-  replaysLeft = kMaxReplays;
+  replaysLeft = focus < 0 ? maxReplays : kMaxReplays;
   bool postpones = touches[read - 1].makes && timeline.isPure(eviction.start) &&
                    timeline.countReadOutputs(eviction.start) == 1;
   return replay(gap.value, postpones ? eviction.start : -1, allowance * price * eviction.gained);
@@ -283,9 +290,11 @@ bool Evictor::tryEviction(int64_t ceiling) {
 //===----------------------------------------------------------------------===//
 
 /// Takes the evictions that pay at `price`, best first. Returns whether any did.
-bool Evictor::runRound(int64_t ceiling, const Observer &observe) {
+bool Evictor::runRound(int64_t ceiling, int64_t workLimit, const Observer &observe) {
   std::priority_queue<std::tuple<double, int, int>> queue;
   for (int value : evictable) {
+    if (timeline.profile.work > workLimit)
+      return false;
     const std::vector<Timeline::Touch> &touches = timeline.getTouches(value);
     timeline.profile.work += 2 * std::ssize(touches);
     for (size_t read = 1; read < touches.size(); ++read) {
@@ -297,7 +306,8 @@ bool Evictor::runRound(int64_t ceiling, const Observer &observe) {
     }
   }
   bool evicted = false;
-  while (!queue.empty() && timeline.profile.getPeak().bytes > ceiling) {
+  while (!queue.empty() && timeline.profile.work < workLimit &&
+         timeline.profile.getPeak().bytes > ceiling) {
     auto [merit, negated, reader] = queue.top();
     queue.pop();
     // Earlier evictions may have made this one dearer than it looked.
@@ -336,7 +346,7 @@ void Evictor::relieve(int64_t ceiling, double foresight, int64_t workLimit,
     Peak before = profile.getPeak();
     measurePressure(ceiling -
                     std::llround(foresight * static_cast<double>(before.bytes - ceiling)));
-    bool evicted = runRound(ceiling, observe);
+    bool evicted = runRound(ceiling, workLimit, observe);
     if (profile.getPeak() < before)
       marginalPrice = price;
     else if (price > maxPrice)
@@ -344,6 +354,8 @@ void Evictor::relieve(int64_t ceiling, double foresight, int64_t workLimit,
     if (profile.getPeak().bytes <= ceiling)
       return;
     idle = evicted ? 0 : idle + 1;
+    if (idle > 1)
+      maxReplays = std::min(2 * maxReplays, kMaxReplays);
     price *= idle == 0 ? 1.3 : idle < 3 ? 1.6 : 4;
   }
 }

@@ -46,6 +46,9 @@ public:
   /// Evicts some value that waits at `step`, whatever that gains. Does not commit.
   bool evictAny(int step, int64_t ceiling, Random &random);
 
+  /// Forgets how dear memory has become, for a new descent.
+  void restart();
+
   /// What a byte cost at the end of the last `relieve`. The next starts near it.
   double marginalPrice = 0;
 
@@ -90,7 +93,7 @@ private:
   std::optional<int64_t> apply(int64_t ceiling);
   bool tryEviction(int64_t ceiling);
   int findRoomiestStep() const;
-  bool runRound(int64_t ceiling, const Observer &observe);
+  bool runRound(int64_t ceiling, int64_t workLimit, const Observer &observe);
   std::vector<Gap> sampleGaps(int step, size_t count, Random &random);
 
   Timeline &timeline;
@@ -106,7 +109,7 @@ private:
   std::vector<int64_t> provided, overpriced; // By value: the last `visit` to find it so.
   std::vector<int> trail;                    // The values provided in this visit.
   int64_t visit = 0;
-  int replaysLeft = 0;
+  int maxReplays = 0, replaysLeft = 0;
 };
 
 } // namespace lowtide::planning

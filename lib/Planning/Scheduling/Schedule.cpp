@@ -138,7 +138,7 @@ private:
   }
 
   void descend(Descent descent, int64_t limit) {
-    evictor.marginalPrice = 0;
+    evictor.restart();
     int64_t levelWork = 0;
     for (int stuck = 0; stuck < 2 && getWork() < limit; --descent.levels) {
       int64_t peak = getPeak(), start = getWork();
