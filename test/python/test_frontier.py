@@ -68,6 +68,31 @@ def test_recomputation_repeats_no_draw_and_no_effect(rng):
         assert_same(step(point.peak_bytes), fastest)
 
 
+class Attention(nn.Module):
+    """Backward's products read the results of dropout, which its kernels can make again."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.dropout, self.mlp = nn.Linear(16, 48), nn.Dropout(0.3), mlp(1, 16, 0.3)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).chunk(3, -1)
+        x = x + self.dropout((q @ k.mT / 4).softmax(-1)) @ v
+        return x + self.mlp(x)
+
+
+def test_backwards_kernels_redraw_the_masks_of_forward():
+    model, x = nn.Sequential(*(Attention() for _ in range(3))), leaf(4, 96, 16)
+
+    def step(budget):
+        torch.compiler.reset()
+        return run_step(compiled(copy.deepcopy(model), budget=budget), [x], {})
+
+    fastest = step("1GiB")
+    for point in spread(lowtide.plans()[0].frontier, 4)[1:]:
+        assert_same(step(point.peak_bytes), fastest)
+
+
 class Tangle(nn.Module):
     """Layers that read any earlier results, through views, and share a few weights."""
 

@@ -12,6 +12,7 @@ import argparse
 import itertools
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -24,7 +25,7 @@ from frontier_worker import Row, beats
 from measure import CACHING_MALLOC, HERE, build_meter
 from workloads import WORKLOADS
 
-PEERS = ["checkpoint", "inductor", "checkpoint+inductor", "inductor@0.2"]
+PEERS = ["eager", "checkpoint", "inductor", "checkpoint+inductor", "inductor@0.2"]
 TIME_ERROR = 0.15
 MIB = 2**20
 
@@ -40,6 +41,11 @@ class Results:
         self.peers = [row for name in PEERS for row in rows if row["contender"] == name]
         self.budgets = sorted((row for row in rows if "budget" in row), key=lambda r: -r["budget"])
         self.curves: Curves = next((row["curves"] for row in rows if "curves" in row), {})
+
+    def named(self) -> list[Row]:
+        """Eager's row, and those of `auto`, `lean` and `min`."""
+        by_name = {row["name"]: row for row in self.budgets}
+        return [self.peers[0], by_name["auto"], by_name["lean"], by_name["min"]]
 
     def errors(self) -> list[float]:
         return [row["planned_seconds"] / row["seconds"] - 1 for row in self.budgets]
@@ -83,22 +89,37 @@ def collect(log: Path, workload: str, steps: int, meter: str) -> Results:
     return Results(log, workload)
 
 
-def print_tables(results: list[Results]) -> None:
-    def cell(row: Row) -> str:
-        return f"{row['bytes'] / MIB:.0f} MiB, {row['seconds']:.2f} s"
+def print_table(head: list[str], rows: list[list[str]]) -> None:
+    for cells in (head, ["---", *["--:"] * (len(head) - 1)], *rows):
+        print("|", " | ".join(cells), "|")
+    print()
 
-    print("| Workload | Peer | Its step | Lowtide's fastest in less memory |\n|---|---|--:|--:|")
-    for found in results:
-        for peer in found.peers:
-            cells = [found.workload, peer["contender"], cell(peer), cell(found.best_against(peer))]
-            print("|", " | ".join(cells), "|")
-    print("\n| Workload | Largest budget | `min` | Peak over plan | Error of the predicted time |")
-    print("|---|--:|--:|--:|--:|")
-    for found in results:
+
+def report(results: list[Results]) -> None:
+    """Cells give MiB and seconds."""
+
+    def cell(row: Row) -> str:
+        return f"{row['bytes'] / MIB:.0f}, {row['seconds']:.2f}"
+
+    def compare(found: Results) -> list[str]:
+        pairs = (f"{cell(peer)} → {cell(found.best_against(peer))}" for peer in found.peers[1:])
+        return [found.workload, *pairs]
+
+    def describe(found: Results) -> list[str]:
         over = max(r["bytes"] + r["library_bytes"] - r["planned_bytes"] for r in found.budgets)
         errors = f"{min(found.errors()):+.0%} to {max(found.errors()):+.0%}"
-        ends = [cell(found.budgets[0]), cell(found.budgets[-1])]
-        print("|", " | ".join([found.workload, *ends, f"{over / MIB:+.1f} MiB", errors]), "|")
+        return [found.workload, *map(cell, found.named()), f"{over / MIB:+.2f}", errors]
+
+    def mean(index: int, figure: str) -> float:
+        named = (found.named() for found in results)
+        return statistics.geometric_mean(rows[index][figure] / rows[0][figure] for rows in named)
+
+    means = [f"{mean(index, 'bytes'):.2f}, {mean(index, 'seconds'):.2f}" for index in range(4)]
+    print_table(["Workload", *PEERS[1:]], list(map(compare, results)))
+    print_table(
+        ["Workload", "eager", "auto", "lean", "min", "MiB over plan", "Predicted time"],
+        [*map(describe, results), ["Over eager", *means, "", ""]],
+    )
 
 
 def main() -> int:
@@ -126,9 +147,9 @@ def main() -> int:
         meter = build_meter(scratch)
         results = [collect(log, workload, args.steps, meter) for workload in workloads]
     (args.folder / "frontier.svg").write_text(draw([found.panel() for found in results]))
-    print_tables(results)
+    report(results)
     missed = [f"MISSED {r.workload}: {target}" for r in results for target in r.misses()]
-    print("", *(missed or ["Every target holds."]), sep="\n")
+    print("\n".join(missed) or "Every target holds.")
     return int(bool(missed))
 
 

@@ -27,7 +27,9 @@ GIB = 2**30
 
 
 def count_flops(graph: Path, budget: int) -> int:
-    plan = subprocess.check_output(["lowtide-opt", graph, f"--tide-plan=budget={budget}"], text=True)
+    plan = subprocess.check_output(
+        ["lowtide-opt", graph, f"--tide-plan=budget={budget}"], text=True
+    )
     return sum(map(int, re.findall(r"flops = #tide\.size<(\d+)>", plan)))
 
 

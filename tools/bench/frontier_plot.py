@@ -10,7 +10,7 @@ from frontier_baselines import Curves
 
 COLUMNS, WIDTH, HEIGHT = 2, 430, 250
 LEFT, RIGHT, TOP, BOTTOM = 48, 414, 28, 208  # The axes within a panel.
-COLORS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#222222", "#999999"]
+COLORS = ["#0072b2", "#56b4e9", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#222222", "#999999"]
 MIB = 2**20
 
 

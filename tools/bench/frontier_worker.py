@@ -60,7 +60,7 @@ class AnyBudget:
 
 
 def sweep(work: Workload, steps: int, peers: list[Row]) -> Iterator[Row]:
-    """Budgets from `auto` to `min`, and then one just under each peer that none of them beats."""
+    """Budgets from `auto` to `min`, `lean`, and one just under each peer that is not yet beaten."""
     backend = AnyBudget()
     model = torch.compile(work.model, backend=backend, fullgraph=True)
     rows: list[Row] = []
@@ -69,6 +69,7 @@ def sweep(work: Workload, steps: int, peers: list[Row]) -> Iterator[Row]:
         backend.budget = str(budget)
         row = measure(work, lambda: work.loss(model(**work.inputs)), steps)
         plan = lowtide.plans()[-1]
+        row["name"] = budget if isinstance(budget, str) else None
         row["budget"] = plan.peak_bytes if isinstance(budget, str) else budget
         row |= {"planned_bytes": plan.peak_bytes, "planned_seconds": plan.seconds}
         rows.append(row | {"library_bytes": plan.library_bytes})
@@ -77,9 +78,10 @@ def sweep(work: Workload, steps: int, peers: list[Row]) -> Iterator[Row]:
     yield run("auto")
     plan = lowtide.plans()[-1]
     least = plan.frontier[-1].peak_bytes
-    for level in reversed(range(BUDGETS - 1)):
+    for level in reversed(range(1, BUDGETS - 1)):
         # Closer together near `min`, where the curve bends.
         yield run(least + round((plan.peak_bytes - least) * (level / (BUDGETS - 1)) ** 2))
+    yield from map(run, ("min", "lean"))
     for peer in peers:
         if least < peer["bytes"] and not any(beats(row, peer) for row in rows):
             yield run(min(peer["bytes"], plan.frontier[0].peak_bytes))
