@@ -186,13 +186,31 @@ private:
     return !nest.isReduced(nest.getRank() - 1);
   }
 
+  /// Whether a GPU would reduce over it with neighbouring threads far apart in memory.
+  /// Only pointwise kernels turn their tiles in shared memory.
+  bool isUncoalesced(Nest nest) const {
+    if (!device.isGpu || nest.reduced == 0 || countPoints(nest) <= kSmallSpace)
+      return false;
+    nest.arrange(bounds);
+    auto isStrided = [&](const Linear &at) {
+      return Nest::getDims(at) == nest.getAllDims() && at.coefficients.back() != 1 &&
+             llvm::is_contained(at.coefficients, Size(1));
+    };
+    return llvm::any_of(nest.stores,
+                        [&](const Nest::Store &store) { return isStrided(store.at); }) ||
+           llvm::any_of(nest.nodes, [&](const Nest::Node &node) {
+             return node.kind == Nest::Node::Kind::Load && isStrided(node.at);
+           });
+  }
+
   bool tryMerge(int first, int second, int buffer, bool columns) {
     const Nest &a = graph.groups[first].nest, &b = graph.groups[second].nest;
     std::optional<double> position = findPosition(first, second);
     if (!position)
       return false;
     std::optional<Nest> merged = mergeNests(a, b, buffer);
-    if (!merged || isTooLarge(*merged))
+    if (!merged || isTooLarge(*merged) ||
+        (isUncoalesced(*merged) && !isUncoalesced(a) && !isUncoalesced(b)))
       return false;
     // Pointwise work gives up its own parallelism when it joins a reduction.
     const Nest &pointwise = a.reduced == 0 ? a : b;

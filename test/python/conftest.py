@@ -8,14 +8,14 @@ from lowtide import _plan
 def pytest_addoption(parser):
     parser.addoption(
         "--target",
-        default="host",
         choices=["host", "emulated-cuda", "cuda"],
-        help="what runs the tests' kernels; those of test_gpu_* never run on the host",
+        help="what runs the kernels; by default the host, or for test_gpu_* the emulator",
     )
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "emulated: needs the emulator, whatever the target")
+    config.addinivalue_line("markers", "emulated: needs the emulator")
+    config.addinivalue_line("markers", "cuda_executor: needs the emulator or a GPU")
     config.addinivalue_line("markers", "real_gpu: needs --target=cuda")
     if config.getoption("target") == "cuda":
         torch.set_default_device("cuda")
@@ -43,10 +43,11 @@ def target(request, monkeypatch):
     chosen = request.config.getoption("target")
     if request.node.get_closest_marker("real_gpu") and chosen != "cuda":
         pytest.skip("needs --target=cuda")
-    if request.node.get_closest_marker("emulated") and chosen == "cuda":
+    chosen = chosen or ("emulated-cuda" if request.path.name.startswith("test_gpu_") else "host")
+    if request.node.get_closest_marker("emulated") and chosen != "emulated-cuda":
         pytest.skip("tests the emulator")
-    if chosen == "host" and request.path.name.startswith("test_gpu_"):
-        chosen = "emulated-cuda"
+    if request.node.get_closest_marker("cuda_executor") and chosen == "host":
+        pytest.skip("tests the CUDA executor")
     monkeypatch.setattr(
         support, "DEFAULTS", {"target": chosen} if chosen == "emulated-cuda" else {}
     )

@@ -3,6 +3,7 @@ import itertools
 
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
@@ -12,6 +13,11 @@ DEFAULTS = {}  # The options that pytest's --target stands for.
 def compiled(function, dynamic=None, **options):
     options = DEFAULTS | options
     return torch.compile(function, backend="lowtide", options=options or None, dynamic=dynamic)
+
+
+def traced(function, *args):
+    """`function` without its Python control flow, which Dynamo would stop at."""
+    return make_fx(function)(*args).forward
 
 
 def leaf(*sizes, dtype=torch.float32):

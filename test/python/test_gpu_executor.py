@@ -16,6 +16,8 @@ import lowtide
 from lowtide import _cuda_graphs
 from support import assert_agrees, assert_same, assert_same_gradients, compiled, leaf, mlp, run_step
 
+pytestmark = pytest.mark.cuda_executor
+
 
 @pytest.fixture
 def unchecked(monkeypatch):

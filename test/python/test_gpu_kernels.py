@@ -8,10 +8,9 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.fx.experimental.proxy_tensor import make_fx
 
 import emulator
-from support import assert_agrees, assert_same, compiled, leaf, run_step
+from support import assert_agrees, assert_same, compiled, leaf, run_step, traced
 
 SIZES = [1, 2, 3, 4, 5, 8, 12, 16, 17, 31, 32, 33, 40, 64, 70, 96, 129, 256, 520, 1031, 4100, 20000]
 
@@ -68,10 +67,10 @@ def test_random_fused_kernels(seed, target):
         turned = x.permute(rng.sample(range(x.dim()), x.dim())).contiguous()
         return (turned * 2).to(dtype), x.mean(some_dims(rng, x)) + y.mean()
 
-    if target != "cuda":
+    if target == "emulated-cuda":
         emulator.driver().lowtideSetOrder(seed)
     tolerance = {torch.float32: 2e-4, torch.bfloat16: 1e-2, torch.float16: 2e-3}[dtype]
-    assert_agrees(make_fx(function)(x, y).forward, x, y, tolerance=tolerance)
+    assert_agrees(traced(function, x, y), x, y, tolerance=tolerance)
 
 
 def test_one_kernel_serves_every_smaller_size():

@@ -54,9 +54,8 @@ SmallVector<Access> getAccesses(const Nest &nest) {
   return accesses;
 }
 
-/// For each node, a bit for each pass along the reduced dimensions that needs it.
-SmallVector<uint64_t> findPasses(const Nest &nest) {
-  SmallVector<DimSet> variation = nest.getVariation();
+/// For each node, how many passes along the reduced dimensions it waits for.
+SmallVector<unsigned> findDepths(const Nest &nest) {
   SmallVector<unsigned> depth;
   for (const Nest::Node &node : nest.nodes) {
     unsigned before = 0;
@@ -64,10 +63,26 @@ SmallVector<uint64_t> findPasses(const Nest &nest) {
       before = std::max(before, depth[operand]);
     depth.push_back(std::min(before + (node.kind == Kind::Reduce ? 1 : 0), 63U));
   }
+  return depth;
+}
+
+bool canStoreInLastPass(const Nest &nest) {
+  SmallVector<unsigned> depth = findDepths(nest);
+  unsigned passes = *llvm::max_element(depth);
+  return passes > 0 && llvm::all_of(nest.stores, [&](const Nest::Store &store) {
+           return (Nest::getDims(store.at) & nest.reduced) == 0 || depth[store.node] < passes;
+         });
+}
+
+/// For each node, a bit for each pass that needs it.
+SmallVector<uint64_t> findPasses(const Nest &nest) {
+  SmallVector<DimSet> variation = nest.getVariation();
+  SmallVector<unsigned> depth = findDepths(nest);
+  unsigned storing = *llvm::max_element(depth) - (canStoreInLastPass(nest) ? 1 : 0);
   SmallVector<uint64_t> passes(nest.nodes.size(), 0);
   for (const Nest::Store &store : nest.stores)
     if (variation[store.node] & nest.reduced)
-      passes[store.node] = uint64_t{1} << *llvm::max_element(depth);
+      passes[store.node] = uint64_t{1} << storing;
   for (size_t node = passes.size(); node-- > 0;)
     for (int operand : nest.nodes[node].operands)
       if (variation[operand] & nest.reduced)
@@ -91,6 +106,7 @@ public:
 
   Mapping run() {
     mapping.needsWideIndices = needsWideIndices();
+    mapping.storesInLastPass = canStoreInLastPass(nest);
     if (nest.reduced == 0 && chooseTranspose())
       return mapping;
     chooseWidth();

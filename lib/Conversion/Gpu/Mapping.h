@@ -33,6 +33,8 @@ struct Mapping {
   /// Whether `unroll` chunks for each member cover the whole reduction, so that
   /// its values wait in registers from one pass to the next.
   bool isResident = false;
+  /// Whether no store at every point waits for the last pass, so that it can make them too.
+  bool storesInLastPass = false;
   /// Whether some index may not fit 32 bits.
   bool needsWideIndices = false;
   /// Of a transpose: the tiles' other dimension, and the loads and the stores

@@ -154,6 +154,9 @@ private:
     SmallVector<Value> sums;
     for (int reduce : reduces)
       sums.append(slotWidth, body.getIdentity(reduce, body.getAccumulatorType(reduce, isLong)));
+    SmallVector<Nest::Store> stores;
+    if (mapping.storesInLastPass && reduces.data() == body.getPasses().back().data())
+      stores = body.getStores(/*perRow=*/false);
     auto accumulate = [&](Chunk &chunk, MutableArrayRef<Value> values) {
       for (auto [index, value] : llvm::enumerate(values)) {
         Value sum = value;
@@ -161,8 +164,12 @@ private:
           sum = body.accumulate(reduces[index / slotWidth], sum, chunk.points[lane]);
         value = chunk.inRange ? arith::SelectOp::create(thread.b, chunk.inRange, sum, value) : sum;
       }
+      if (!stores.empty())
+        thread.store(stores, chunk);
     };
-    sums = traverse(outer, body.getTerms(reduces), std::move(sums), accumulate);
+    SmallVector<int> roots = body.getTerms(reduces);
+    llvm::append_range(roots, getNodes(stores));
+    sums = traverse(outer, roots, std::move(sums), accumulate);
     combineTeam(reduces, sums);
     for (auto [index, sum] : llvm::enumerate(sums)) {
       int reduce = reduces[index / slotWidth];
@@ -171,7 +178,8 @@ private:
   }
 
   void emitStores(Chunk &outer) {
-    if (SmallVector<Nest::Store> full = body.getStores(/*perRow=*/false); !full.empty())
+    if (SmallVector<Nest::Store> full = body.getStores(/*perRow=*/false);
+        !full.empty() && !mapping.storesInLastPass)
       traverse(outer, getNodes(full), {},
                [&](Chunk &chunk, MutableArrayRef<Value>) { thread.store(full, chunk); });
     if (SmallVector<Nest::Store> perRow = body.getStores(/*perRow=*/true); !perRow.empty()) {
