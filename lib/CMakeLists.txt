@@ -35,6 +35,7 @@ add_library(LowtideDialect STATIC
   Dialect/GraphVerifier.cpp
   Dialect/Layout.cpp
   Dialect/LoopVerifier.cpp
+  Dialect/StreamOp.cpp
   Dialect/TideDialect.cpp
   Dialect/TideOps.cpp)
 target_link_libraries(LowtideDialect PUBLIC LowtideMLIR LowtideSupport)
@@ -51,14 +52,21 @@ add_library(LowtideTransforms STATIC
   Transforms/AssignOffsets.cpp
   Transforms/Fuse.cpp
   Transforms/FusionGraph.cpp
+  Transforms/HoistComparisons.cpp
   Transforms/InsertReleases.cpp
   Transforms/MergeRecomputation.cpp
+  Transforms/NarrowSaved.cpp
   Transforms/NestFusion.cpp
   Transforms/Pipeline.cpp
   Transforms/PrintLiveness.cpp
   Transforms/RecomputeFusible.cpp
   Transforms/Rematerialize.cpp
   Transforms/StageBackward.cpp
+  Transforms/Streaming/Cut.cpp
+  Transforms/Streaming/Large.cpp
+  Transforms/Streaming/Outline.cpp
+  Transforms/Streaming/Stream.cpp
+  Transforms/Streaming/Tiling.cpp
   Transforms/Utils.cpp
   Transforms/VerifyPlan.cpp)
 target_link_libraries(LowtideTransforms PUBLIC LowtideAnalysis)

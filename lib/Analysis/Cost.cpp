@@ -94,6 +94,35 @@ planning::Work tide::getWork(GraphOp graph, Operation *op, const planning::Devic
   return work;
 }
 
+static double countTiles(GraphOp graph, StreamOp stream) {
+  return static_cast<double>(graph.bound(stream.getUnits())) /
+         static_cast<double>(stream.getTile());
+}
+
+double tide::getSeconds(GraphOp graph, const planning::Device &device, Operation *op) {
+  auto stream = dyn_cast<StreamOp>(op);
+  if (!stream)
+    return device.seconds(getWork(graph, op, device));
+  // Cutting a tile from a tensor costs about as much as a launch.
+  planning::Work each{.launches = static_cast<double>(stream.getDims().size())}, zeroing;
+  GraphOp body = stream.getGraph();
+  double seconds = 0;
+  for (Operation &inner : *body.getBody()) {
+    seconds += device.seconds(getWork(body, &inner, device));
+    auto write = dyn_cast<WriteOp>(inner);
+    if (!write)
+      continue;
+    Value target = write.getTarget();
+    double bytes = static_cast<double>(body.bound(product(getLayout(target).sizes) *
+                                                  getElementBytes(getElementTypeOrSelf(target))));
+    if (llvm::none_of(target.getUsers(), llvm::IsaPred<DonateOp>))
+      each.bytes += 2 * bytes;
+    if (stream.getDims()[target.getDefiningOp<InputOp>().getIndex()] < 0)
+      zeroing.bytes += bytes;
+  }
+  return (seconds + device.seconds(each)) * countTiles(graph, stream) + device.seconds(zeroing);
+}
+
 std::optional<double> tide::getEagerSeconds(GraphOp graph, const planning::Device &device) {
   if (!graph.getEagerBytesAttr())
     return std::nullopt;
@@ -106,7 +135,8 @@ std::optional<double> tide::getEagerSeconds(GraphOp graph, const planning::Devic
       .bytes = getAmount(graph, graph.getEagerBytesAttr()),
       .scalarOps = scalarOps,
   });
-  for (CallOp call : graph.getOps<CallOp>())
-    seconds += device.seconds(getWork(graph, call, device));
+  for (Operation &op : *graph.getBody())
+    if (isa<CallOp, StreamOp>(op))
+      seconds += getSeconds(graph, device, &op);
   return seconds;
 }

@@ -12,7 +12,16 @@ bool Liveness::isStep(Operation *op) {
 }
 
 Liveness::Liveness(Operation *graph) {
+  SmallVector<Value> consumed, kept;
+  auto letGo = [&](SmallVector<Value> &gradients) {
+    for (Value storage : std::exchange(gradients, {}))
+      storages[storage].kept = static_cast<int>(steps.size()) - 1;
+  };
   for (Operation &op : *cast<GraphOp>(graph).getBody()) {
+    if (auto gradient = dyn_cast<GradientOp>(op))
+      (gradient.getConsumed() ? consumed : kept).push_back(getStorage(gradient.getValue()));
+    if (isa<EndStageOp>(op))
+      letGo(consumed);
     if (auto input = dyn_cast<InputOp>(op))
       storages[input] = {};
     if (!isStep(&op))
@@ -30,12 +39,15 @@ Liveness::Liveness(Operation *graph) {
     for (Value result : op.getResults())
       storages[result] = {step, step};
   }
+  letGo(consumed);
+  letGo(kept);
   for (auto &[storage, range] : storages) {
     if (Value buffer = getBuffer(storage)) {
       Range &whole = buffers.insert({buffer, range}).first->second;
       whole.last = std::max(whole.last, range.last);
       whole.isOutput |= range.isOutput;
       whole.isGradient |= range.isGradient;
+      whole.kept = std::max(whole.kept, range.kept);
     }
   }
 }

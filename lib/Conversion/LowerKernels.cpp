@@ -49,11 +49,19 @@ LoweredGraph tide::lowerKernels(GraphOp graph, Target target) {
   LoweredGraph lowered;
   lowered.container = ModuleOp::create(graph.getLoc());
   OpBuilder builder = OpBuilder::atBlockEnd(lowered.container->getBody());
-  std::vector<Nest> distinct;
-  for (KernelOp op : graph.getOps<KernelOp>()) {
+  // A stream's kernels take its symbols too, and code depends on their bounds.
+  std::vector<std::pair<ArrayRef<int64_t>, Nest>> distinct;
+  SmallVector<KernelOp> ops;
+  graph.walk([&](KernelOp op) { ops.push_back(op); });
+  for (KernelOp op : ops) {
+    ArrayRef<int64_t> bounds = op->getParentOfType<GraphOp>().getBounds();
     LoweredGraph::Launch &launch = lowered.launches[op];
     Nest nest = readAsCode(op, launch.streams);
-    launch.kernel = llvm::find(distinct, nest) - distinct.begin();
+    launch.kernel = llvm::find_if(distinct,
+                                  [&](const auto &known) {
+                                    return known.first == bounds && known.second == nest;
+                                  }) -
+                    distinct.begin();
     if (launch.kernel < distinct.size())
       continue;
     LoweredKernel kernel{.name = getName(nest, launch.kernel),
@@ -61,10 +69,10 @@ LoweredGraph tide::lowerKernels(GraphOp graph, Target target) {
                          .numBuffers =
                              static_cast<unsigned>(op.getInputs().size()) + op.getNumResults(),
                          .numStreams = static_cast<unsigned>(launch.streams.size()),
-                         .leastBytes = nest.getWork(graph.getBounds()).bytes};
-    (target == Target::Host ? emitHostKernel : emitGpuKernel)(nest, graph.getBounds(), kernel);
+                         .leastBytes = nest.getWork(bounds).bytes};
+    (target == Target::Host ? emitHostKernel : emitGpuKernel)(nest, bounds, kernel);
     lowered.kernels.push_back(std::move(kernel));
-    distinct.push_back(std::move(nest));
+    distinct.emplace_back(bounds, std::move(nest));
   }
   return lowered;
 }

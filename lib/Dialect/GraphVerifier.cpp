@@ -43,10 +43,11 @@ public:
     if (failed(verifySizes(graph)))
       return failure();
     // A large graph does not fit in the cache, so all checks share one pass over it.
+    auto checkSizes = [&](Operation *op) {
+      return isa<GraphOp>(op) ? WalkResult::skip() : WalkResult(verifySizes(op));
+    };
     for (Operation &op : *graph.getBody())
-      if (op.walk([&](Operation *inner) {
-              return WalkResult(verifySizes(inner));
-            }).wasInterrupted() ||
+      if (op.walk<WalkOrder::PreOrder>(checkSizes).wasInterrupted() ||
           failed(verifyOperands(&op)) || failed(verifyResults(&op)) || failed(verifyReads(&op)) ||
           failed(verifyOrder(&op)) || failed(verifyLoops(graph, &op)))
         return failure();
@@ -211,6 +212,7 @@ private:
         .Case([&](EndStageOp end) {
           return phase == Phase::Backward ? success() : end.emitOpError("must be in backward");
         })
+        .Case([&](CallOp call) { return verifyCallLoops(call); })
         .Case([&](WriteOp write) { return verifyWrite(write); })
         .Case([&](TangentOp tangent) { return verifyTangent(tangent); })
         .Case([&](GradientOp gradient) { return verifyGradient(gradient); })

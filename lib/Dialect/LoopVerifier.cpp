@@ -166,5 +166,7 @@ LogicalResult tide::verifyLoops(GraphOp graph, Operation *op) {
     return verifyPad(graph, pad);
   if (auto kernel = dyn_cast<KernelOp>(op))
     return verifyKernel(graph, kernel);
+  if (auto stream = dyn_cast<StreamOp>(op))
+    return verifyStream(graph, stream);
   return success();
 }

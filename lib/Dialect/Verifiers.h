@@ -7,9 +7,15 @@
 
 namespace lowtide::tide {
 
-/// Checks a `linalg.generic`, `tide.pad` or `tide.kernel` whose operands and
-/// layouts are known to be sound. Succeeds on any other op.
+/// Checks a `linalg.generic`, `tide.pad`, `tide.kernel` or `tide.stream` whose
+/// operands and layouts are known to be sound. Succeeds on any other op.
 mlir::LogicalResult verifyLoops(GraphOp graph, mlir::Operation *op);
+
+/// The same for how a stream's operands and results fit its graph.
+mlir::LogicalResult verifyStream(GraphOp graph, StreamOp stream);
+
+/// The same for what a call says about running in pieces and in place.
+mlir::LogicalResult verifyCallLoops(CallOp call);
 
 } // namespace lowtide::tide
 

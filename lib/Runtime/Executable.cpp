@@ -12,3 +12,6 @@ Executable::Executable(Program loaded, const std::string &emulator) : program(st
   else
     code = loadHostCode(program);
 }
+
+Executable::Executable(std::shared_ptr<const Executable> outer, uint32_t loop)
+    : outer(std::move(outer)), loop(loop) {}

@@ -36,7 +36,7 @@ void Frame::allocate(uint32_t block, Host &host) {
 }
 
 void Frame::launch(const Instruction &instruction, Host &host) {
-  const Kernel &kernel = getProgram().kernels[instruction.subject];
+  const Kernel &kernel = executable->getKernel(instruction.subject);
   if (!instruction.streams.empty() && !seed.data)
     throw Error(kernel.name + " draws random numbers, and the call has no seed");
   std::vector<void *> buffers(instruction.operands.size());
@@ -65,6 +65,8 @@ void Frame::execute(const Instruction &instruction, Host &host) {
     return launch(instruction, host);
   case Opcode::Call:
     return host.call(*this, instruction.subject);
+  case Opcode::Loop:
+    return host.loop(*this, instruction.subject);
   case Opcode::Output:
   case Opcode::Gradient:
     return host.deliver(*this, instruction.subject, instruction.operands[0]);
@@ -81,6 +83,10 @@ std::vector<uint32_t> runtime::getBuffersWritten(const Program &program,
   if (instruction.opcode == Opcode::Call && program.calls[instruction.subject].writesResults)
     for (int32_t tensor : program.calls[instruction.subject].results)
       written.push_back(program.tensors[tensor].buffer);
+  if (instruction.opcode == Opcode::Loop)
+    for (const Loop::Edge &edge : program.loops[instruction.subject].edges)
+      if (edge.isResult)
+        written.push_back(program.tensors[edge.tensor].buffer);
   return written;
 }
 
@@ -108,10 +114,14 @@ void Frame::executeGuarded(const Instruction &instruction, Host &host) {
   };
   std::string before = readGuards();
   execute(instruction, host);
-  if (readGuards() != before)
-    throw Error((instruction.opcode == Opcode::Launch ? program.kernels[instruction.subject].name
-                                                      : program.calls[instruction.subject].name) +
-                " wrote outside its buffer");
+  if (readGuards() == before)
+    return;
+  std::string name = "a loop";
+  if (instruction.opcode == Opcode::Launch)
+    name = executable->getKernel(instruction.subject).name;
+  else if (instruction.opcode == Opcode::Call)
+    name = program.calls[instruction.subject].name;
+  throw Error(name + " wrote outside its buffer");
 }
 
 void Frame::executeStretch(const Stretch &stretch, Host &host) {

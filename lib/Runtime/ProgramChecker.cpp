@@ -60,12 +60,9 @@ struct Checker {
   void work() const {
     for (const Kernel &kernel : program.kernels) {
       require(kernel.entry < kernel.code.size(), "a kernel starts outside its code");
-      size(kernel.tasks);
-      size(kernel.taskElements);
       require(kernel.grid.empty() || (kernel.blockThreads >= 1 && kernel.blockThreads <= 1024),
               "a kernel's block size is out of range");
       for (const Kernel::Extent &extent : kernel.grid) {
-        size(extent.points);
         require(extent.perBlock >= 1 && extent.perBlock <= kMaxSize,
                 "a kernel's grid is malformed");
       }
@@ -90,6 +87,35 @@ struct Checker {
     }
   }
 
+  void launch(const Instruction &step) const {
+    require(step.subject < kernels.size(), "a kernel does not exist");
+    const Kernel &kernel = kernels[step.subject];
+    require(step.operands.size() == kernel.numBuffers && step.streams.size() == kernel.numStreams &&
+                step.numWrites <= step.operands.size(),
+            "a launch has the wrong number of operands");
+    for (uint32_t buffer : step.operands)
+      require(buffer < program.buffers.size(), "a buffer does not exist");
+    size(kernel.tasks);
+    size(kernel.taskElements);
+    for (const Kernel::Extent &extent : kernel.grid)
+      size(extent.points);
+  }
+
+  void loop(const Loop &value, const Program &body) const {
+    size(value.units);
+    require(value.tile >= 1 && value.tile <= kMaxSize, "a loop's tile is out of range");
+    for (const Loop::Edge &edge : value.edges) {
+      tensorIndex(edge.tensor);
+      require(edge.dim >= -1 && edge.dim < std::ssize(program.tensors[edge.tensor].sizes),
+              "a loop cuts a dimension that does not exist");
+    }
+    require(body.loops.empty() && body.kernels.empty() && body.tangents.empty() &&
+                body.target == program.target && body.architecture == program.architecture &&
+                body.bounds.size() == program.bounds.size() + 2,
+            "a loop's body is malformed");
+    Checker{body, kernels}.run();
+  }
+
   void instruction(const Instruction &step) const {
     switch (step.opcode) {
     case Instruction::Opcode::Allocate:
@@ -98,14 +124,9 @@ struct Checker {
     case Instruction::Opcode::Retire:
       return require(step.subject < program.buffers.size(), "a buffer does not exist");
     case Instruction::Opcode::Launch:
-      require(step.subject < program.kernels.size(), "a kernel does not exist");
-      require(step.operands.size() == program.kernels[step.subject].numBuffers &&
-                  step.streams.size() == program.kernels[step.subject].numStreams &&
-                  step.numWrites <= step.operands.size(),
-              "a launch has the wrong number of operands");
-      for (uint32_t buffer : step.operands)
-        require(buffer < program.buffers.size(), "a buffer does not exist");
-      return;
+      return launch(step);
+    case Instruction::Opcode::Loop:
+      return require(step.subject < program.loops.size(), "a loop does not exist");
     case Instruction::Opcode::Call:
       return require(step.subject < program.calls.size(), "a call does not exist");
     case Instruction::Opcode::Output:
@@ -118,20 +139,25 @@ struct Checker {
     }
   }
 
+  void run() const {
+    memory();
+    work();
+    parameters(program.inputs, Block::Kind::Input);
+    parameters(program.tangents, Block::Kind::Tangent);
+    require(program.loops.size() == program.bodies.size(), "a loop has no body");
+    for (size_t index = 0; index < program.loops.size(); ++index)
+      loop(program.loops[index], program.bodies[index]);
+    for (const Instruction &step : program.instructions)
+      instruction(step);
+    require(!program.instructions.empty() &&
+                program.instructions.back().opcode == Instruction::Opcode::Pause,
+            "the last instruction is not a pause");
+  }
+
   const Program &program;
+  const std::vector<Kernel> &kernels;
 };
 
 } // namespace
 
-void runtime::checkProgram(const Program &program) {
-  Checker checker{program};
-  checker.memory();
-  checker.work();
-  checker.parameters(program.inputs, Block::Kind::Input);
-  checker.parameters(program.tangents, Block::Kind::Tangent);
-  for (const Instruction &step : program.instructions)
-    checker.instruction(step);
-  require(!program.instructions.empty() &&
-              program.instructions.back().opcode == Instruction::Opcode::Pause,
-          "the last instruction is not a pause");
-}
+void runtime::checkProgram(const Program &program) { Checker{program, program.kernels}.run(); }

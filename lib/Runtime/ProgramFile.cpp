@@ -41,6 +41,8 @@ void fields(auto &io, Is<Argument> auto &x) { io(x.kind, x.integer, x.real, x.te
 void fields(auto &io, Is<Call> auto &x) {
   io(x.name, x.overload, x.arguments, x.writesResults, x.results);
 }
+void fields(auto &io, Is<Loop::Edge> auto &x) { io(x.tensor, x.dim, x.isResult); }
+void fields(auto &io, Is<Loop> auto &x) { io(x.units, x.tile, x.edges); }
 void fields(auto &io, Is<Instruction> auto &x) {
   io(x.opcode, x.subject, x.operands, x.numWrites, x.streams);
 }
@@ -54,7 +56,7 @@ void fields(auto &io, Is<Program> auto &x) {
   io(x.target, x.bounds, x.usesSeed, x.summary, x.blocks, x.buffers, x.tensors, x.kernels, x.calls,
      x.inputs, x.tangents, x.instructions);
   if (io.version >= 2)
-    io(x.architecture);
+    io(x.architecture, x.loops, x.bodies);
 }
 
 /// 64-bit FNV-1a.

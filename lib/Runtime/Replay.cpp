@@ -49,7 +49,8 @@ std::vector<Stretch> lowtide::runtime::findStretches(const Program &program) {
   for (size_t index = 0; index < program.instructions.size(); ++index) {
     const Instruction &step = program.instructions[index];
     bool isWork = isRecordable(program, step);
-    bool interrupts = step.opcode == Opcode::Pause || (step.opcode == Opcode::Call && !isWork);
+    bool interrupts = step.opcode == Opcode::Pause || step.opcode == Opcode::Loop ||
+                      (step.opcode == Opcode::Call && !isWork);
     if (interrupts || (step.opcode == Opcode::Allocate && hasReleased)) {
       if (work >= kLeastWork)
         stretches.push_back({begin, index, {blocks.begin(), blocks.end()}, draws});

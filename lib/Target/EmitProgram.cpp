@@ -136,6 +136,24 @@ private:
     program.usesSeed |= !launch.streams.empty();
   }
 
+  void emitLoop(StreamOp op) {
+    runtime::Loop loop{.units = op.getUnits(), .tile = static_cast<int64_t>(op.getTile())};
+    for (auto [index, dim] : llvm::enumerate(op.getDims()))
+      loop.edges.push_back({getTensor(op.getEdge(index)), dim, index >= op.getInputs().size()});
+    runtime::Program body{.target = program.target,
+                          .bounds = op.getGraph().getBounds(),
+                          .architecture = program.architecture};
+    ProgramEmitter(op.getGraph(), lowered, body).run();
+    program.usesSeed |= body.usesSeed;
+    program.summary.placedBytes += body.summary.placedBytes;
+    program.summary.adoptedBytes += body.summary.adoptedBytes;
+    program.summary.arenaBytes =
+        std::max(program.summary.arenaBytes, arenaBytes + body.summary.arenaBytes);
+    add(Opcode::Loop, program.loops.size());
+    program.loops.push_back(std::move(loop));
+    program.bodies.push_back(std::move(body));
+  }
+
   void emitWrite(WriteOp op) {
     if (getBufferOf(op.getSource()) != getBufferOf(op.getTarget()) ||
         getLayout(op.getSource()) != getLayout(op.getTarget()))
@@ -185,6 +203,7 @@ private:
         .Case([&](ReleaseOp op) { emitRelease(op.getSubject()); })
         .Case([&](KernelOp op) { emitLaunch(op); })
         .Case([&](CallOp op) { emitCall(op); })
+        .Case([&](StreamOp op) { emitLoop(op); })
         .Case([&](WriteOp op) { emitWrite(op); })
         .Case([&](EndForwardOp op) {
           for (auto [index, output] : llvm::enumerate(op.getOutputs()))

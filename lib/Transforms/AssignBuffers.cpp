@@ -27,12 +27,18 @@ DenseMap<Value, int> findLastReadsOfOldValues(const Liveness &liveness) {
   return beforeWrite;
 }
 
-/// Whether `result` is what forward will store into `input`, and nothing needs
-/// it after the store.
-bool isUpdateOf(Value result, Value input, const Liveness &liveness) {
+/// The input that forward will store all of `result` into, element for element,
+/// if nothing needs `result` after that.
+Value findUpdated(Value result, const Liveness &liveness) {
   auto write = dyn_cast<WriteOp>(liveness.getSteps()[liveness.getRange(result).last]);
-  return write && write.getSource() == result && write.getTarget() == input &&
-         getLayout(result) == getLayout(input);
+  if (!write || getStorage(write.getSource()) != result)
+    return {};
+  Value input = write.getTarget();
+  bool isSame = input.getDefiningOp()->isBeforeInBlock(result.getDefiningOp()) &&
+                getLayout(write.getSource()) == getLayout(input) &&
+                getLayout(input).getDenseOrder() &&
+                getStorageBytes(result) == getStorageBytes(input);
+  return isSame ? input : Value();
 }
 
 /// For each result that reuses memory, the storage whose memory it is.
@@ -40,10 +46,21 @@ DenseMap<Value, Value> chooseDonors(const Liveness &liveness) {
   DenseMap<Value, Value> donors;
   DenseMap<Value, int> lastOldReads = findLastReadsOfOldValues(liveness);
   for (auto [index, op] : llvm::enumerate(liveness.getSteps())) {
+    auto compute = dyn_cast<ComputeOpInterface>(op);
+    if (!compute || compute.allocatesResults())
+      continue;
+    int step = static_cast<int>(index);
+    auto call = dyn_cast<CallOp>(op);
+    for (Value result : op->getResults()) {
+      Value input = findUpdated(result, liveness);
+      bool addsToIt = call && call.getInPlace() && call.getInputs()[0] == input &&
+                      llvm::count(llvm::map_range(call.getInputs(), getStorage), input) == 1;
+      if (input && lastOldReads.at(input) < step + (addsToIt ? 1 : 0))
+        donors[result] = input;
+    }
     auto kernel = dyn_cast<KernelOp>(op);
     if (!kernel)
       continue;
-    int step = static_cast<int>(index);
     // An operand that is listed twice must pass the test under both numbers.
     Nest nest = Nest::read(kernel);
     OperandRange inputs = kernel.getInputs();
@@ -63,7 +80,7 @@ DenseMap<Value, Value> chooseDonors(const Liveness &liveness) {
       }
     };
     donate([&](Value result, Value donor) {
-      return isUpdateOf(result, donor, liveness) && lastOldReads.at(donor) == step;
+      return findUpdated(result, liveness) == donor && lastOldReads.at(donor) == step;
     });
     donate([&](Value, Value donor) {
       auto input = donor.getDefiningOp<InputOp>();

@@ -56,7 +56,7 @@ ArenaPlan stateProblem(GraphOp graph, const Liveness &liveness) {
   // Idle bytes must not raise the peak in that case either.
   Profile keeping(steps), accumulating(steps), arena(steps);
   auto hold = [&](const Liveness::Range &range, int64_t bytes) {
-    keeping.add(range.first, range.isGradient ? steps - 1 : range.last, bytes);
+    keeping.add(range.first, std::max(range.last, range.kept), bytes);
     accumulating.add(range.first, range.last, bytes);
   };
   for (auto [step, op] : llvm::enumerate(liveness.getSteps())) {

@@ -29,7 +29,7 @@ FusionGraph::FusionGraph(GraphOp graph) : graph(graph) {
     }
     for (Value storage : getStoragesRead(&op))
       storages[ids.at(storage)].otherReads.push_back(position);
-    if (isa<CallOp>(op))
+    if (isa<CallOp, StreamOp>(op))
       calls.insert(position);
     if (isa<EndForwardOp, TangentOp, WriteOp>(op))
       barriers.insert(position);

@@ -5,7 +5,7 @@
 #include "lowtide/Planning/MinCut.h"
 #include "lowtide/Transforms/Passes.h"
 
-#include "mlir/IR/IRMapping.h"
+#include "mlir/IR/TypeUtilities.h"
 
 namespace lowtide::tide {
 #define GEN_PASS_DEF_RECOMPUTEFUSIBLEPASS
@@ -33,6 +33,8 @@ DenseSet<Value> chooseRecomputed(GraphOp graph, const Liveness &liveness) {
       continue;
     // An output is written anyway, so it wins against a value of equal size.
     int64_t weight = getPlannedBytes(graph, storage) / 4 * (range.isOutput ? 3 : 4);
+    if (getElementTypeOrSelf(storage).isInteger(1) && weight >= kLeastNarrowed)
+      weight /= 8;
     planning::CutNode node{range.first < 0 ? 0 : weight, isPointwise(storage.getDefiningOp())};
     for (Value input : getStoragesRead(storage.getDefiningOp())) {
       node.inputs.push_back(ids.at(input));
@@ -60,7 +62,7 @@ DenseSet<Value> chooseRecomputed(GraphOp graph, const Liveness &liveness) {
                    : callsAtFirstRead.try_emplace(storage, calls).first->second != calls)
         node.recomputable = false;
     }
-    calls += isa<CallOp>(op);
+    calls += isa<CallOp, StreamOp>(op);
   }
 
   DenseSet<Value> recomputed;
@@ -69,38 +71,6 @@ DenseSet<Value> chooseRecomputed(GraphOp graph, const Liveness &liveness) {
       recomputed.insert(storage);
   return recomputed;
 }
-
-class Recomputer {
-public:
-  explicit Recomputer(DenseSet<Value> recomputed) : recomputed(std::move(recomputed)) {}
-
-  /// Makes `op` read copies, placed just before it, of the recomputed storages.
-  void feed(Operation *op) {
-    // A chain of copies may be as long as the graph, which is too deep for recursion.
-    SmallVector<MutableArrayRef<OpOperand>> unfed = {op->getOpOperands()};
-    while (!unfed.empty()) {
-      if (unfed.back().empty()) {
-        unfed.pop_back();
-        continue;
-      }
-      OpOperand &operand = unfed.back().consume_front();
-      Value storage = getStorage(operand.get());
-      if (!recomputed.contains(storage))
-        continue;
-      OpBuilder builder(operand.getOwner());
-      if (!copies.contains(storage)) {
-        Operation *copy = builder.clone(*storage.getDefiningOp());
-        copies.map(storage, copy->getResult(0));
-        unfed.push_back(copy->getOpOperands());
-      }
-      operand.set(viewLike(builder, operand.get(), copies.lookup(storage)));
-    }
-  }
-
-private:
-  DenseSet<Value> recomputed;
-  IRMapping copies;
-};
 
 struct RecomputeFusiblePass : tide::impl::RecomputeFusiblePassBase<RecomputeFusiblePass> {
   void runOnOperation() override {

@@ -6,6 +6,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "NestSlice.h"
+#include "Streaming/Large.h"
 #include "Utils.h"
 #include "lowtide/Analysis/Cost.h"
 #include "lowtide/Analysis/Liveness.h"
@@ -14,6 +15,7 @@
 
 #include "mlir/IR/IRMapping.h"
 #include "mlir/IR/OwningOpRef.h"
+#include "mlir/IR/TypeUtilities.h"
 #include "llvm/Support/JSON.h"
 
 namespace lowtide::tide {
@@ -36,9 +38,15 @@ class Rematerializer {
 public:
   Rematerializer(GraphOp graph, const planning::Device &device) : graph(graph), device(device) {
     SmallVector<Operation *> gradients;
+    DenseMap<Operation *, SmallVector<Operation *>> consumed; // After their last use.
     for (GradientOp gradient : graph.getOps<GradientOp>()) {
-      gradients.push_back(gradient);
-      madeOnce.insert(getStorage(gradient.getValue()));
+      Value storage = getStorage(gradient.getValue());
+      madeOnce.insert(storage);
+      Operation *last = storage.getDefiningOp();
+      for (Operation *reader : getReaders(storage))
+        if (reader != gradient && last->isBeforeInBlock(reader))
+          last = reader;
+      (gradient.getConsumed() ? consumed[last] : gradients).push_back(gradient);
     }
     for (Operation &op : *graph.getBody()) {
       if (isa<ViewOp, GradientOp>(op))
@@ -48,8 +56,10 @@ public:
         addKernel(kernel);
       else if (!isa<InputOp>(op))
         addOps(&op);
+      if (auto finished = consumed.find(&op); finished != consumed.end())
+        addOps(finished->second);
     }
-    // Gradients count until backward ends, whenever they are handed over.
+    // Other gradients count until backward ends, whenever they are handed over.
     addOps(gradients);
   }
 
@@ -136,7 +146,7 @@ private:
         task.inputs.push_back(ids.at(storage));
       for (Value result : op->getResults())
         task.outputs.push_back(ids.at(result));
-      task.seconds += device.seconds(getWork(graph, op, device));
+      task.seconds += getSeconds(graph, device, op);
       task.workspace += getScratchBytes(graph, op);
       task.immediate = isa<TangentOp>(op);
       auto compute = dyn_cast<ComputeOpInterface>(op);
@@ -168,6 +178,14 @@ private:
       if (!madeOnce.contains(storages[nest.stores[store].buffer]))
         addNest(kernel, sliceNest(nest, store, [](int) { return true; }), /*isRecipe=*/true);
     appendToOrder(addNest(kernel, std::move(nest), !isSliced));
+
+    // Narrowing a saved value after forward would often give the same peak, and hold the wide
+    // one while the caller runs. So a task that does nothing reads the narrow one here.
+    for (Value result : kernel.getResults())
+      if (milestones.empty() && isa<IntegerType>(getElementTypeOrSelf(result)) &&
+          graph.bound(product(kernel.getSpace())) >= kLeastNarrowed &&
+          !getElementTypeOrSelf(result).isInteger(1) && !getElementTypeOrSelf(result).isInteger(64))
+        appendToOrder(addTask({.inputs = {ids.at(result)}}, {}, /*repeatable=*/false));
   }
 
   SmallVector<SmallVector<int>> findUnreadOutputs(const planning::Sequence &sequence) const {
@@ -244,22 +262,24 @@ llvm::json::Value describe(const ScheduleProblem &problem) {
 struct RematerializePass : tide::impl::RematerializePassBase<RematerializePass> {
   using Base::Base;
 
+  void getDependentDialects(DialectRegistry &registry) const override {
+    createStreamPass()->getDependentDialects(registry);
+  }
+
   LogicalResult plan(GraphOp graph) {
     std::optional<planning::Budget> goal = planning::Budget::parse(budget);
     if (!goal)
       return emitError(graph.getLoc(), "invalid budget \"")
              << budget << "\"; give auto, lean, min, or a size such as 1048576, 800MB or 12GiB";
     std::optional<planning::Device> device = getCostModel(graph);
+    SmallVector<OwningOpRef<GraphOp>> variants;
     if (!device || failed(requireValues(graph, getArgument())) ||
-        failed(requireFused(graph, getArgument())))
+        failed(makeVariants(graph, variants)))
       return failure();
-    planning::EagerStep eager{.seconds = getEagerSeconds(graph, *device)};
+    planning::EagerStep eager{.seconds = getEagerSeconds(*variants.front(), *device)};
     if (SizeAttr peak = graph.getEagerPeakAttr())
       eager.peakBytes = graph.bound(peak.getValue());
 
-    SmallVector<OwningOpRef<GraphOp>> variants;
-    if (failed(makeVariants(graph, variants)))
-      return failure();
     std::vector<Rematerializer> writers;
     SmallVector<const ScheduleProblem *> problems;
     writers.reserve(variants.size());
@@ -291,25 +311,60 @@ struct RematerializePass : tide::impl::RematerializePassBase<RematerializePass> 
     return success();
   }
 
-  /// Moves the body of `graph` into the first variant. Each alternative that
-  /// changes anything gives another.
+  LogicalResult runAll(ListOption<OpPassManager> &pipelines, GraphOp graph) {
+    return success(llvm::all_of(
+        pipelines, [&](OpPassManager &passes) { return succeeded(runPipeline(passes, graph)); }));
+  }
+
+  /// Takes the body of `graph` apart into variants. The first is the plain graph. Each
+  /// alternative that changes it gives another, and so does each limit that streams more of it.
   LogicalResult makeVariants(GraphOp graph, SmallVectorImpl<OwningOpRef<GraphOp>> &variants) {
-    auto takeBody = [&] {
+    auto keep = [&] {
       variants.emplace_back(graph.cloneWithoutRegions())->getRegion().takeBody(graph.getRegion());
+      graph.getRegion().emplaceBlock();
     };
-    takeBody();
-    for (OpPassManager &passes : alternatives) {
+    auto restart = [&](GraphOp from) {
       IRMapping copies;
-      variants.front()->getRegion().cloneInto(&graph.getRegion(), copies);
+      graph.getBody()->erase();
+      from.getRegion().cloneInto(&graph.getRegion(), copies);
+    };
+    auto stream = [&](int64_t limit) {
+      OpPassManager passes(GraphOp::getOperationName());
+      passes.addPass(createStreamPass({limit}));
+      return preparation.empty() ? success() : runPipeline(passes, graph);
+    };
+    auto listTiles = [&] {
+      return llvm::map_to_vector(graph.getOps<StreamOp>(), [](StreamOp op) { return op.getTile(); });
+    };
+    SmallVector<int64_t> limits;
+    if (!preparation.empty() && streamLimit < 0)
+      limits = proposeLimits(graph);
+    OwningOpRef<GraphOp> given = limits.empty() ? nullptr : graph.clone();
+
+    if (failed(stream(std::max<int64_t>(streamLimit, 0))) || failed(runAll(preparation, graph)) ||
+        failed(requireFused(graph, getArgument())))
+      return failure();
+    SmallVector<uint64_t> tiles = listTiles();
+    keep();
+    for (OpPassManager &passes : alternatives) {
+      restart(*variants.front());
       OperationFingerPrint before(graph);
       if (failed(runPipeline(passes, graph)))
         return failure();
       if (OperationFingerPrint(graph) != before)
-        takeBody();
-      else
-        graph.getBody()->erase();
+        keep();
     }
-    graph.getRegion().emplaceBlock();
+    // Whoever streams is short of memory, so these take every alternative.
+    for (int64_t limit : limits) {
+      restart(*given);
+      if (failed(stream(limit)))
+        return failure();
+      if (std::exchange(tiles, listTiles()) == listTiles())
+        continue;
+      if (failed(runAll(preparation, graph)) || failed(runAll(alternatives, graph)))
+        return failure();
+      keep();
+    }
     return success();
   }
 
@@ -323,9 +378,8 @@ struct RematerializePass : tide::impl::RematerializePassBase<RematerializePass> 
     rematerializer.write(schedule.sequence, graph);
     graph.setSeconds(APFloat(schedule.seconds));
     graph.removePeakBytesAttr();
-    for (OpPassManager &passes : placement)
-      if (failed(runPipeline(passes, graph)))
-        return std::nullopt;
+    if (failed(runAll(placement, graph)))
+      return std::nullopt;
     return graph.getPeakBytes().value_or(schedule.peakBytes);
   }
 

@@ -53,7 +53,7 @@ struct StageBackwardPass : tide::impl::StageBackwardPassBase<StageBackwardPass> 
       for (GradientOp gradient : finished.lookup(step)) {
         Value storage = getStorage(gradient.getValue());
         GradientOp::create(builder, gradient.getLoc(), gradient.getIndex(),
-                           viewLike(builder, gradient.getValue(), storage));
+                           viewLike(builder, gradient.getValue(), storage), gradient.getConsumed());
         waiting += getPlannedBytes(graph, storage);
       }
       if (waiting > 0 && waiting >= stageBytes && step != steps.back()) {

@@ -2,6 +2,8 @@
 
 #include "Utils.h"
 
+#include "llvm/ADT/SetVector.h"
+
 using namespace mlir;
 using namespace lowtide;
 using namespace lowtide::tide;
@@ -37,7 +39,7 @@ void tide::eraseDeadOps(GraphOp graph) {
   for (Operation &op : llvm::make_early_inc_range(llvm::reverse(*graph.getBody()))) {
     auto call = dyn_cast<CallOp>(op);
     bool removable = call ? call.getEffect() == Effect::Pure || call.getEffect() == Effect::Opaque
-                          : Nest::describes(&op) || isa<ViewOp, EmptyOp>(op);
+                          : Nest::describes(&op) || isa<ViewOp, EmptyOp, StreamOp>(op);
     if (removable && op.use_empty())
       op.erase();
   }
@@ -48,6 +50,42 @@ Value tide::viewLike(OpBuilder &builder, Value tensor, Value storage) {
   if (!view)
     return storage;
   return ViewOp::create(builder, view.getLoc(), view.getType(), storage, view.getLayoutAttr());
+}
+
+SmallVector<Operation *> tide::getReaders(Value storage) {
+  llvm::SmallSetVector<Operation *, 8> readers;
+  for (SmallVector<Value> tensors = {storage}; !tensors.empty();) {
+    for (Operation *user : tensors.pop_back_val().getUsers()) {
+      if (auto view = dyn_cast<ViewOp>(user))
+        tensors.push_back(view);
+      else
+        readers.insert(user);
+    }
+  }
+  return llvm::to_vector(readers);
+}
+
+void Recomputer::feed(Operation *op) {
+  // A chain of copies may be as long as the graph, which is too deep for recursion.
+  SmallVector<MutableArrayRef<OpOperand>> unfed = {op->getOpOperands()};
+  while (!unfed.empty()) {
+    if (unfed.back().empty()) {
+      unfed.pop_back();
+      continue;
+    }
+    OpOperand &operand = unfed.back().consume_front();
+    Value storage = getStorage(operand.get());
+    if (!recomputed.contains(storage))
+      continue;
+    OpBuilder builder(operand.getOwner());
+    if (!copies.contains(storage)) {
+      Operation *original = storage.getDefiningOp(), *copy = builder.clone(*original);
+      for (auto [from, to] : llvm::zip_equal(original->getResults(), copy->getResults()))
+        copies[from] = to;
+      unfed.push_back(copy->getOpOperands());
+    }
+    operand.set(viewLike(builder, operand.get(), copies.at(storage)));
+  }
 }
 
 SmallVector<std::pair<int, int>> tide::findInPlacePairs(const Nest &nest,

@@ -7,6 +7,9 @@
 
 namespace lowtide::tide {
 
+/// A saved value of fewer elements is not worth the kernels that would narrow it.
+constexpr int64_t kLeastNarrowed = 1 << 14;
+
 /// Reports an error unless the graph has no buffers, stages or releases yet.
 mlir::LogicalResult requireValues(GraphOp graph, llvm::StringRef pass);
 
@@ -22,6 +25,24 @@ void eraseDeadOps(GraphOp graph);
 
 /// Returns `tensor`'s view, but of `storage`.
 mlir::Value viewLike(mlir::OpBuilder &builder, mlir::Value tensor, mlir::Value storage);
+
+/// The ops that read `storage` or a view of it, each once.
+llvm::SmallVector<mlir::Operation *> getReaders(mlir::Value storage);
+
+/// Gives backward's ops their own copies of forward's storages.
+class Recomputer {
+public:
+  explicit Recomputer(llvm::DenseSet<mlir::Value> recomputed) : recomputed(std::move(recomputed)) {}
+
+  /// Makes `op` read copies, placed just before it, of the recomputed storages.
+  void feed(mlir::Operation *op);
+  /// By original.
+  const llvm::DenseMap<mlir::Value, mlir::Value> &getCopies() const { return copies; }
+
+private:
+  llvm::DenseSet<mlir::Value> recomputed;
+  llvm::DenseMap<mlir::Value, mlir::Value> copies;
+};
 
 /// The pairs (store, loaded buffer) that could share memory, best first.
 /// `getBytes` gives the size of a buffer.

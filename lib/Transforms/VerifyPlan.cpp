@@ -81,6 +81,10 @@ private:
 
   /// Whether result `index` of `op` may replace `storage`, which `op` reads.
   static bool isElementwise(Operation *op, unsigned index, Value storage) {
+    if (auto call = dyn_cast<CallOp>(op))
+      return call.getInPlace() && call.getInputs()[0] == storage &&
+             getLayout(storage) == getLayout(call.getResult(0)) &&
+             llvm::count(llvm::map_range(call.getInputs(), getStorage), storage) == 1;
     auto kernel = dyn_cast<KernelOp>(op);
     if (!kernel)
       return false;
@@ -122,6 +126,12 @@ private:
     for (OpResult result : op->getResults())
       if (failed(fill(op, result)))
         return failure();
+    if (auto stream = dyn_cast<StreamOp>(*op)) {
+      if (failed(PlanVerifier(stream.getGraph()).run()))
+        return failure();
+      if (stream.getGraph().getPeakBytes() > stream.getWorkspace())
+        return op.emitOpError("has a graph that peaks above its workspace");
+    }
     peak = std::max(peak, live + graph.bound(op.getScratch()));
     return success();
   }
@@ -171,7 +181,11 @@ private:
     for (Value storage : getStoragesRead(op)) {
       if (homes.lookup(storage).getDefiningOp<SlotOp>())
         return op->emitOpError("lets a value escape from the arena");
-      memories[homes.lookup(storage)].handedOver |= isa<GradientOp>(op);
+      Memory &memory = memories[homes.lookup(storage)];
+      if (auto gradient = dyn_cast<GradientOp>(op)) {
+        memory.handedOver = true;
+        consumed += gradient.getConsumed() ? memory.counted : 0;
+      }
     }
     peak = std::max(peak, live);
     return success();
@@ -210,6 +224,10 @@ private:
           memories[write.getTarget()].content = write.getTarget();
           return success();
         })
+        .Case([&](EndStageOp) {
+          live -= std::exchange(consumed, 0);
+          return success();
+        })
         .Case([&](SlotOp slot) { return place(slot); })
         .Case([&](ReleaseOp op) { return release(op); })
         .Case([&](ComputeOpInterface op) { return compute(op); })
@@ -223,6 +241,7 @@ private:
   llvm::MapVector<Value, Memory> memories;
   DenseMap<Value, Value> homes; // The memory in which each storage was put.
   int64_t live = 0, peak = 0;
+  int64_t consumed = 0; // The part of `live` that goes when this stage ends.
 };
 
 struct VerifyPlanPass : tide::impl::VerifyPlanPassBase<VerifyPlanPass> {

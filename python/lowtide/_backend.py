@@ -9,7 +9,7 @@ from lowtide import _plan, _targets, _torch
 from lowtide._capture import capture
 from lowtide._errors import UnplannableError
 from lowtide._options import Options
-from lowtide._step import Step
+from lowtide._step import Handover, Step
 
 
 def backend(
@@ -27,18 +27,27 @@ def backend(
         chosen = Options.parse({**(options or {}), **others})
     except ValueError as error:
         return _refusal(str(error))
+    return compile_module(module, inputs, options=chosen)
 
+
+def compile_module(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    *,
+    options: Options,
+    handover: Handover | None = None,
+) -> Callable[..., Any]:
     reasons: set[str] = set()
 
     def note(error: UnplannableError) -> None:
         if str(error) not in reasons:
             reasons.add(str(error))
-            _plan.record(_plan.Plan(budget=chosen.budget, unplanned_reason=str(error)))
+            _plan.record(_plan.Plan(budget=options.budget, unplanned_reason=str(error)))
 
     def prepare(joint: _torch.Joint) -> Step:
         captured = capture(joint)
-        target = _targets.for_device(captured.device, chosen.target == "emulated-cuda")
-        return Step(captured, chosen, target)
+        target = _targets.for_device(captured.device, options.target == "emulated-cuda")
+        return Step(captured, options, target, handover)
 
     try:
         planned = _torch.trace(module, inputs, prepare)

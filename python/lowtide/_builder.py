@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 import torch
 
-from lowtide import _mlir, _operators
+from lowtide import _loops, _mlir, _operators
 from lowtide._graph import Node, Origin, Tensor
 from lowtide._scalars import FLOATS, GENERATED_TYPES, Expr, NotGeneratedError, load, require
 from lowtide._sizes import Shape, Size, spell
@@ -146,7 +146,11 @@ class Builder:
             attributes.append(f'out = "{facts.out}"')
         for key, amount in (("flops", facts.flops), ("workspace", facts.workspace)):
             if amount != 0:
-                attributes.append(f"{key} = #tide.size<{spell(amount)}>")
+                attributes.append(f"{key} = {_spell_size(amount)}")
+        if facts.index_limit is not None:
+            attributes.append(f"index_limit = {_spell_size(facts.index_limit)}")
+        if facts.effect == "pure":
+            attributes += _spell_loops(node, facts, [*operands, *results])
         layouts = ", ".join(f"#tide.layout{_mlir.layout(result)}" for result in results)
         types = [", ".join(map(_mlir.tensor_type, tensors)) for tensors in (operands, results)]
         self.emit(
@@ -187,6 +191,23 @@ def _broadcast(sizes: Shape, loops: Shape) -> list[str]:
     return indices
 
 
+def _spell_loops(node: Node, facts: _operators.Facts, tensors: list[Tensor]) -> list[str]:
+    if not (loops := _loops.find(node)):
+        return []
+    dims = (", ".join(str(loop.get(tensor, -1)) for tensor in tensors) for loop in loops)
+    attributes = [f"loops = [{', '.join(f'array<i32: {each}>' for each in dims)}]"]
+    if facts.workspace != 0:
+        fixed = (_operators.describe(_loops.narrowed(node, loop)).workspace for loop in loops)
+        attributes.append(f"fixed_workspace = [{', '.join(map(_spell_size, fixed))}]")
+    if facts.adding and len(tensors) == len(node.inputs) + 1:
+        attributes.append(f'adding = "{facts.adding}"')
+    return attributes
+
+
+def _spell_size(size: Size) -> str:
+    return f"#tide.size<{spell(size)}>"
+
+
 def _spell_constant(value: Any) -> str:
     if value is None:
         return "unit"
@@ -195,7 +216,7 @@ def _spell_constant(value: Any) -> str:
     if isinstance(value, float):
         return _mlir.number(value, torch.float64)
     if isinstance(value, sympy.Expr):
-        return f"#tide.size<{spell(value)}>"
+        return _spell_size(value)
     if isinstance(value, torch.dtype):
         return _mlir.string(_mlir.ELEMENT_TYPES[value])
     if isinstance(value, torch.layout | torch.memory_format):

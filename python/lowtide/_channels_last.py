@@ -5,7 +5,7 @@ activations themselves. Generated code runs in whichever layout it is given, so 
 spreads through it. Every other call, output and gradient still sees the layout that eager gives.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
@@ -32,11 +32,11 @@ _POOLS = {
 }
 
 
-def convert(graph: Graph, is_generated: Callable[[Node], bool], bounds: Sequence[int]) -> Graph:
+def convert(graph: Graph, is_generated: Callable[[Node], bool]) -> Graph:
     if not any(node.op in _CONVOLUTIONS for node in graph.forward):
         return graph
     escaping = [*graph.outputs, *graph.gradients.values(), *(value for _, value in graph.writes)]
-    converter = _Converter({tensor.storage for tensor in escaping}, is_generated, bounds)
+    converter = _Converter({tensor.storage for tensor in escaping}, is_generated)
     return replace(
         graph, forward=converter.run(graph.forward), backward=converter.run(graph.backward)
     )
@@ -69,10 +69,7 @@ def _translate(view: Tensor, moved: Tensor) -> Tensor | None:
 
 
 class _Converter:
-    def __init__(
-        self, escaping: set[Tensor], is_generated: Callable[[Node], bool], bounds: Sequence[int]
-    ) -> None:
-        self.bounds = bounds
+    def __init__(self, escaping: set[Tensor], is_generated: Callable[[Node], bool]) -> None:
         self.escaping = escaping
         self.is_generated = is_generated
         self.moved: dict[Tensor, Tensor] = {}  # Where each storage's values now are.
@@ -212,12 +209,10 @@ class _Converter:
         if transposed or groups != 1 or node.on_gpu:
             return found
         is_pointwise = products.is_pointwise(weight, *geometry[:2])
-        # Slices would round their running sum to a half type.
+        # In a half type, each tile would round its share of the sum.
         unfolds = products.can_unfold(source, geometry[1]) and source.dtype not in HALVES
         if results[1] and (is_pointwise or unfolds):
-            found[1] = products.weight_gradient(
-                self.emit, tangent, source, weight, geometry, self.bounds
-            )
+            found[1] = products.weight_gradient(self.emit, tangent, source, weight, geometry)
         if results[0] and is_pointwise:
             found[0] = products.pointwise(self.emit, tangent, weight, None, backward=True)
         return found

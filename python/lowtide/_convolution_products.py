@@ -1,8 +1,8 @@
 """Channels-last convolutions that are better done as matrix products.
 
 A pointwise convolution is one product, which can write into the arena. A weight gradient is a
-product with the unfolded input, a few samples at a time; oneDNN's own kernel for it takes up to six
-times as long in this layout once an image outgrows the cache.
+product with the unfolded input, which the compiler streams; oneDNN's own kernel for it takes up to
+six times as long in this layout once an image outgrows the cache.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from lowtide._graph import Tensor
-from lowtide._sizes import Size, at_bounds, normal, product
+from lowtide._sizes import Size, normal, product
 from lowtide._torch import OpOverload
 
 aten = torch.ops.aten
@@ -19,8 +19,6 @@ aten = torch.ops.aten
 # Adds a node with these arguments and this result, and returns the result.
 Emit = Callable[[OpOverload, tuple[Any, ...], Tensor], Tensor]
 
-_UNFOLDED_BYTES = 2**24  # At a time, unless one sample has more.
-_MAX_SLICES = 16
 _MIN_CHANNELS = 8  # Fewer make the unfolding slow.
 
 
@@ -83,27 +81,10 @@ def _unfold(
 
 
 def weight_gradient(
-    emit: Emit,
-    tangent: Tensor,
-    source: Tensor,
-    weight: Tensor,
-    geometry: Sequence[Sequence[Size]],
-    bounds: Sequence[int],
+    emit: Emit, tangent: Tensor, source: Tensor, weight: Tensor, geometry: Sequence[Sequence[Size]]
 ) -> Tensor:
     """As a storage in channels-last order. `geometry` is the stride, padding and dilation."""
     if is_pointwise(weight, *geometry[:2]):
         return _multiply(emit, _transposed(_rows(tangent)), _rows(source), None)
-    samples = source.sizes[0]
-    each = (
-        at_bounds(product((*tangent.sizes[2:], *weight.sizes[1:])), bounds) * source.dtype.itemsize
-    )
-    step = max(_UNFOLDED_BYTES // max(each, 1), -(-samples // _MAX_SLICES))
-    total = None
-    for start in range(0, samples, step):
-        length = min(step, samples - start)
-        part, images = tangent.narrow(0, start, length), source.narrow(0, start, length)
-        total = _multiply(
-            emit, _transposed(_rows(part)), _unfold(emit, images, part, weight, geometry), total
-        )
-    assert total is not None
-    return total
+    patches = _unfold(emit, source, tangent, weight, geometry)
+    return _multiply(emit, _transposed(_rows(tangent)), patches, None)

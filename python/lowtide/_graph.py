@@ -138,3 +138,5 @@ class Graph:
     tangents: dict[int, Tensor] = field(default_factory=dict)  # By position in `outputs`.
     backward: list[Node] = field(default_factory=list)
     gradients: dict[int, Tensor] = field(default_factory=dict)  # By input.
+    consumed: frozenset[int] = frozenset()  # Gradients that the caller applies and drops at once.
+    why_kept: str | None = None  # Why it does not, for the plan to say.

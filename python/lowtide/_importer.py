@@ -22,7 +22,7 @@ def write_graph(
         can_upload = all(tensor.rank == 0 and tensor not in node.outputs for tensor in on_host)
         return has_lowering(node) and not draws_as_eager and can_upload
 
-    importer = _Importer(_channels_last.convert(graph, is_generated, bounds), is_generated, target)
+    importer = _Importer(_channels_last.convert(graph, is_generated), is_generated, target)
     importer.write_forward()
     importer.write_backward()
     eager = _eager.predict(graph, set(filter(is_generated, graph.forward + graph.backward)), bounds)
@@ -126,4 +126,5 @@ class _Importer:
                     gradient, replace(graph.inputs[index], dtype=gradient.dtype)
                 )
         for index, gradient in gradients.items():
-            builder.emit(f"tide.gradient {index} is {builder.typed([gradient])}")
+            consumed = " consumed" if index in graph.consumed else ""
+            builder.emit(f"tide.gradient {index}{consumed} is {builder.typed([gradient])}")

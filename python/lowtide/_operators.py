@@ -10,7 +10,7 @@ import torch
 from lowtide import _attention, _convolution
 from lowtide._errors import UnplannableError
 from lowtide._graph import Node
-from lowtide._sizes import Size, at_bounds
+from lowtide._sizes import Size, at_bounds, product
 from lowtide._torch import OpOverload, schema
 
 aten = torch.ops.aten
@@ -29,12 +29,17 @@ _WRITE_IN_PLACE = {
 }
 
 
+_ADDING = {aten.mm.default: "aten::addmm", aten.bmm.default: "aten::baddbmm"}
+
+
 @dataclass(frozen=True)
 class Facts:
     effect: str
     out: str | None  # The overload that writes into given memory.
     flops: Size
     workspace: Size
+    adding: str | None  # The operator that adds the result to a tensor ahead of the same operands.
+    index_limit: Size | None  # Above every element of its integer results.
 
 
 def is_view(op: OpOverload) -> bool:
@@ -74,7 +79,9 @@ def describe(node: Node) -> Facts:
     in_place = node.op.overloadpacket in _WRITE_IN_PLACE and all(t.order for t in node.outputs)
     # Planned memory is the device's, and a CUDA graph would not read a CPU tensor again.
     out = _find_out(node.op) if in_place and not node.touches_host else None
-    return Facts(effect(node), out, flops, workspace)
+    pools = node.op is aten.max_pool2d_with_indices.default
+    limit = product(node.args[0].sizes[-2:]) if pools else None
+    return Facts(effect(node), out, flops, workspace, out and _ADDING.get(node.op), limit)
 
 
 @functools.cache

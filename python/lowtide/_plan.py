@@ -36,6 +36,8 @@ class Plan:
     """The predicted time of forward and backward."""
     frontier: tuple[Point, ...] = field(default=(), repr=False)
     """The plans that the search found, in order of falling peak and rising time."""
+    keeps_gradients: str | None = None
+    """Why `peak_bytes` counts all the gradients at once. Under `train_step` it need not."""
     unplanned_reason: str | None = None
     """Why the graph runs as in eager PyTorch. Its figures are then zero."""
     _graph: bytes = field(default=b"", repr=False)

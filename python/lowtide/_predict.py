@@ -1,5 +1,6 @@
 """`lowtide.plan`: compiles a step for a named GPU, on fake tensors."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -30,13 +31,14 @@ def plan(
     autocast: torch.dtype | None = None,
     budget: str | float = "auto",
 ) -> Plan:
-    """Return the plan that `model(*args, **kwargs)` and its backward would get on a GPU.
+    """Return the plan that `model(*args, **kwargs)` and its backward would get.
 
-    `device` names the GPU, such as `"a100-40gb"`, which this machine need not have. The tensors may
-    be real, fake or meta, on any device; they are neither read nor changed. `loss` maps the
-    model's output to the scalar that is differentiated, and becomes part of the graph.
+    `device` names the GPU, such as `"a100-40gb"`, which this machine need not have, or is `"cpu"`.
+    The tensors may be real, fake or meta, on any device; they are neither read nor changed. `loss`
+    maps the model's output to the scalar that is differentiated, and becomes part of the graph.
     """
-    options, target = Options.parse({"budget": budget}), _targets.for_absent_gpu(device)
+    options = Options.parse({"budget": budget})
+    target = _targets.Target() if device == "cpu" else _targets.for_absent_gpu(device)
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple of arguments, not a {type(args).__name__}")
     if autocast not in (None, torch.float16, torch.bfloat16):
@@ -66,16 +68,15 @@ def _trace(
         except UnplannableError as error:
             return _stop_with(error)
 
-    assert target.gpu is not None
     with (
-        _absent_gpu.following(target.gpu),
+        _absent_gpu.following(target.gpu) if target.gpu else contextlib.nullcontext(),
         _torch_tracing.FakeTensorMode(allow_non_fake_inputs=True),
     ):
         call = _fake_copy(call, target.device)
         try:
             with (
                 torch.enable_grad(),
-                torch.autocast("cuda", autocast, enabled=autocast is not None),
+                torch.autocast(target.device.type, autocast, enabled=autocast is not None),
             ):
                 torch.compile(step, backend=backend, fullgraph=True, dynamic=False)(*call)
         except _Traced as traced:

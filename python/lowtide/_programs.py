@@ -4,6 +4,7 @@ import contextlib
 import threading
 import zlib
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 from lowtide import _blas, _operators, _plan
@@ -71,7 +72,8 @@ def compile_graph(
                 program = compile_program(text, str(room), target)
             except BudgetError:
                 program = compile_program(text, "min", target)
-    return program, _describe(program.summary, options.budget, text, retained)
+    plan = _describe(program.summary, options.budget, text, retained)
+    return program, replace(plan, keeps_gradients=graph.why_kept if graph.gradients else None)
 
 
 def _describe(summary: Any, budget: str, text: str, retained: int) -> _plan.Plan:

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,14 @@ from lowtide._sizes import at_bounds
 from lowtide._targets import Target
 
 
+@dataclass
+class Handover:
+    """What becomes of the gradients once backward hands them over."""
+
+    consumed: frozenset[int] = frozenset()  # The `id` of each weight that is updated at once.
+    why_kept: str | None = "the optimizer runs after backward"
+
+
 class Step:
     """Runs forward, and leaves backward to autograd.
 
@@ -28,8 +36,11 @@ class Step:
     served by running the step again, with the same random numbers.
     """
 
-    def __init__(self, captured: Captured, options: Options, target: Target) -> None:
+    def __init__(
+        self, captured: Captured, options: Options, target: Target, handover: Handover | None = None
+    ) -> None:
         self._captured, self._options, self._target = captured, options, target
+        self._handover = handover or Handover()
         self._programs = Programs(captured.symbols, options, target, listed=True)
         self._replays = Programs(captured.symbols, options, target, listed=False)
         self._probes = Programs(captured.symbols, Options(), Target(), listed=False)
@@ -61,7 +72,12 @@ class Step:
         present = self._observed if follows else self._guess
         flags = self._probe(symbols, args)
         specialize = functools.partial(self._specialize, present, flags, args)
-        program = self._programs.find((present, flags), specialize, symbols, args)
+        program = self._programs.find(
+            (present, flags, self._handover.why_kept, self._find_consumed(args)),
+            specialize,
+            symbols,
+            args,
+        )
 
         seed = (
             torch.empty((), dtype=torch.int64, device=device).random_()
@@ -99,7 +115,17 @@ class Step:
     ) -> Graph:
         whole = self._captured.graph
         graph = _tangents.specialize(self._masks.drop(whole, flags), present)
-        return replace(graph, transient=graph.transient | _find_unsaved(whole, args))
+        return replace(
+            graph,
+            transient=graph.transient | _find_unsaved(whole, args),
+            consumed=self._find_consumed(args),
+            why_kept=self._handover.why_kept,
+        )
+
+    def _find_consumed(self, args: list[Any]) -> frozenset[int]:
+        weights = self._handover.consumed
+        inputs = self._captured.graph.gradients if weights else ()
+        return frozenset(index for index in inputs if id(args[index]) in weights)
 
     def _probe(self, symbols: list[int], args: list[Any]) -> tuple[bool, ...]:
         if not self._masks.probe.outputs:

@@ -15,6 +15,7 @@ from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
 from torch._inductor import config as inductor_config
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils._sympy.functions import Max, Mod, PythonMod
 
@@ -161,6 +162,10 @@ def onednn_supports(dtype: torch.dtype) -> bool:
 
 def saved_tensor_hooks_are_active() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks)
 
 
 def without_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -44,6 +44,7 @@ struct FillingHost : Host {
   }
   void parallelFor(int64_t, int64_t, const std::function<void(int64_t, int64_t)> &) override {}
   void profile(const Kernel &, const Action &) override {}
+  void loop(Frame &, uint32_t) override { FAIL() << "the program has no loop"; }
   void deliver(Frame &, uint32_t, uint32_t) override {}
 
   int begin, end;

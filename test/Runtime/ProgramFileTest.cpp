@@ -32,8 +32,8 @@ TEST(ProgramFile, ReadsVersionOne) {
   EXPECT_EQ(program.bounds, std::vector<int64_t>{16});
   EXPECT_EQ(program.calls.at(0).name, "aten::mm");
   EXPECT_TRUE(program.usesSeed);
-  // Version 2 adds two lists to each kernel and to the summary, and a number to the program.
-  EXPECT_EQ(writeProgram(program).size(), readStored(1).size() + 8 * program.kernels.size() + 12);
+  // Version 2 adds two lists to each kernel, to the summary and to the program, and a number.
+  EXPECT_EQ(writeProgram(program).size(), readStored(1).size() + 8 * program.kernels.size() + 20);
 }
 
 TEST(ProgramFile, ReadsVersionTwo) {

@@ -31,6 +31,10 @@ struct Options {
   cl::opt<std::string> output{"o", cl::desc("The program file to write"), cl::cat(category)};
   cl::opt<std::string> budget{"budget", cl::desc("auto, lean, min, or a size such as 12GiB"),
                               cl::init("auto"), cl::cat(category)};
+  cl::opt<int64_t> streamLimit{
+      "stream-limit", cl::value_desc("elements"), cl::init(-1),
+      cl::desc("Stream all larger values, or none for 0; by default the planner chooses"),
+      cl::cat(category)};
   cl::opt<Runner> target{
       "target", cl::desc("What runs the kernels; by default, the graph's device"),
       cl::values(clEnumValN(Runner::Host, "host", "this processor"),
@@ -139,7 +143,7 @@ LogicalResult compile(ModuleOp module, const Options &options) {
   // A graph that lowtide-opt has planned already is only verified.
   PassManager passes(module.getContext());
   if (graph.getOps<ReleaseOp>().empty())
-    buildPlanPipeline(passes, options.budget);
+    buildPlanPipeline(passes, options.budget, options.streamLimit);
   else if (options.budget.getNumOccurrences() > 0)
     return emitError(graph.getLoc(), "this graph is planned already, so --budget cannot apply");
   else

@@ -18,6 +18,8 @@ std::optional<planning::Device> getCostModel(GraphOp graph);
 
 planning::Work getWork(GraphOp graph, const Nest &nest, const planning::Device &device);
 planning::Work getWork(GraphOp graph, mlir::Operation *op, const planning::Device &device);
+/// The predicted time of one op of `graph`.
+double getSeconds(GraphOp graph, const planning::Device &device, mlir::Operation *op);
 
 /// The predicted time of the step in eager PyTorch, if the graph describes it.
 /// Call it after fusion and before tide-rematerialize changes the graph.

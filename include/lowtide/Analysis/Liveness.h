@@ -24,6 +24,7 @@ public:
   struct Range {
     int first = -1, last = -1; ///< Inclusive. Inputs start at -1.
     bool isOutput = false, isGradient = false;
+    int kept = -1; ///< Of a gradient: the last step at which the caller still has it.
 
     bool escapes() const { return isOutput || isGradient; }
   };

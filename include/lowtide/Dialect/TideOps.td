@@ -120,10 +120,11 @@ def Tide_GradientOp : Tide_GraphLevelOp<"gradient"> {
   let summary = "Hands over the gradient of an input";
   let description = [{
     The caller may keep and change it, so it must be computed in backward and share its storage
-    with no other gradient.
+    with no other gradient. It counts until backward ends, unless it is `consumed`: then the caller
+    applies it and lets it go when its stage ends.
   }];
-  let arguments = (ins Tide_Position:$index, AnyRankedTensor:$value);
-  let assemblyFormat = "$index `is` $value attr-dict `:` type($value)";
+  let arguments = (ins Tide_Position:$index, AnyRankedTensor:$value, UnitAttr:$consumed);
+  let assemblyFormat = "$index (`consumed` $consumed^)? `is` $value attr-dict `:` type($value)";
 }
 
 def Tide_EndStageOp : Tide_GraphLevelOp<"end_stage"> {
@@ -172,6 +173,13 @@ def Tide_CallOp : Tide_GraphLevelOp<"call", [AttrSizedOperandSegments, Tide_Comp
     `positions` places the results among the operator's own, when some of those are not needed.
     An operator that changes its arguments is given copies, which follow its own results.
 
+    `loops` lists the ways in which the call may run in pieces. Each gives the dimension to cut for
+    every operand and then every result. -1 is an operand that all pieces share, or a result that is
+    their sum. `fixed_workspace` is, for each loop, the part of the workspace that does not shrink.
+    `adding` names an operator that takes a sum ahead of the same operands and adds the result to
+    it. The result of an `in_place` call may take the memory of its first operand.
+    `index_limit` promises that every element of an i64 result is below it, and not negative.
+
     | Effect | Recomputed | Dropped if unused |
     |---|---|---|
     | `pure` | yes | yes |
@@ -194,7 +202,12 @@ def Tide_CallOp : Tide_GraphLevelOp<"call", [AttrSizedOperandSegments, Tide_Comp
     OptionalAttr<DenseI32ArrayAttr>:$positions,
     OptionalAttr<StrAttr>:$out,
     OptionalAttr<Tide_SizeAttr>:$flops,
-    OptionalAttr<Tide_SizeAttr>:$workspace);
+    OptionalAttr<Tide_SizeAttr>:$workspace,
+    OptionalAttr<TypedArrayAttrBase<DenseI32ArrayAttr, "the dimensions of each loop">>:$loops,
+    OptionalAttr<TypedArrayAttrBase<Tide_SizeAttr, "a size for each loop">>:$fixed_workspace,
+    OptionalAttr<StrAttr>:$adding,
+    UnitAttr:$in_place,
+    OptionalAttr<Tide_SizeAttr>:$index_limit);
   let results = (outs Variadic<AnyRankedTensor>:$results);
   let assemblyFormat = [{
     $effect $callee `(` $inputs `)` (`into` `(` $buffers^ `)`)? `layouts` $layouts attr-dict
@@ -243,6 +256,57 @@ def Tide_KernelOp : Tide_GraphLevelOp<"kernel", [
     bool isRepeatable() { return true; }
     bool allocatesResults() { return false; }
     Size getScratch() { return 0; }
+  }];
+}
+
+def Tide_StreamOp : Tide_GraphLevelOp<"stream", [
+    AttrSizedOperandSegments, IsolatedFromAbove, NoTerminator, SingleBlock, NoRegionArguments,
+    Tide_ComputeOpInterface]> {
+  let summary = "Runs a graph once for each tile";
+  let description = [{
+    `dims` gives the dimension to cut for each operand and then each result. Every such dimension
+    is divided into `units` equal parts, and a tile is the next `tile` of those, or what is left.
+    An operand with -1 is passed whole. A result with -1 starts as zeros, and is updated by each tile.
+
+    The graph has an input for each operand and each result, and stores into the latter. Two more
+    symbols follow the outer ones: the number of the tile, from 1, and the units in it. `workspace`
+    is at least the graph's peak.
+
+    ```mlir
+    %y = tide.stream(%x) over <64> by 16 dims [0, 0] layouts [#tide.layout<[64, 8]>]
+        : (tensor<64x8xf32>) -> tensor<64x8xf32> {
+      tide.graph version 1 bounds [4, 16] {
+        %from = tide.input 0 <[16, 8]> : tensor<16x8xf32>
+        %to = tide.input 1 <[16, 8]> : tensor<16x8xf32>
+        tide.write %from to %to : tensor<16x8xf32>
+        tide.end_forward
+      }
+    }
+    ```
+  }];
+  let arguments = (ins
+    Variadic<AnyRankedTensor>:$inputs,
+    Variadic<Tide_BufferType>:$buffers,
+    Tide_SizeAttr:$units,
+    Tide_Bytes:$tile,
+    DenseI32ArrayAttr:$dims,
+    Tide_LayoutArrayAttr:$layouts,
+    DefaultValuedAttr<Tide_Bytes, "0">:$workspace);
+  let results = (outs Variadic<AnyRankedTensor>:$results);
+  let regions = (region SizedRegion<1>:$region);
+  let assemblyFormat = [{
+    `(` $inputs `)` (`into` `(` $buffers^ `)`)? `over` $units `by` $tile `dims` $dims
+    `layouts` $layouts attr-dict `:` functional-type($inputs, $results) $region
+  }];
+  let extraClassDeclaration = [{
+    bool isRepeatable() { return true; }
+    bool allocatesResults() { return false; }
+    Size getScratch() { return static_cast<int64_t>(getWorkspace()); }
+    GraphOp getGraph();
+    /// The operands, and then the results.
+    mlir::Value getEdge(size_t index);
+    /// The units in a tile, as the graph of a stream among `numSymbols` outer symbols spells them.
+    static Size getCount(const Size &units, int64_t tile, size_t numSymbols);
   }];
 }
 

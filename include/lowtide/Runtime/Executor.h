@@ -18,12 +18,19 @@ class Executable {
 public:
   /// `emulator` is the library that stands in for the driver under "emulated-cuda".
   explicit Executable(Program program, const std::string &emulator = "");
+  /// The body of a loop of `outer`, whose kernels it shares.
+  Executable(std::shared_ptr<const Executable> outer, uint32_t loop);
 
-  const Program &getProgram() const { return program; }
-  const Code &getCode() const { return *code; }
+  const Program &getProgram() const { return outer ? outer->program.bodies[loop] : program; }
+  const Kernel &getKernel(uint32_t index) const { return getRoot().program.kernels[index]; }
+  const Code &getCode() const { return *getRoot().code; }
   Replays &getReplays() const { return replays; }
 
 private:
+  const Executable &getRoot() const { return outer ? *outer : *this; }
+
+  std::shared_ptr<const Executable> outer;
+  uint32_t loop = 0;
   Program program;
   std::unique_ptr<Code> code;
   mutable Replays replays{program};
@@ -57,6 +64,7 @@ public:
   virtual void profile(const Kernel &kernel, const Action &launch) = 0;
   /// Runs a call, and gives `frame` the blocks that it adopts.
   virtual void call(Frame &frame, uint32_t index) = 0;
+  virtual void loop(Frame &frame, uint32_t index) = 0;
   /// Takes the tensor of an Output or Gradient instruction.
   virtual void deliver(Frame &frame, uint32_t tensor, uint32_t position) = 0;
 

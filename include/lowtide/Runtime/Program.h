@@ -105,6 +105,20 @@ struct Call {
   std::vector<int32_t> results;
 };
 
+/// Runs a body once for each `tile` of its `units`. The body's inputs are the edges, and its last
+/// two symbols are the number of the tile, from 1, and the units in it.
+struct Loop {
+  struct Edge {
+    uint32_t tensor = 0;
+    int32_t dim = -1; ///< The one to cut. A result without one is a sum, and starts as zeros.
+    bool isResult = false;
+  };
+
+  Size units;
+  int64_t tile = 1;
+  std::vector<Edge> edges;
+};
+
 struct Instruction {
   enum class Opcode : uint8_t {
     Allocate, ///< Acquire block `subject`.
@@ -115,7 +129,8 @@ struct Instruction {
     Output,   ///< Tensor `subject` is output `operands[0]` of forward.
     Gradient, ///< Tensor `subject` is the gradient of input `operands[0]`.
     Pause,    ///< Forward, or a stage of backward, ends.
-    Last = Pause
+    Loop,     ///< Run loop `subject`.
+    Last = Loop
   };
   Opcode opcode = Opcode::Pause;
   uint32_t subject = 0;
@@ -157,6 +172,9 @@ struct Program {
   std::vector<Instruction> instructions;
   /// The least compute capability that runs the PTX, times ten.
   uint32_t architecture = 0;
+  std::vector<Loop> loops;
+  /// One for each loop. They launch this program's kernels, and have no loops.
+  std::vector<Program> bodies;
 };
 
 std::string writeProgram(const Program &program);

@@ -15,7 +15,9 @@ namespace lowtide::tide {
 #include "lowtide/Transforms/Passes.h.inc"
 
 /// Adds every pass from an imported graph to a verified plan, nested in a module.
-void buildPlanPipeline(mlir::OpPassManager &module, const std::string &budget);
+/// A negative `streamLimit` leaves the regions and their tiles to the planner.
+void buildPlanPipeline(mlir::OpPassManager &module, const std::string &budget,
+                       int64_t streamLimit = -1);
 
 /// Registers that pipeline as `tide-plan`.
 void registerPlanPipeline();

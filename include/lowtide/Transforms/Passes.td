@@ -8,6 +8,44 @@ include "mlir/Pass/PassBase.td"
 class Tide_Pass<string name> : Pass<name, "::lowtide::tide::GraphOp">;
 
 //===----------------------------------------------------------------------===//
+// Rewrite
+//===----------------------------------------------------------------------===//
+
+def StreamPass : Tide_Pass<"tide-stream"> {
+  let summary = "Run regions tile by tile, so that their large values are never whole";
+  let description = [{
+    Runs before `tide-fuse`. Ops that cut the same large storages alike, by their indexing or by a
+    call's `loops`, become a `tide.stream`, whose graph is then planned. Backward's streams make
+    forward's large values again instead of having them saved. Weight gradients are summed over the
+    tiles in place, in fp32 at least. Random numbers do not depend on the tiling. An op that needs a
+    finished sum or maximum over the tiles stays outside.
+
+    Whatever the limit, a copy that unfolds its source for a call is made 2^22 elements at a time.
+  }];
+  let options = [
+    Option<"limit", "limit", "int64_t", "0",
+           "Stream values of more elements than this, in tiles of about as many; 0 for none">
+  ];
+}
+
+def HoistComparisonsPass : Tide_Pass<"tide-hoist-comparisons"> {
+  let summary = "Compare in forward the saved values that backward only tests";
+  let description = [{
+    Where backward takes nothing from a saved value but one boolean for each element, as a ReLU's
+    does, forward computes that mask. `tide-recompute-fusible` may then save it in the value's place.
+  }];
+}
+
+def NarrowSavedPass : Tide_Pass<"tide-narrow-saved"> {
+  let summary = "Save masks as bits, and indices in the fewest bytes that hold them";
+  let description = [{
+    Runs after `tide-recompute-fusible`, when it is known what is saved, and before `tide-fuse`, so
+    that packing and unpacking join their neighbours. A mask needs a multiple of 32 elements, and
+    indices need their call's `index_limit`. Nothing is approximated.
+  }];
+}
+
+//===----------------------------------------------------------------------===//
 // Schedule
 //===----------------------------------------------------------------------===//
 
@@ -50,6 +88,8 @@ def RematerializePass : Tide_Pass<"tide-rematerialize"> {
     or transient inputs, and the ops that finish gradients run once and keep their order.
 
     Each of `alternatives` is run on a copy of the graph, and the frontier takes the best of all.
+    With a `preparation`, the graph need not be fused yet. It is then also streamed at a few limits,
+    and each of those variants is prepared and searched too.
     `placement` is run on the result, and must record `peak_bytes`. If that overshoots a size, the
     pass starts again from the next plan on the frontier.
   }];
@@ -58,6 +98,10 @@ def RematerializePass : Tide_Pass<"tide-rematerialize"> {
            "auto, lean, min, or a size such as 1048576 or 12GiB">,
     Option<"problemFile", "save-problem", "std::string", "",
            "Also write the scheduling problem to this file, for the benchmarks">,
+    Option<"streamLimit", "stream-limit", "int64_t", "-1",
+           "The one limit of tide-stream to search, instead of the planner's own">,
+    ListOption<"preparation", "preparation", "::mlir::OpPassManager",
+               "The passes that take a streamed graph to a fused one, as tide.graph(...)">,
     ListOption<"alternatives", "alternatives", "::mlir::OpPassManager",
                "Pipelines that may trade time for memory, each as tide.graph(...)">,
     ListOption<"placement", "placement", "::mlir::OpPassManager",

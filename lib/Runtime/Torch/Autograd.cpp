@@ -251,36 +251,6 @@ private:
   bool released = false;
 };
 
-/// Runs forward. Returns the paused frame and the outputs.
-std::pair<Frame, TensorMap> start(const LoadedProgram &loaded, std::vector<at::Tensor> inputs,
-                                  const CallOptions &options) {
-  const Program &program = loaded.getProgram();
-  if (options.device.is_cuda() != (program.target == "cuda"))
-    throw Error(c10::str("a program for ", program.target, " cannot run on ", options.device));
-  if (options.seed && (options.seed->device() != options.device || options.seed->nbytes() != 8))
-    throw Error(c10::str("the seed is not one int64 on ", options.device));
-  Frame frame(loaded.executable, loaded.bind(options.symbols),
-              options.seed ? hold(*options.seed) : Memory(), options.checking);
-  std::vector<std::pair<at::Tensor, at::Tensor>> copies; // Of inputs that forward updates.
-  for (const Parameter &parameter : program.inputs) {
-    std::string what = "input " + std::to_string(parameter.index);
-    if (parameter.index >= inputs.size() || !inputs[parameter.index].defined())
-      throw Error(what + " is not a tensor");
-    const at::Tensor &given = inputs[parameter.index];
-    at::Tensor tensor =
-        loaded.accept(given, parameter.tensor, frame.getBinding(), options.device, what);
-    if (parameter.written && !tensor.is_same(given))
-      copies.emplace_back(given, tensor);
-    frame.getBlock(getBlockOf(program, parameter.tensor)) = hold(std::move(tensor));
-  }
-  inputs.clear();
-  TensorMap outputs = resume(loaded, frame, options);
-  // Through `.data`, like a kernel's own write, so that only AOTAutograd counts the change.
-  for (auto &[original, copy] : copies)
-    original.variable_data().copy_(copy);
-  return {std::move(frame), std::move(outputs)};
-}
-
 /// Builds the chain from its end. Inputs that the program gives no gradient
 /// hang on the last stage, for the sake of a replay.
 NodePointer connect(const std::shared_ptr<const LoadedProgram> &program, Frame frame,
@@ -316,7 +286,7 @@ std::vector<at::Tensor> runtime::runForward(const std::shared_ptr<const LoadedPr
   std::map<uint32_t, autograd::Edge> edges;
   for (uint32_t input : how.inputs)
     edges[input] = autograd::impl::gradient_edge(inputs.at(input));
-  auto [frame, delivered] = start(*program, std::move(inputs), options);
+  auto [frame, delivered] = runFirstStage(*program, std::move(inputs), options);
   std::vector<at::Tensor> outputs;
   for (auto &entry : delivered)
     outputs.push_back(std::move(entry.second));
@@ -331,7 +301,7 @@ std::vector<at::Tensor> runtime::runForward(const std::shared_ptr<const LoadedPr
 
 TensorMap runtime::runWhole(const LoadedProgram &program, std::vector<at::Tensor> inputs,
                             const CallOptions &options, TensorMap tangents) {
-  Frame frame = start(program, std::move(inputs), options).first;
+  Frame frame = runFirstStage(program, std::move(inputs), options).first;
   giveTangents(program, frame, std::move(tangents), options.device);
   TensorMap gradients;
   for (size_t stage = 0; stage < program.stages.size(); ++stage)

@@ -67,6 +67,7 @@ PYBIND11_MODULE(_runtime, module) {
                              [](const Pointer &self) { return self->getProgram().summary; })
       .def_property_readonly("uses_seed",
                              [](const Pointer &self) { return self->getProgram().usesSeed; })
+      .def_property_readonly("num_loops", [](const Pointer &self) { return self->bodies.size(); })
       .def_property_readonly("saves_outputs", savesOutputs)
       .def("forward",
            torch::wrap_pybind_function([](const Pointer &self, py::list inputs,

@@ -21,6 +21,9 @@ static void classifyBlocks(LoadedProgram &loaded) {
     if (uint32_t block = getBlockOf(program, tensor);
         std::cmp_not_equal(loaded.wholeTensors[block], tensor))
       loaded.opaque[block] = false;
+  for (const Loop &loop : program.loops)
+    for (const Loop::Edge &edge : loop.edges)
+      loaded.opaque[getBlockOf(program, edge.tensor)] = false;
   for (const Instruction &step : program.instructions) {
     if (step.opcode == Opcode::Output || step.opcode == Opcode::Gradient)
       loaded.opaque[getBlockOf(program, step.subject)] = false;
@@ -34,8 +37,14 @@ static void classifyBlocks(LoadedProgram &loaded) {
 }
 
 LoadedProgram::LoadedProgram(std::string_view bytes, const std::string &emulator)
-    : executable(std::make_shared<Executable>(readProgram(bytes), emulator)) {
+    : LoadedProgram(std::make_shared<Executable>(readProgram(bytes), emulator)) {}
+
+LoadedProgram::LoadedProgram(std::shared_ptr<const Executable> loaded)
+    : executable(std::move(loaded)) {
   const Program &program = getProgram();
+  for (uint32_t loop = 0; loop < program.loops.size(); ++loop)
+    bodies.push_back(
+        std::make_unique<LoadedProgram>(std::make_shared<Executable>(executable, loop)));
   wholeTensors.resize(program.blocks.size(), -1);
   for (const Call &call : program.calls) {
     auto found = c10::Dispatcher::singleton().findSchema({call.name, call.overload});
@@ -184,14 +193,14 @@ std::vector<at::Tensor> flatten(torch::jit::Stack stack) {
 class TorchHost final : public Host {
 public:
   TorchHost(const LoadedProgram &program, const CallOptions &options)
-      : program(program), where(options.device) {
+      : program(program), options(options), where(options.device) {
     device = std::max<int>(where.index(), 0);
     followStream();
     if (!options.recorder)
       return;
     // A recorder makes a stream of its own the current one.
-    recorder = [this, &options](const Action &work) {
-      Action replay = options.recorder([&] {
+    recorder = [this](const Action &work) {
+      Action replay = this->options.recorder([&] {
         followStream();
         work();
       });
@@ -221,6 +230,9 @@ public:
     const Call &call = program.getProgram().calls[index];
     torch::jit::Stack stack = pushArguments(frame, index);
     torch::jit::Stack changed = copyChangedArguments(stack, index);
+    // PyTorch 2.11 returns several `out=` tensors through references to the arguments after it
+    // has dropped those, so they must have another owner.
+    torch::jit::Stack kept = call.writesResults ? stack : torch::jit::Stack();
     program.operators[index].callBoxed(stack);
     std::ranges::move(std::exchange(changed, {}), std::back_inserter(stack));
     std::vector<at::Tensor> results = flatten(std::move(stack));
@@ -237,6 +249,8 @@ public:
         throw Error(call.name + " changed the layout of its planned result");
     }
   }
+
+  void loop(Frame &frame, uint32_t index) override { runLoop(program, frame, index, options); }
 
   void deliver(Frame &frame, uint32_t tensor, uint32_t position) override {
     at::Tensor result = share(frame, tensor);
@@ -305,6 +319,7 @@ private:
   }
 
   const LoadedProgram &program;
+  const CallOptions &options;
   at::Device where;
 };
 
@@ -319,4 +334,34 @@ std::map<uint32_t, at::Tensor> runtime::resume(const LoadedProgram &program, Fra
   TorchHost host(program, options);
   frame.resume(host);
   return std::move(host.delivered);
+}
+
+std::pair<Frame, std::map<uint32_t, at::Tensor>>
+runtime::runFirstStage(const LoadedProgram &loaded, std::vector<at::Tensor> inputs,
+                       const CallOptions &options) {
+  const Program &program = loaded.getProgram();
+  if (options.device.is_cuda() != (program.target == "cuda"))
+    throw Error(c10::str("a program for ", program.target, " cannot run on ", options.device));
+  if (options.seed && (options.seed->device() != options.device || options.seed->nbytes() != 8))
+    throw Error(c10::str("the seed is not one int64 on ", options.device));
+  Frame frame(loaded.executable, loaded.bind(options.symbols),
+              options.seed ? hold(*options.seed) : Memory(), options.checking);
+  std::vector<std::pair<at::Tensor, at::Tensor>> copies; // Of inputs that forward updates.
+  for (const Parameter &parameter : program.inputs) {
+    std::string what = "input " + std::to_string(parameter.index);
+    if (parameter.index >= inputs.size() || !inputs[parameter.index].defined())
+      throw Error(what + " is not a tensor");
+    const at::Tensor &given = inputs[parameter.index];
+    at::Tensor tensor =
+        loaded.accept(given, parameter.tensor, frame.getBinding(), options.device, what);
+    if (parameter.written && !tensor.is_same(given))
+      copies.emplace_back(given, tensor);
+    frame.getBlock(getBlockOf(program, parameter.tensor)) = hold(std::move(tensor));
+  }
+  inputs.clear();
+  std::map<uint32_t, at::Tensor> outputs = resume(loaded, frame, options);
+  // Through `.data`, like a kernel's own write, so that only AOTAutograd counts the change.
+  for (auto &[original, copy] : copies)
+    original.variable_data().copy_(copy);
+  return {std::move(frame), std::move(outputs)};
 }

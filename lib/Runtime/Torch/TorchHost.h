@@ -14,6 +14,7 @@ namespace lowtide::runtime {
 /// A program with its library calls resolved. Any number of threads may run it.
 struct LoadedProgram {
   LoadedProgram(std::string_view bytes, const std::string &emulator);
+  explicit LoadedProgram(std::shared_ptr<const Executable> loaded);
 
   const Program &getProgram() const { return executable->getProgram(); }
   std::shared_ptr<const Binding> bind(const std::vector<int64_t> &symbols) const;
@@ -22,7 +23,8 @@ struct LoadedProgram {
                     std::string_view what) const;
 
   std::shared_ptr<const Executable> executable;
-  std::vector<c10::OperatorHandle> operators; ///< By call.
+  std::vector<c10::OperatorHandle> operators;               ///< By call.
+  std::vector<std::unique_ptr<const LoadedProgram>> bodies; ///< By loop.
   /// For each stage of backward, the inputs whose gradients it finishes.
   std::vector<std::vector<uint32_t>> stages;
   /// By block: whether forward returns it, and whether backward writes to it.
@@ -49,6 +51,15 @@ struct CallOptions {
 /// Runs `frame` to its next pause on the current stream, and returns what it delivers by position.
 std::map<uint32_t, at::Tensor> resume(const LoadedProgram &program, Frame &frame,
                                       const CallOptions &options);
+
+/// Runs forward. Returns the paused frame and the outputs.
+std::pair<Frame, std::map<uint32_t, at::Tensor>> runFirstStage(const LoadedProgram &loaded,
+                                                               std::vector<at::Tensor> inputs,
+                                                               const CallOptions &options);
+
+/// Runs loop `index` of the program, on the tensors of `frame`.
+void runLoop(const LoadedProgram &program, Frame &frame, uint32_t index,
+             const CallOptions &options);
 
 } // namespace lowtide::runtime
 

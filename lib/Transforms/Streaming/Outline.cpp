@@ -1,0 +1,346 @@
+//===- Outline.cpp - Turn a tiling into a tide.stream ---------------------===//
+
+#include "Tiling.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/IR/TypeUtilities.h"
+
+using namespace mlir;
+using namespace lowtide;
+using namespace lowtide::tide;
+using Kind = Nest::Node::Kind;
+
+namespace {
+
+/// Sums over tiles are kept in fp32 at least.
+Type getSumType(Type element) {
+  return element.isF16() || element.isBF16() ? Float32Type::get(element.getContext()) : element;
+}
+
+/// A kernel that converts the dense `term` to `type`, and adds it to `sum` if there is one.
+Value convertAndAdd(OpBuilder &builder, Location loc, Value term, Type type, Value sum) {
+  const Layout &layout = getLayout(term);
+  Nest nest{.extents = {layout.getSpan()}};
+  auto load = [&](int buffer, Type loaded) {
+    return nest.append({.kind = Kind::Load, .type = loaded, .id = buffer, .at = {{1}, 0}});
+  };
+  auto compute = [&](StringRef name, SmallVector<int, 3> operands) {
+    return nest.append({.type = type,
+                        .operands = std::move(operands),
+                        .name = builder.getStringAttr(name),
+                        .attributes = builder.getDictionaryAttr({})});
+  };
+  int value = load(0, getElementTypeOrSelf(term));
+  if (getElementTypeOrSelf(term) != type)
+    value = compute(sum ? arith::ExtFOp::getOperationName() : arith::TruncFOp::getOperationName(),
+                    {value});
+  if (sum)
+    value = compute(isa<FloatType>(type) ? arith::AddFOp::getOperationName()
+                                         : arith::AddIOp::getOperationName(),
+                    {load(1, type), value});
+  nest.stores.push_back({0, value, {{1}, 0}});
+  return nest
+      .build(
+          builder, loc, [&](int buffer) { return buffer == 0 ? term : sum; },
+          [&](int) { return layout; })
+      .getResult(0);
+}
+
+Value view(OpBuilder &builder, Value storage, const Layout &layout) {
+  if (getLayout(storage) == layout)
+    return storage;
+  return ViewOp::create(builder, storage.getLoc(),
+                        getTensorType(layout, getElementTypeOrSelf(storage)), storage, layout);
+}
+
+class Outliner {
+public:
+  Outliner(GraphOp graph, const Tiling &tiling)
+      : graph(graph), tiling(tiling), loc(tiling.cuts.front().first->getLoc()),
+        outer(graph.getContext()), inner(graph.getContext()),
+        count(StreamOp::getCount(tiling.units, tiling.tile, graph.getBounds().size())),
+        start((Size::symbol(graph.getBounds().size()) - 1) * tiling.tile) {
+    outer.setInsertionPointAfter(tiling.cuts.back().first);
+    SmallVector<int64_t> bounds(graph.getBounds());
+    bounds.append({llvm::divideCeilSigned(graph.bound(tiling.units), tiling.tile), tiling.tile});
+    body = GraphOp::create(inner, loc, TypeRange(), ValueRange(),
+                           {inner.getNamedAttr("version", graph.getVersionAttr()),
+                            inner.getNamedAttr("bounds", inner.getDenseI64ArrayAttr(bounds)),
+                            inner.getNamedAttr("device", inner.getStringAttr(graph.getDevice()))});
+    inner.setInsertionPointToEnd(&body.getRegion().emplaceBlock());
+  }
+
+  StreamOp run(function_ref<void(Value)> erased) {
+    for (const auto &[op, cut] : tiling.cuts)
+      cut.nest ? copyNest(cut) : copyCall(cut);
+    for (auto [value, target] : writes)
+      WriteOp::create(inner, loc, value, target);
+    EndForwardOp::create(inner, loc, ValueRange());
+    StreamOp stream = createStream();
+
+    for (auto [result, made] : llvm::zip_equal(results, stream.getResults())) {
+      Value storage = made;
+      if (Type type = getElementTypeOrSelf(result.whole); type != getElementTypeOrSelf(made))
+        storage = convertAndAdd(outer, loc, made, type, {});
+      Value same = view(outer, storage, getLayout(result.whole));
+      for (OpOperand &use : llvm::make_early_inc_range(result.whole.getUses()))
+        use.set(isa<KernelOp>(use.getOwner()) ? storage : same);
+    }
+    Operation *before = tiling.cuts.front().first->getPrevNode();
+    Operation *newest = outer.getInsertionPoint()->getPrevNode();
+    for (Operation *op : llvm::reverse(tiling.cuts.keys())) {
+      llvm::for_each(op->getResults(), erased);
+      eraseWithViews(op);
+    }
+    delayReaders(before ? before->getNextNode() : &graph.getBody()->front(), stream,
+                 newest->getNextNode());
+    return stream;
+  }
+
+private:
+  /// An operand or a result of the stream, and the body's input for it.
+  struct Edge {
+    Value whole;
+    Layout layout;
+    int dim;
+    InputOp input;
+  };
+
+  Size shrink(const Size &whole) const { return *whole.divideExactly(tiling.units) * count; }
+
+  InputOp addInput(Layout layout, int dim, Type element) {
+    if (dim >= 0)
+      layout.sizes[dim] = shrink(layout.sizes[dim]);
+    layout.offset = 0;
+    OpBuilder top = OpBuilder::atBlockBegin(body.getBody());
+    return InputOp::create(top, loc, getTensorType(layout, element), 0, layout);
+  }
+
+  Value getOperand(Value storage, const Layout &layout, int dim) {
+    for (const Edge &edge : operands)
+      if (edge.whole == storage && edge.layout == layout && edge.dim == dim)
+        return edge.input->getResult(0);
+    operands.push_back(
+        {storage, layout, dim, addInput(layout, dim, getElementTypeOrSelf(storage))});
+    return operands.back().input;
+  }
+
+  /// A storage as its periods, the units of each and their elements. One period is left out.
+  static Layout getUnitLayout(const Access &access, const Size &units, const Size &unit) {
+    Size periods = *getLayout(access.storage).getSpan().divideExactly(access.getPeriod());
+    return periods == 1 ? Layout::contiguous({units, unit})
+                        : Layout::contiguous({periods, units, unit});
+  }
+  Size getUnit(const Access &access) const {
+    return *access.getPeriod().divideExactly(tiling.units);
+  }
+
+  /// The layout of `access` in a storage that holds one tile, and nothing between its periods.
+  Layout compact(const Access &access) const {
+    Layout layout = access.layout;
+    Size period = access.getPeriod();
+    for (auto [dim, stride] : llvm::enumerate(layout.strides))
+      if (std::cmp_not_equal(dim, access.dim) && stride.divideExactly(period))
+        stride = shrink(stride);
+    if (!access.isOutermost()) {
+      Size within = layout.offset.divide(period).second;
+      layout.offset = shrink(layout.offset - within) + within;
+    }
+    layout.sizes[access.dim] = shrink(layout.sizes[access.dim]);
+    return layout;
+  }
+
+  /// The storage in the body that `access` reads, and its layout there.
+  std::pair<Value, Layout> locate(const Access &access) {
+    if (Value tile = tiles.lookup(access.storage))
+      return {tile, compact(access)};
+    Layout layout = access.layout;
+    if (access.dim >= 0 && layout.sizes[access.dim] != 1)
+      layout.sizes[access.dim] = shrink(layout.sizes[access.dim]);
+    if (access.getPeriod() == 0)
+      return {getOperand(access.storage, getLayout(access.storage), -1), layout};
+    // All that read a contiguous tile share one operand, so that they can still fuse.
+    if (access.isOutermost())
+      return {getOperand(access.storage, getUnitLayout(access, tiling.units, getUnit(access)), 0),
+              layout};
+    layout.offset = 0;
+    return {getOperand(access.storage, access.layout, access.dim), layout};
+  }
+
+  InputOp addResult(Value whole, const Layout &layout, int dim, Type element) {
+    results.push_back({whole, layout, dim, addInput(layout, dim, element)});
+    return results.back().input;
+  }
+
+  InputOp addSum(const Access &write) {
+    return addResult(write.storage, getLayout(write.storage), -1,
+                     getSumType(getElementTypeOrSelf(write.storage)));
+  }
+
+  /// Makes `made` stand for `write` in the body, and hands it out if it is read outside.
+  void define(const Access &write, Value made) {
+    if (write.getPeriod() != 0)
+      tiles[write.storage] = made;
+    if (tiling.hides(write.storage))
+      return;
+    if (write.getPeriod() == 0) {
+      Value sum = addSum(write);
+      writes.emplace_back(convertAndAdd(inner, loc, made, getElementTypeOrSelf(sum), sum), sum);
+      return;
+    }
+    Layout whole = getUnitLayout(write, tiling.units, getUnit(write));
+    Value target = addResult(write.storage, whole, static_cast<int>(whole.sizes.size()) - 2,
+                             getElementTypeOrSelf(made));
+    Value source = view(inner, made, getUnitLayout(write, count, getUnit(write)));
+    // What must be copied goes at once. The rest is made in place, and a write would stop fusion.
+    auto call = made.getDefiningOp<CallOp>();
+    if (call && call.allocatesResults())
+      WriteOp::create(inner, loc, source, target);
+    else
+      writes.emplace_back(source, target);
+  }
+
+  void copyNest(const Cut &cut) {
+    Nest nest = *cut.nest;
+    Size step = *cut.extent.divideExactly(tiling.units);
+    nest.extents[cut.loop] = step * count;
+    SmallVector<Value> inputs;
+    const Access *read = cut.reads.data();
+    for (Nest::Node &node : nest.nodes) {
+      if (node.kind == Kind::Load) {
+        auto [storage, layout] = locate(*read++);
+        node.id = static_cast<int>(llvm::find(inputs, storage) - inputs.begin());
+        if (std::cmp_equal(node.id, inputs.size()))
+          inputs.push_back(storage);
+        node.at = {layout.strides, layout.offset};
+      } else if (node.isIndexed()) {
+        // Indices and random numbers count from the start of the whole tensor.
+        node.at.offset += start * step * node.at.coefficients[cut.loop];
+      }
+    }
+    std::vector<Layout> layouts;
+    for (auto [store, write] : llvm::zip_equal(nest.stores, cut.writes)) {
+      bool isSum = write.getPeriod() == 0;
+      store.buffer = static_cast<int>(layouts.size());
+      layouts.push_back(isSum ? getLayout(write.storage)
+                              : getUnitLayout(write, count, getUnit(write)));
+      if (!isSum)
+        store.at.coefficients = compact(write).strides;
+    }
+    KernelOp kernel = nest.build(
+        inner, cut.op->getLoc(), [&](int id) { return inputs[id]; },
+        [&](int id) { return layouts[id]; });
+    for (auto [write, made] : llvm::zip_equal(cut.writes, kernel.getResults()))
+      define(write, made);
+  }
+
+  /// The share of one tile in an amount for the whole call, of which `fixed` does not shrink.
+  SizeAttr getShare(SizeAttr whole, const Size &fixed) {
+    int64_t all = graph.bound(whole.getValue()), least = std::min(graph.bound(fixed), all);
+    int64_t each = llvm::divideCeilSigned(all - least, graph.bound(tiling.units));
+    return SizeAttr::get(graph.getContext(), least + each * tiling.tile);
+  }
+
+  void copyCall(const Cut &cut) {
+    SmallVector<Value> inputs;
+    for (const Access &read : cut.reads) {
+      auto [storage, layout] = locate(read);
+      inputs.push_back(view(inner, storage, layout));
+    }
+    auto whole = cast<CallOp>(cut.op);
+    const Access &first = cut.writes[0];
+    Type element = getElementTypeOrSelf(first.storage);
+    bool addsInPlace =
+        whole.getAdding() && first.getPeriod() == 0 && getSumType(element) == element;
+    if (addsInPlace)
+      inputs.insert(inputs.begin(), addSum(first));
+
+    auto call = cast<CallOp>(inner.clone(*whole));
+    call.getInputsMutable().assign(inputs);
+    SmallVector<Attribute> layouts;
+    for (auto [write, made] : llvm::zip_equal(cut.writes, call.getResults())) {
+      Layout layout = write.getPeriod() == 0 ? write.layout : compact(write);
+      layouts.push_back(LayoutAttr::get(graph.getContext(), layout));
+      made.setType(getTensorType(layout, getElementTypeOrSelf(made)));
+    }
+    call.setLayoutsAttr(inner.getArrayAttr(layouts));
+    if (whole.getFlopsAttr())
+      call.setFlopsAttr(getShare(whole.getFlopsAttr(), 0));
+    if (SizeAttr workspace = whole.getWorkspaceAttr()) {
+      ArrayAttr fixed = whole.getFixedWorkspaceAttr();
+      call.setWorkspaceAttr(
+          getShare(workspace, (fixed ? cast<SizeAttr>(fixed[cut.loop]) : workspace).getValue()));
+    }
+    call.removeLoopsAttr();
+    call.removeFixedWorkspaceAttr();
+    call.removeAddingAttr();
+    if (!addsInPlace) {
+      for (auto [write, made] : llvm::zip_equal(cut.writes, call.getResults()))
+        define(write, made);
+      return;
+    }
+    call.setCalleeAttr(whole.getAddingAttr());
+    call.removeArgumentsAttr();
+    call.setInPlace(true);
+    writes.emplace_back(call.getResult(0), inputs[0]);
+  }
+
+  StreamOp createStream() {
+    SmallVector<Value> inputs;
+    SmallVector<Type> types;
+    SmallVector<Attribute> layouts;
+    SmallVector<int32_t> dims;
+    for (const Edge &edge : operands)
+      inputs.push_back(view(outer, edge.whole, edge.layout));
+    for (Edge &edge : results) {
+      types.push_back(getTensorType(edge.layout, getElementTypeOrSelf(edge.input)));
+      layouts.push_back(LayoutAttr::get(graph.getContext(), edge.layout));
+    }
+    for (Edge &edge : llvm::concat<Edge>(operands, results)) {
+      edge.input.setIndex(dims.size());
+      dims.push_back(edge.dim);
+    }
+    auto stream = StreamOp::create(outer, loc, types, inputs, ValueRange(), tiling.units,
+                                   tiling.tile, dims, outer.getArrayAttr(layouts), 0);
+    stream.getRegion().emplaceBlock().push_back(body);
+    return stream;
+  }
+
+  static void eraseWithViews(Operation *op) {
+    while (!op->use_empty())
+      eraseWithViews(*op->user_begin());
+    op->erase();
+  }
+
+  /// Moves the ops from `first` up to `stream` that need its results to just before `end`.
+  static void delayReaders(Operation *first, StreamOp stream, Operation *end) {
+    DenseSet<Operation *> late;
+    for (Operation *op = stream; op != end; op = op->getNextNode())
+      late.insert(op);
+    bool delaysEffects = false;
+    for (Operation &op : llvm::make_early_inc_range(
+             llvm::make_range(first->getIterator(), stream->getIterator()))) {
+      auto isLate = [&](Value operand) { return late.contains(operand.getDefiningOp()); };
+      if (llvm::none_of(op.getOperands(), isLate) && !(delaysEffects && keepsOrder(&op)))
+        continue;
+      late.insert(&op);
+      delaysEffects |= keepsOrder(&op);
+      op.moveBefore(end);
+    }
+  }
+
+  GraphOp graph, body;
+  const Tiling &tiling;
+  Location loc;
+  OpBuilder outer, inner;
+  Size count, start; // The units in the current tile, and before it.
+  std::vector<Edge> operands, results;
+  DenseMap<Value, Value> tiles;
+  SmallVector<std::pair<Value, Value>> writes; // Those that end the body.
+};
+
+} // namespace
+
+StreamOp tide::outline(GraphOp graph, const Tiling &tiling, function_ref<void(Value)> erased) {
+  return Outliner(graph, tiling).run(erased);
+}

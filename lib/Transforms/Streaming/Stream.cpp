@@ -1,0 +1,170 @@
+//===- Stream.cpp - Run regions tile by tile ------------------------------===//
+//
+// Backward goes first. It gets its own copy of every large value that it would
+// have saved, so that its loops make those again tile by tile. Then forward has
+// no reader left for them, and its loops need not keep them either.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Large.h"
+#include "Tiling.h"
+#include "lowtide/Analysis/Cost.h"
+#include "lowtide/Analysis/Liveness.h"
+#include "lowtide/Transforms/Passes.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/IR/TypeUtilities.h"
+
+namespace lowtide::tide {
+#define GEN_PASS_DEF_STREAMPASS
+#include "lowtide/Transforms/Passes.h.inc"
+} // namespace lowtide::tide
+
+using namespace mlir;
+using namespace lowtide;
+using namespace lowtide::tide;
+
+namespace {
+
+class Streamer {
+public:
+  Streamer(GraphOp graph, DenseSet<Value> large, int64_t limit)
+      : graph(graph), large(std::move(large)), limit(limit) {}
+
+  void run(bool recomputes) {
+    if (recomputes)
+      copyIntoBackward();
+    streamPhase(/*backward=*/true);
+    // A copy that no loop took is the scheduler's to make or not.
+    for (auto [copy, original] : originals)
+      copy.replaceAllUsesWith(original);
+    eraseDeadOps(graph);
+    large = keepLive();
+    streamPhase(/*backward=*/false);
+    eraseDeadOps(graph);
+  }
+
+private:
+  void copyIntoBackward() {
+    Liveness liveness(graph);
+    DenseSet<Value> repeatable;
+    for (Operation *op : liveness.getSteps().take_front(liveness.getEndOfForward())) {
+      auto call = dyn_cast<CallOp>(op);
+      if ((call ? call.isRepeatable() && call.getLoops() : Nest::describes(op)) &&
+          llvm::none_of(getStoragesRead(op), isForwardOnly))
+        for (Value result : op->getResults())
+          if (large.contains(result))
+            repeatable.insert(result);
+    }
+    Recomputer recomputer(std::move(repeatable));
+    for (Operation *op : liveness.getSteps().drop_front(liveness.getEndOfForward() + 1))
+      recomputer.feed(op);
+    for (auto [original, copy] : recomputer.getCopies()) {
+      originals[copy] = original;
+      if (large.contains(original))
+        large.insert(copy);
+    }
+  }
+
+  /// Forward's part of `large`. Backward's may name values that are gone.
+  DenseSet<Value> keepLive() {
+    DenseSet<Value> live;
+    for (Operation *op = graph.getEndForward(); op; op = op->getPrevNode())
+      for (Value result : op->getResults())
+        if (large.contains(result))
+          live.insert(result);
+    return live;
+  }
+
+  void streamPhase(bool backward) {
+    SmallVector<Value> seeds;
+    bool inBackward = false;
+    for (Operation &op : *graph.getBody()) {
+      inBackward |= isa<EndForwardOp>(op);
+      for (Value result : op.getResults())
+        if (inBackward == backward && large.contains(result) && meetsCall(result))
+          seeds.push_back(result);
+    }
+    std::ranges::stable_sort(seeds, std::greater(),
+                             [&](Value seed) { return countElements(graph, seed); });
+    for (Value seed : seeds) {
+      std::optional<Tiling> tiling;
+      if (large.contains(seed))
+        tiling = findTiling(graph, seed, large, limit);
+      if (tiling)
+        outline(graph, *tiling, [&](Value gone) {
+          large.erase(gone);
+          originals.erase(gone);
+        });
+    }
+  }
+
+  GraphOp graph;
+  DenseSet<Value> large;
+  int64_t limit;
+  DenseMap<Value, Value> originals; // Of backward's copies.
+};
+
+/// A GPU's kernels need aligned buffers, so the executor copies tiles that are not.
+int64_t countCopiedBytes(StreamOp stream) {
+  constexpr int64_t kVectorBytes = 16;
+  GraphOp body = stream.getGraph();
+  int64_t copied = 0;
+  for (InputOp input : body.getOps<InputOp>()) {
+    const Layout &whole = getLayout(stream.getEdge(input.getIndex()));
+    int32_t dim = stream.getDims()[input.getIndex()];
+    Size step = dim < 0 ? 0
+                        : *whole.sizes[dim].divideExactly(stream.getUnits()) * whole.strides[dim] *
+                              static_cast<int64_t>(stream.getTile());
+    auto isAligned = [&](const Size &elements) {
+      return (elements * getElementBytes(getElementTypeOrSelf(input))).divideExactly(kVectorBytes);
+    };
+    if (!isAligned(step) || !isAligned(whole.offset))
+      copied += getPlannedBytes(body, input);
+  }
+  return copied;
+}
+
+struct StreamPass : tide::impl::StreamPassBase<StreamPass> {
+  using Base::Base;
+
+  void getDependentDialects(DialectRegistry &registry) const override {
+    registry.insert<arith::ArithDialect>();
+  }
+
+  LogicalResult stream(GraphOp graph) {
+    const planning::Device *device = getDevice(graph);
+    if (!device || failed(requireValues(graph, getArgument())))
+      return failure();
+    if (limit < 0)
+      return emitError(graph.getLoc(), "the limit of tide-stream cannot be negative");
+    eraseDeadOps(graph);
+    if (limit > 0)
+      Streamer(graph, findLarge(graph, limit), limit).run(/*recomputes=*/true);
+    if (DenseSet<Value> unfolded = findUnfolded(graph); !unfolded.empty())
+      Streamer(graph, std::move(unfolded), kUnfoldedTile).run(/*recomputes=*/false);
+
+    // The order of a body is good as it is, and a smaller tile beats recomputing in it.
+    OpPassManager planning(GraphOp::getOperationName());
+    planning.addPass(createFusePass());
+    planning.addPass(createAssignBuffersPass());
+    planning.addPass(createInsertReleasesPass());
+    planning.addPass(createAssignOffsetsPass());
+    for (StreamOp stream : graph.getOps<StreamOp>()) {
+      GraphOp body = stream.getGraph();
+      if (body.getPeakBytes())
+        continue;
+      if (failed(runPipeline(planning, body)))
+        return failure();
+      stream.setWorkspace(*body.getPeakBytes() + (device->isGpu ? countCopiedBytes(stream) : 0));
+    }
+    return success();
+  }
+
+  void runOnOperation() override {
+    if (failed(stream(getOperation())))
+      signalPassFailure();
+  }
+};
+
+} // namespace

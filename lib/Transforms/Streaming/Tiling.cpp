@@ -1,0 +1,216 @@
+//===- Tiling.cpp - Find the ops that can share a loop over tiles ---------===//
+//
+// A tiling grows from a seed through every large storage that all its ops cut
+// alike. A pass in program order then keeps those that need nothing from a
+// finished loop: not a sum over the tiles, and no op outside that reads a tile.
+// So a batch norm never joins a loop along its batch.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Tiling.h"
+#include "Large.h"
+
+#include "llvm/ADT/SetVector.h"
+
+using namespace mlir;
+using namespace lowtide;
+using namespace lowtide::tide;
+
+bool Tiling::hides(Value storage) const {
+  return llvm::all_of(getReaders(storage), [&](Operation *op) { return cuts.contains(op); });
+}
+
+bool tide::keepsOrder(Operation *op) {
+  auto call = dyn_cast<CallOp>(op);
+  return call && !call.isRepeatable();
+}
+
+namespace {
+
+/// More tiles than this cost more than they save.
+constexpr int64_t kMaxTiles = 64;
+
+class Grower {
+public:
+  Grower(GraphOp graph, const DenseSet<Value> &large, int64_t limit, int64_t leastUnits)
+      : graph(graph), endForward(graph.getEndForward()), large(large), limit(limit),
+        leastUnits(leastUnits) {}
+
+  std::optional<Tiling> grow(Value seed, const Size &period) {
+    pending = {{seed, period}};
+    while (!pending.empty()) {
+      auto [storage, itsPeriod] = pending.pop_back_val();
+      if (linked.insert(storage).second)
+        link(storage, itsPeriod);
+    }
+    if (candidates.empty())
+      return std::nullopt;
+    Tiling tiling = trim(sweep());
+    if (!tiling.cuts.contains(seed.getDefiningOp()) || !tiling.hides(seed) || !chooseTile(tiling))
+      return std::nullopt;
+    return tiling;
+  }
+
+private:
+  bool isFineEnough(const Size &factor) { return graph.bound(factor) >= leastUnits; }
+
+  /// Takes in all the ops that touch `storage`, or none.
+  void link(Value storage, const Size &period) {
+    SmallVector<Operation *> ops = getReaders(storage);
+    ops.push_back(storage.getDefiningOp());
+    std::vector<Cut> cuts;
+    Size common = units;
+    for (Operation *op : ops) {
+      auto known = candidates.find(op);
+      std::optional<Cut> cut =
+          known != candidates.end() ? known->second : findCut(graph, op, storage, period);
+      if (!cut || !cut->follows(storage, period) ||
+          op->isBeforeInBlock(endForward) != ops.back()->isBeforeInBlock(endForward))
+        return;
+      common = getCommonFactor(common, cut->extent);
+      cuts.push_back(std::move(*cut));
+    }
+    if (!isFineEnough(common))
+      return;
+    units = common;
+    for (Cut &cut : cuts) {
+      for (const Access &access : llvm::concat<Access>(cut.reads, cut.writes))
+        if (large.contains(access.storage) && access.getPeriod() != 0)
+          pending.emplace_back(access.storage, access.getPeriod());
+      candidates.try_emplace(cut.op, std::move(cut));
+    }
+  }
+
+  /// Small generated ops, such as those on a row's statistics, may join on trial.
+  std::optional<Cut> findMemberCut(Operation *op, ArrayRef<Value> tiled) {
+    std::optional<Cut> cut;
+    if (auto known = candidates.find(op); known != candidates.end())
+      cut = known->second;
+    else if (!tiled.empty() && Nest::describes(op))
+      cut = findCut(graph, op, tiled[0], periods.at(tiled[0]));
+    if (!cut || !isFineEnough(getCommonFactor(units, cut->extent)) ||
+        !llvm::all_of(tiled, [&](Value read) { return cut->follows(read, periods.at(read)); }))
+      return std::nullopt;
+    return cut;
+  }
+
+  std::vector<Cut> sweep() {
+    auto [first, last] =
+        std::ranges::minmax(llvm::to_vector(candidates.keys()),
+                            [](Operation *a, Operation *b) { return a->isBeforeInBlock(b); });
+    std::vector<Cut> members;
+    DenseSet<Value> late; // What exists only after the loop.
+    bool delaysEffects = false;
+    for (Operation *op = first; op != last->getNextNode() && !isa<WriteOp, GradientOp>(op);
+         op = op->getNextNode()) {
+      SmallVector<Value> tiled = getStoragesRead(op);
+      bool waits = (delaysEffects && keepsOrder(op)) ||
+                   llvm::any_of(tiled, [&](Value read) { return late.contains(read); });
+      llvm::erase_if(tiled, [&](Value read) { return !periods.contains(read); });
+      if (std::optional<Cut> cut = waits ? std::nullopt : findMemberCut(op, tiled)) {
+        for (const Access &write : cut->writes) {
+          if (write.getPeriod() == 0)
+            late.insert(write.storage);
+          else
+            periods[write.storage] = write.getPeriod();
+        }
+        members.push_back(std::move(*cut));
+      } else if (waits || !tiled.empty()) {
+        late.insert_range(op->getResults());
+        delaysEffects |= keepsOrder(op);
+      }
+    }
+    return members;
+  }
+
+  /// Drops the ops on trial that no candidate needs, since they fuse better outside.
+  Tiling trim(std::vector<Cut> members) const {
+    DenseSet<Operation *> needed;
+    for (const Cut &cut : llvm::reverse(members)) {
+      if (!candidates.contains(cut.op) && !needed.contains(cut.op))
+        continue;
+      needed.insert(cut.op);
+      for (const Access &read : cut.reads)
+        needed.insert(read.storage.getDefiningOp());
+    }
+    Tiling tiling;
+    for (Cut &cut : members) {
+      if (!needed.contains(cut.op))
+        continue;
+      tiling.units = getCommonFactor(tiling.units, cut.extent);
+      tiling.cuts.try_emplace(cut.op, std::move(cut));
+    }
+    return tiling;
+  }
+
+  /// Equal tiles need no symbolic size, and multiples of eight keep vectors aligned.
+  static int64_t roundTile(const Size &units, int64_t most, int64_t trips) {
+    auto isAligned = [](int64_t tile) { return tile < 16 || tile % 8 == 0; };
+    for (int64_t more = trips; units.isStatic() && more < 2 * trips; ++more)
+      if (most % more == 0 && isAligned(most / more))
+        return most / more;
+    int64_t tile = llvm::divideCeilSigned(most, trips);
+    return isAligned(tile) ? tile : tile / 8 * 8;
+  }
+
+  bool chooseTile(Tiling &tiling) {
+    int64_t largest = 0, hidden = 0, shared = 0;
+    DenseSet<Value> counted;
+    for (auto &[op, cut] : tiling.cuts) {
+      for (const Access &access : llvm::concat<Access>(cut.reads, cut.writes)) {
+        if (!counted.insert(access.storage).second)
+          continue;
+        int64_t elements = countElements(graph, access.storage);
+        if (access.getPeriod() == 0) {
+          shared += elements;
+        } else if (access.storage.getDefiningOp() == op && large.contains(access.storage) &&
+                   tiling.hides(access.storage) && meetsCall(access.storage)) {
+          largest = std::max(largest, elements);
+          hidden += elements;
+        }
+      }
+    }
+    // Every tile reads the weights and the sums again, and those exist whole anyway.
+    int64_t wanted = std::max({limit, shared / 4, largest / kMaxTiles, int64_t{1}});
+    int64_t most = graph.bound(tiling.units);
+    int64_t trips = std::min(llvm::divideCeilSigned(largest, wanted), most);
+    if (trips < 2)
+      return false;
+    tiling.tile = roundTile(tiling.units, most, trips);
+    tiling.savings = static_cast<double>(hidden) *
+                     (1 - static_cast<double>(tiling.tile) / static_cast<double>(most));
+    return true;
+  }
+
+  GraphOp graph;
+  Operation *endForward;
+  const DenseSet<Value> &large;
+  int64_t limit, leastUnits;
+  SmallVector<std::pair<Value, Size>> pending;
+  DenseSet<Value> linked;
+  DenseMap<Operation *, Cut> candidates;
+  DenseMap<Value, Size> periods; // Of what the members so far make.
+  Size units;
+};
+
+} // namespace
+
+std::optional<Tiling> tide::findTiling(GraphOp graph, Value seed, const DenseSet<Value> &large,
+                                       int64_t limit) {
+  const Layout &layout = getLayout(seed);
+  SmallVector<unsigned> order = layout.getDenseOrder().value_or(SmallVector<unsigned>());
+  int64_t trips =
+      std::clamp<int64_t>(countElements(graph, seed) / std::max<int64_t>(limit, 1), 2, kMaxTiles);
+  std::optional<Tiling> best;
+  // An op with a short loop makes all the tiles coarse, so it may be better left out.
+  for (int64_t leastUnits :
+       llvm::SmallSetVector<int64_t, 2>(llvm::from_range, ArrayRef<int64_t>{trips, 2})) {
+    for (unsigned dim : llvm::reverse(order)) {
+      std::optional<Tiling> found = Grower(graph, large, limit, leastUnits)
+                                        .grow(seed, layout.sizes[dim] * layout.strides[dim]);
+      if (found && (!best || found->savings > 1.1 * best->savings))
+        best = std::move(found);
+    }
+  }
+  return best;
+}
