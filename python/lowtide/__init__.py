@@ -3,5 +3,6 @@
 from lowtide._errors import BudgetError, UnplannedWarning
 from lowtide._plan import Plan, plans
 from lowtide._predict import plan
+from lowtide._train import train_step
 
-__all__ = ["BudgetError", "Plan", "UnplannedWarning", "plan", "plans"]
+__all__ = ["BudgetError", "Plan", "UnplannedWarning", "plan", "plans", "train_step"]

@@ -1,0 +1,244 @@
+"""`lowtide.train_step` against the loop that it stands for."""
+
+import copy
+import functools
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, optim
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import lowtide
+import support
+from models import MODELS
+from support import memory_use, mlp
+
+
+def square(output):
+    return output.float().square().mean()
+
+
+def train_step(model, optimizer, **options):
+    return lowtide.train_step(model, optimizer, **{"loss": square} | support.DEFAULTS | options)
+
+
+def eager_step(model, optimizer, x):
+    loss = square(model(x))
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.detach()
+
+
+def twins(make, model=None):
+    model = model or mlp(layers=2)
+    twin = copy.deepcopy(model)
+    return model, make(model.parameters()), twin, make(twin.parameters())
+
+
+def assert_same_state(model, optimizer, twin, other, tolerance=1e-5):
+    close = functools.partial(assert_close, rtol=100 * tolerance, atol=tolerance)
+    close(dict(twin.state_dict()), dict(model.state_dict()))
+    close(other.state_dict()["state"], optimizer.state_dict()["state"])
+    assert other.state_dict()["param_groups"] == optimizer.state_dict()["param_groups"]
+    assert all(weight.grad is None for weight in twin.parameters())
+
+
+adam = functools.partial(optim.Adam, lr=1e-2, eps=1e-4)
+adamw = functools.partial(optim.AdamW, lr=1e-2, eps=1e-4)
+momentum = functools.partial(optim.SGD, lr=0.1, momentum=0.9)
+
+OPTIMIZERS = {
+    "sgd": functools.partial(optim.SGD, lr=0.1),
+    "nesterov": functools.partial(momentum, nesterov=True, weight_decay=0.1),
+    "dampened": functools.partial(momentum, dampening=0.5, maximize=True),
+    "adam": functools.partial(adam, weight_decay=0.1),
+    "amsgrad": functools.partial(adamw, amsgrad=True, betas=(0.5, 0.6), maximize=True),
+    "fused adamw": functools.partial(adamw, fused=True),
+    "rmsprop": functools.partial(optim.RMSprop, eps=1e-3),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_optimizer(name):
+    model, optimizer, twin, other = twins(OPTIMIZERS[name])
+    step = train_step(twin, other)
+    for x in torch.randn(4, 8, 32):
+        assert_close(step(x), eager_step(model, optimizer, x))
+    assert_same_state(model, optimizer, twin, other)
+    reason = lowtide.plans()[0].keeps_gradients
+    assert reason == ("RMSprop is not SGD, Adam or AdamW" if name == "rmsprop" else None)
+
+
+@pytest.mark.parametrize("make", [momentum, adamw])
+@pytest.mark.parametrize("kind", ["bfloat16", "channels last", "transposed"])
+def test_weights_of_other_types_and_layouts(kind, make):
+    model, x = nn.Sequential(nn.Conv2d(8, 8, 3), nn.Linear(6, 40)), torch.randn(2, 8, 8, 8)
+    if kind == "bfloat16":
+        model, x = model.bfloat16(), x.bfloat16()
+    elif kind == "channels last":
+        model = model.to(memory_format=torch.channels_last)
+    else:
+        model[1].weight = nn.Parameter(torch.randn(6, 40).t() / 4)
+    model, optimizer, twin, other = twins(make, model)
+    before, step = model[1].weight.clone(), train_step(twin, other)
+    for _ in range(3):
+        step(x), eager_step(model, optimizer, x)
+    moved = (model[1].weight - before).float().norm()
+    assert (twin[1].weight - model[1].weight).float().norm() < 0.1 * moved
+    if kind != "bfloat16":
+        assert_same_state(model, optimizer, twin, other, 1e-4)
+
+
+def test_groups_and_a_scheduler_need_one_plan():
+    def make(weights):
+        weights = list(weights)
+        return adamw(
+            [{"params": weights[:3], "lr": 0.1, "weight_decay": 0}, {"params": weights[3:]}]
+        )
+
+    model, optimizer, twin, other = twins(make)
+    schedulers = [optim.lr_scheduler.OneCycleLR(o, 0.02, total_steps=9) for o in (optimizer, other)]
+    step = train_step(twin, other)
+    for x in torch.randn(6, 8, 32):
+        assert_close(step(x), eager_step(model, optimizer, x))
+        with warnings.catch_warnings(action="error"):
+            for scheduler in schedulers:
+                scheduler.step()
+    assert_same_state(model, optimizer, twin, other, 1e-4)
+    assert len(lowtide.plans()) == 1
+
+
+@pytest.mark.parametrize("make", [momentum, adamw])
+def test_state_passes_to_eager_and_back(make):
+    model, optimizer, twin, other = twins(make)
+    step, spare = train_step(twin, other), make(twin.parameters())
+    for x, y in torch.randn(2, 2, 8, 32):
+        eager_step(model, optimizer, x), eager_step(model, optimizer, y)
+        step(x)
+        spare.load_state_dict(copy.deepcopy(other.state_dict()))
+        eager_step(twin, spare, y)
+        other.load_state_dict(copy.deepcopy(spare.state_dict()))
+    assert_same_state(model, optimizer, twin, other)
+
+
+def test_accumulation_and_clipping():
+    model, optimizer, twin, other = twins(momentum)
+    step = train_step(twin, other, accumulate=3, max_grad_norm=0.01)
+    for batch in torch.randn(2, 3, 8, 32):
+        for x in batch:
+            assert_close(step(x), square(model(x)))
+        square(model(batch)).backward()
+        assert_close(step.grad_norm, nn.utils.clip_grad_norm_(model.parameters(), 0.01))
+        optimizer.step(), optimizer.zero_grad()
+    assert step.grad_norm > 0.01
+    assert_same_state(model, optimizer, twin, other)
+    assert "clipped" in lowtide.plans()[0].keeps_gradients
+
+
+def test_autocast_with_a_scaler_skips_an_overflow():
+    device = torch.get_default_device().type
+    model, optimizer, twin, other = twins(momentum)
+    scaler = torch.amp.GradScaler(device, init_scale=2.0**40, backoff_factor=2.0**-30)
+    step, x = train_step(twin, other, autocast=torch.float16, scaler=scaler), torch.randn(8, 32)
+    step(x)
+    assert_same_state(model, optimizer, twin, other, 0)
+    step(x), eager_step(model, optimizer, x)
+    assert_same_state(model, optimizer, twin, other, 1e-3)
+
+
+def test_the_callers_autocast_sees_each_update():
+    model, optimizer, twin, other = twins(momentum)
+    step, x = train_step(twin, other), torch.randn(8, 32)
+    with torch.autocast(torch.get_default_device().type, torch.bfloat16):
+        losses = [step(x) for _ in range(4)]
+    assert_close(losses, [eager_step(model, optimizer, x) for _ in range(4)], rtol=0.05, atol=0)
+
+
+def test_tied_frozen_and_unused_weights(budget):
+    model, inputs = MODELS["bert"]()
+    model.unused = nn.Parameter(torch.ones(3))
+    model.bert.embeddings.position_embeddings.requires_grad_(False)
+    model, optimizer, twin, other = twins(momentum, model.eval())
+    step = train_step(twin, other, loss=None, budget=budget)
+    for _ in range(3):
+        loss = model(**inputs).loss
+        loss.backward(), optimizer.step(), optimizer.zero_grad()
+        assert_close(step(**inputs), loss.detach())
+    assert_same_state(model, optimizer, twin, other)
+
+
+@pytest.mark.parametrize("between", ["break", "reentrant checkpoint"])
+def test_a_weight_that_several_graphs_use(between):
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block = mlp(layers=1)
+
+        @torch.compiler.disable
+        def middle(self, x):
+            return x * 2 if between == "break" else checkpoint(self.block, x, use_reentrant=True)
+
+        def forward(self, x):
+            return self.block(self.middle(self.block(x)))
+
+    model, optimizer, twin, other = twins(adamw, Twice())
+    step = train_step(twin, other, budget="min")
+    for x in torch.randn(3, 8, 32):
+        assert_close(step(x), eager_step(model, optimizer, x))
+    assert_same_state(model, optimizer, twin, other)
+
+
+def test_a_hook_before_the_step_sees_every_gradient():
+    _, _, twin, other = twins(adamw)
+    seen = []
+    other.register_step_pre_hook(
+        lambda *_: seen.append([w.grad is None for w in twin.parameters()])
+    )
+    train_step(twin, other)(torch.randn(8, 32))
+    assert seen == [[False] * 12]
+
+
+def test_each_gradient_dies_as_it_is_applied(monkeypatch):
+    monkeypatch.delenv("LOWTIDE_CHECK")
+    model, x = mlp(layers=8, width=256), torch.randn(4, 256)
+    step = train_step(model, adamw(model.parameters()))
+    step(x)
+    peak, left = memory_use(lambda: step(x))
+    plan, largest = lowtide.plans()[0], max(weight.nbytes for weight in model.parameters())
+    assert peak <= plan.peak_bytes - plan.library_bytes + 4096 < 2 * largest
+    assert left == 0
+
+
+def test_many_steps_in_one_process_are_all_compiled():
+    for width in range(1, 11):
+        model = nn.Linear(width, 2)
+        train_step(model, momentum(model.parameters()))(torch.randn(3, width))
+    assert len(lowtide.plans()) == 10
+
+
+@pytest.mark.parametrize(
+    ("options", "batch", "kind", "message"),
+    [
+        ({"budget": 1}, (8, 32), lowtide.BudgetError, "cannot be met"),
+        ({"budget": "plenty"}, (8, 32), ValueError, "invalid budget"),
+        ({"accumulate": 0}, (8, 32), ValueError, "accumulate must be"),
+        ({"max_grad_norm": -1}, (8, 32), ValueError, "max_grad_norm must be"),
+        ({"autocast": "half"}, (8, 32), ValueError, "autocast must be"),
+        ({"clip": 1}, (8, 32), ValueError, "no option 'clip'"),
+        ({"loss": "mse"}, (8, 32), TypeError, "loss must be a function"),
+        ({"loss": F.relu}, (8, 32), ValueError, r"one element, not shape \[8, 32\]"),
+        ({"loss": lambda y: y.detach().sum()}, (8, 32), ValueError, "depends on no weight"),
+        ({}, (8, 31), RuntimeError, "31"),
+    ],
+)
+def test_an_error_changes_nothing(options, batch, kind, message):
+    model, optimizer, twin, other = twins(adamw)
+    x = torch.randn(8, 32)
+    eager_step(model, optimizer, x), eager_step(twin, other, x)
+    with pytest.raises(kind, match=message):
+        train_step(twin, other, **options)(torch.randn(batch))
+    assert_same_state(model, optimizer, twin, other, 0)
