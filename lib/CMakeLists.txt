@@ -62,6 +62,7 @@ add_library(LowtideTransforms STATIC
   Transforms/RecomputeFusible.cpp
   Transforms/Rematerialize.cpp
   Transforms/StageBackward.cpp
+  Transforms/Streaming/Advance.cpp
   Transforms/Streaming/Cut.cpp
   Transforms/Streaming/Large.cpp
   Transforms/Streaming/Outline.cpp

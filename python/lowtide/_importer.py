@@ -1,7 +1,9 @@
 """Writes a `Graph` as a graph file."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+
+import torch
 
 from lowtide import _calibration, _channels_last, _eager, _mlir, _operators
 from lowtide._builder import Builder
@@ -51,15 +53,35 @@ class _Importer:
         self.uploads = target.name != "host"
         self.builder = Builder(target.device.type)
         read = [tensor for node in (*graph.forward, *graph.backward) for tensor in node.inputs]
-        read += [*graph.outputs, *graph.gradients.values(), *(value for _, value in graph.writes)]
-        self.needed = {tensor.storage for tensor in read}
+        leaving = [*graph.outputs, *graph.gradients.values(), *(value for _, value in graph.writes)]
+        escaping, inputs = {tensor.storage for tensor in leaving}, set(graph.inputs.values())
+        self.needed = {tensor.storage for tensor in read} | escaping
+        self.input_casts = {
+            node
+            for node in graph.forward
+            if node.op is torch.ops.aten._to_copy.default
+            and node.args[0] in inputs
+            and node.outputs[0] not in escaping
+        }
+        self.casts: dict[Hashable, Tensor] = {}
 
     def write_nodes(self, nodes: list[Node]) -> None:
         for node in nodes:
             self.builder.origin = node.origin
+            if (earlier := self.find_same_cast(node)) is not None:
+                self.builder.names[node.outputs[0]] = self.builder.names[earlier]
+                continue
             if not (self.is_generated(node) and lower(self.builder, self.on_device(node))):
                 self.builder.call(self.without_unused_results(node))
         self.builder.origin = Origin()
+
+    def find_same_cast(self, node: Node) -> Tensor | None:
+        """Autocast is traced without its cache, so it casts a weight anew at every use."""
+        if node not in self.input_casts:
+            return None
+        result = node.outputs[0]
+        earlier = self.casts.setdefault((node.args, result.dtype, result.strides), result)
+        return None if earlier is result else earlier
 
     def on_device(self, node: Node) -> Node:
         """A GPU's kernel cannot read the CPU scalars that PyTorch lets an operator take."""

@@ -113,7 +113,7 @@ def test_tiles_follow_symbolic_sizes(each_target, loops):
     for batch, length in [(7, 30), (2, 3), (5, 17)]:
         args = [leaf(batch, length, 8), torch.randint(1, 301, (batch, length))]
         assert_same(run_step(twin, args, {}), run_step(model, args, {}))
-    assert len(lowtide.plans()) == 1 and loops.count == 2
+    assert len(lowtide.plans()) == 1 and loops.count == 1
 
 
 @pytest.mark.parametrize("length", [48, 45])
@@ -143,6 +143,29 @@ def test_halves_lose_nothing_over_many_tiles(dtype, loops):
     assert loops.count >= 1
 
 
+@pytest.mark.parametrize("is_linear", [True, False])
+def test_the_head_of_backward_runs_in_forward_only_if_it_is_linear(is_linear, each_target, loops):
+    class Reshaped(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * 2 if is_linear else grad.clamp(-1e-3, 1e-3)
+
+    def function(x, w):
+        return F.cross_entropy(Reshaped.apply(x @ w), labels)
+
+    loops.above(4000)
+    args, labels = [leaf(96, 8), leaf(8, 301)], torch.randint(301, (96,))
+    got, want = compiled(function)(*args), function(*args)
+    for scale in (-300.0, 0.0, 0.01):
+        gradients = (torch.autograd.grad(y * scale, args, retain_graph=True) for y in (got, want))
+        torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5 * abs(scale))
+    assert loops.count == (1 if is_linear else 2)
+
+
 STEPS = [
     lambda rng, x, w: x @ w[: x.shape[-1], : rng.choice([6, 24, 40])],
     lambda rng, x, w: F.linear(x, w[: rng.choice([6, 40]), : x.shape[-1]]).tanh(),
@@ -163,7 +186,7 @@ def test_random_programs(seed, loops):
         rng = random.Random(seed)
         for _ in range(7):
             x = rng.choice(STEPS[:3] if rng.random() < 0.3 else STEPS)(rng, x, w / 5)
-        return x.sum(rng.randrange(3))
+        return x.sum(rng.choice([0, 1, 2, None, None]))
 
     loops.above(random.Random(seed).choice([100, 400, 1000]))
     args = leaf(8, 12, 10), leaf(60, 60)
@@ -216,3 +239,16 @@ def test_pooling_indices_take_the_fewest_bytes(side, width, each_target):
     assert_agrees(function, x, budget="1GiB")
     planned = compiled(function, budget="1GiB")
     assert memory_use(lambda: held.append(planned(x)))[1] < x.numel() / 4 * (4 + width + 0.5)
+
+
+def test_an_autocast_weight_is_saved_once_however_often_it_is_used():
+    def function(x, w):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            for _ in range(4):
+                x = (x @ w / 16).tanh()
+        return x.float()
+
+    x, w, held = leaf(2, 256), leaf(256, 256), []
+    assert_agrees(function, x, w, tolerance=0.03, budget="1GiB")
+    planned = compiled(function, budget="1GiB")
+    assert memory_use(lambda: held.append(planned(x, w)))[1] < 1.25 * w.numel() * 2

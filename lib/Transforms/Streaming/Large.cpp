@@ -106,6 +106,15 @@ DenseSet<Value> tide::findUnfolded(GraphOp graph) {
   return found;
 }
 
+void tide::dropErased(GraphOp graph, DenseSet<Value> &storages) {
+  DenseSet<Value> live;
+  for (Operation &op : *graph.getBody())
+    for (Value result : op.getResults())
+      if (storages.contains(result))
+        live.insert(result);
+  storages = std::move(live);
+}
+
 SmallVector<int64_t> tide::proposeLimits(GraphOp graph) {
   Liveness liveness(graph);
   DenseSet<Value> unfolded = findUnfolded(graph);

@@ -28,6 +28,9 @@ llvm::DenseSet<mlir::Value> findLarge(GraphOp graph, int64_t limit);
 /// patches of a convolution do, and the values that exist only to feed them.
 llvm::DenseSet<mlir::Value> findUnfolded(GraphOp graph);
 
+/// Keeps the storages that still exist. Call it before any op is made, which may reuse an address.
+void dropErased(GraphOp graph, llvm::DenseSet<mlir::Value> &storages);
+
 /// The limits at which streaming may give another plan, largest first.
 llvm::SmallVector<int64_t> proposeLimits(GraphOp graph);
 

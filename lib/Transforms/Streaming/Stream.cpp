@@ -6,6 +6,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Advance.h"
 #include "Large.h"
 #include "Tiling.h"
 #include "lowtide/Analysis/Cost.h"
@@ -32,14 +33,16 @@ public:
       : graph(graph), large(std::move(large)), limit(limit) {}
 
   void run(bool recomputes) {
-    if (recomputes)
+    if (recomputes) {
+      advanceBackward(graph, large);
       copyIntoBackward();
+    }
     streamPhase(/*backward=*/true);
     // A copy that no loop took is the scheduler's to make or not.
     for (auto [copy, original] : originals)
       copy.replaceAllUsesWith(original);
     eraseDeadOps(graph);
-    large = keepLive();
+    dropErased(graph, large);
     streamPhase(/*backward=*/false);
     eraseDeadOps(graph);
   }
@@ -64,16 +67,6 @@ private:
       if (large.contains(original))
         large.insert(copy);
     }
-  }
-
-  /// Forward's part of `large`. Backward's may name values that are gone.
-  DenseSet<Value> keepLive() {
-    DenseSet<Value> live;
-    for (Operation *op = graph.getEndForward(); op; op = op->getPrevNode())
-      for (Value result : op->getResults())
-        if (large.contains(result))
-          live.insert(result);
-    return live;
   }
 
   void streamPhase(bool backward) {
