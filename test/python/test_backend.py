@@ -164,3 +164,22 @@ def test_python_numbers_that_change():
     function, x = compiled(lambda x, scale, shift: x * scale + shift), torch.randn(5)
     for scale, shift in [(0.5, 2), (1.5, 3), (2.5, 0), (-1.0, -7), (3.0, 1000)]:
         assert_close(function(x, scale, shift), x * scale + shift)
+
+
+def test_state_that_only_library_calls_pass_may_differ_from_its_trace():
+    """Fused attention's random state has another shape on a GPU than its fake has."""
+
+    @torch.library.custom_op("lowtide_test::start", mutates_args=())
+    def start(x: torch.Tensor) -> torch.Tensor:
+        return x[:2] + 1
+
+    @torch.library.custom_op("lowtide_test::finish", mutates_args=())
+    def finish(x: torch.Tensor, state: torch.Tensor) -> torch.Tensor:
+        return x * state.sum()
+
+    start.register_fake(lambda x: x.new_empty(()))
+    finish.register_fake(lambda x, state: torch.empty_like(x))
+    x = torch.arange(4.0)
+    assert torch.equal(compiled(lambda x: finish(x, start(x)))(x), x * 3)
+    with pytest.raises(RuntimeError, match=r"start is Float\[2\], but was traced as Float\[\]"):
+        compiled(lambda x: start(x) * 2)(x)
