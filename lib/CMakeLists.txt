@@ -69,6 +69,7 @@ add_library(LowtideTransforms STATIC
   Transforms/Streaming/Stream.cpp
   Transforms/Streaming/Tiling.cpp
   Transforms/Utils.cpp
+  Transforms/Variants.cpp
   Transforms/VerifyPlan.cpp)
 target_link_libraries(LowtideTransforms PUBLIC LowtideAnalysis)
 

@@ -6,14 +6,13 @@
 //===----------------------------------------------------------------------===//
 
 #include "NestSlice.h"
-#include "Streaming/Large.h"
 #include "Utils.h"
+#include "Variants.h"
 #include "lowtide/Analysis/Cost.h"
 #include "lowtide/Analysis/Liveness.h"
 #include "lowtide/Planning/Budget.h"
 #include "lowtide/Transforms/Passes.h"
 
-#include "mlir/IR/IRMapping.h"
 #include "mlir/IR/OwningOpRef.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/Support/JSON.h"
@@ -272,9 +271,10 @@ struct RematerializePass : tide::impl::RematerializePassBase<RematerializePass> 
       return emitError(graph.getLoc(), "invalid budget \"")
              << budget << "\"; give auto, lean, min, or a size such as 1048576, 800MB or 12GiB";
     std::optional<planning::Device> device = getCostModel(graph);
+    auto run = [&](OpPassManager &passes) { return runPipeline(passes, graph); };
     SmallVector<OwningOpRef<GraphOp>> variants;
     if (!device || failed(requireValues(graph, getArgument())) ||
-        failed(makeVariants(graph, variants)))
+        failed(makeVariants(graph, {streamLimit, *preparation, *alternatives, run}, variants)))
       return failure();
     planning::EagerStep eager{.seconds = getEagerSeconds(*variants.front(), *device)};
     if (SizeAttr peak = graph.getEagerPeakAttr())
@@ -311,63 +311,6 @@ struct RematerializePass : tide::impl::RematerializePassBase<RematerializePass> 
     return success();
   }
 
-  LogicalResult runAll(ListOption<OpPassManager> &pipelines, GraphOp graph) {
-    return success(llvm::all_of(
-        pipelines, [&](OpPassManager &passes) { return succeeded(runPipeline(passes, graph)); }));
-  }
-
-  /// Takes the body of `graph` apart into variants. The first is the plain graph. Each
-  /// alternative that changes it gives another, and so does each limit that streams more of it.
-  LogicalResult makeVariants(GraphOp graph, SmallVectorImpl<OwningOpRef<GraphOp>> &variants) {
-    auto keep = [&] {
-      variants.emplace_back(graph.cloneWithoutRegions())->getRegion().takeBody(graph.getRegion());
-      graph.getRegion().emplaceBlock();
-    };
-    auto restart = [&](GraphOp from) {
-      IRMapping copies;
-      graph.getBody()->erase();
-      from.getRegion().cloneInto(&graph.getRegion(), copies);
-    };
-    auto stream = [&](int64_t limit) {
-      OpPassManager passes(GraphOp::getOperationName());
-      passes.addPass(createStreamPass({limit}));
-      return preparation.empty() ? success() : runPipeline(passes, graph);
-    };
-    auto listTiles = [&] {
-      return llvm::map_to_vector(graph.getOps<StreamOp>(), [](StreamOp op) { return op.getTile(); });
-    };
-    SmallVector<int64_t> limits;
-    if (!preparation.empty() && streamLimit < 0)
-      limits = proposeLimits(graph);
-    OwningOpRef<GraphOp> given = limits.empty() ? nullptr : graph.clone();
-
-    if (failed(stream(std::max<int64_t>(streamLimit, 0))) || failed(runAll(preparation, graph)) ||
-        failed(requireFused(graph, getArgument())))
-      return failure();
-    SmallVector<uint64_t> tiles = listTiles();
-    keep();
-    for (OpPassManager &passes : alternatives) {
-      restart(*variants.front());
-      OperationFingerPrint before(graph);
-      if (failed(runPipeline(passes, graph)))
-        return failure();
-      if (OperationFingerPrint(graph) != before)
-        keep();
-    }
-    // Whoever streams is short of memory, so these take every alternative.
-    for (int64_t limit : limits) {
-      restart(*given);
-      if (failed(stream(limit)))
-        return failure();
-      if (std::exchange(tiles, listTiles()) == listTiles())
-        continue;
-      if (failed(runAll(preparation, graph)) || failed(runAll(alternatives, graph)))
-        return failure();
-      keep();
-    }
-    return success();
-  }
-
   /// Makes `graph` follow `schedule`, and returns its peak.
   std::optional<int64_t> place(GraphOp graph, Rematerializer &rematerializer,
                                const planning::Schedule &schedule) {
@@ -378,8 +321,9 @@ struct RematerializePass : tide::impl::RematerializePassBase<RematerializePass> 
     rematerializer.write(schedule.sequence, graph);
     graph.setSeconds(APFloat(schedule.seconds));
     graph.removePeakBytesAttr();
-    if (failed(runAll(placement, graph)))
-      return std::nullopt;
+    for (OpPassManager &passes : placement)
+      if (failed(runPipeline(passes, graph)))
+        return std::nullopt;
     return graph.getPeakBytes().value_or(schedule.peakBytes);
   }
 

@@ -1,0 +1,26 @@
+//===- Variants.h - The forms of a graph that the planner searches --------===//
+
+#ifndef LOWTIDE_TRANSFORMS_VARIANTS_H
+#define LOWTIDE_TRANSFORMS_VARIANTS_H
+
+#include "lowtide/Transforms/Passes.h"
+
+#include "mlir/IR/OwningOpRef.h"
+
+namespace lowtide::tide {
+
+/// The options of tide-rematerialize, and its way to run passes on the graph.
+struct VariantRecipe {
+  int64_t streamLimit;
+  llvm::MutableArrayRef<mlir::OpPassManager> preparation, alternatives;
+  llvm::function_ref<mlir::LogicalResult(mlir::OpPassManager &)> run;
+};
+
+/// Takes the body of `graph` apart into fused variants. The first is the plain graph. Each
+/// alternative that changes it gives another, and so does each limit that streams more of it.
+mlir::LogicalResult makeVariants(GraphOp graph, const VariantRecipe &recipe,
+                                 llvm::SmallVectorImpl<mlir::OwningOpRef<GraphOp>> &variants);
+
+} // namespace lowtide::tide
+
+#endif // LOWTIDE_TRANSFORMS_VARIANTS_H
