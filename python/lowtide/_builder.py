@@ -163,7 +163,7 @@ class Builder:
     def upload(self, scalar: Tensor) -> Tensor:
         """A 0-d CPU tensor on the device. It travels as a kernel's argument, so nothing waits."""
         result = type(scalar)(scalar.dtype, (), ())
-        args = ([], scalar, scalar.dtype, None, self.device, None)
+        args: tuple[Any, ...] = ([], scalar, scalar.dtype, None, self.device, None)
         self.call(Node(torch.ops.aten.full.default, args, [result]))
         return result
 

@@ -70,16 +70,17 @@ def differentiate(
 
 def _apply(node: Any, given: dict[int, Tensor]) -> Iterator[tuple[Any, Tensor | None]]:
     """Each of the node's edges, with its gradient."""
-    gradients = [given.get(slot) for slot in range(len(node._input_metadata))]
+    metadata = node._input_metadata
+    gradients = [given.get(slot) for slot in range(len(metadata))]
     if not isinstance(node, BackwardCFunction):
         results = node(*gradients)
         return zip(node.next_functions, _as_tuple(results), strict=True)
     like = next(iter(given.values()))
     gradients = [
         like.new_zeros(expected.shape, dtype=expected.dtype) if gradient is None else gradient
-        for gradient, expected in zip(gradients, node._input_metadata, strict=True)
+        for gradient, expected in zip(gradients, metadata, strict=True)
     ]
-    results = zip(_as_tuple(node.apply(*gradients)), node.needs_input_grad, strict=False)  # type: ignore[attr-defined]
+    results = zip(_as_tuple(node.apply(*gradients)), node.needs_input_grad, strict=False)
     edges = [edge for edge in node.next_functions if edge[0] is not None]
     return zip(edges, (result for result, is_needed in results if is_needed), strict=True)
 
