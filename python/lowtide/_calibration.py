@@ -43,7 +43,7 @@ tide.graph version 1 attributes {rates = {scalar_ops = 1.0, bytes = 1.0e30}} {
 }
 """
 
-_Probe = tuple[float, Callable[[], object]]  # An amount of work, and what does it.
+Probe = tuple[float, Callable[[], object]]  # An amount of work, and what does it.
 
 
 @dataclass(frozen=True)
@@ -100,18 +100,18 @@ def _measure() -> Rates:
 
     The clock is this thread's own, which stands still while another process has the core.
     """
-    products = _product(torch.float32, 2048, 512), _product(torch.bfloat16, 256, 256)
+    products = product(torch.float32, 2048, 512), product(torch.bfloat16, 256, 256)
     probes = [_stream(), _kernel(), *products, _draw()]
     turns: list[list[float]] = []
     start = time.perf_counter()
     while len(turns) < _ROUNDS and (len(turns) < 2 or time.perf_counter() - start < _SECONDS):
-        turns.append([_rate(*probe) for probe in probes])
+        turns.append([rate(*probe) for probe in probes])
     # The first turn only warms up.
     medians = map(statistics.median, zip(*turns[1:], strict=True))
     return Rates(*(float(f"{rate:.2e}") for rate in medians))
 
 
-def _rate(amount: float, run: Callable[[], object]) -> float:
+def rate(amount: float, run: Callable[[], object]) -> float:
     before = time.thread_time()
     run()
     return amount / max(time.thread_time() - before, 1e-6)
@@ -123,24 +123,24 @@ def _ones(dtype: torch.dtype, *sizes: int) -> torch.Tensor:
     return torch.frombuffer(memory, dtype=dtype).view(sizes).fill_(1)
 
 
-def _stream() -> _Probe:
+def _stream() -> Probe:
     source, target = _ones(torch.float32, 2, _STREAMED_BYTES // 8)
     return _STREAMED_BYTES, lambda: torch.neg(source, out=target)
 
 
-def _product(dtype: torch.dtype, rows: int, width: int) -> _Probe:
+def product(dtype: torch.dtype, rows: int, width: int) -> Probe:
     (left, result), right = _ones(dtype, 2, rows, width), _ones(dtype, width, width)
     return 2 * rows * width * width, lambda: torch.mm(left, right, out=result)
 
 
-def _kernel() -> _Probe:
+def _kernel() -> Probe:
     program, runtime = _compiler.compile_program(_KERNEL, "auto", Target()), _native.runtime()
     x = _ones(torch.float32, 2048)
     call = runtime.CallOptions([], x.device, None, False, None)
     return program.summary.seconds, lambda: program.forward([x], call, runtime.Differentiation())
 
 
-def _draw() -> _Probe:
+def _draw() -> Probe:
     """Dropout's mask in eager PyTorch, from a generator that is not the caller's."""
     mask, generator = _ones(torch.float32, 2**17), torch.Generator()
     return mask.numel(), lambda: mask.bernoulli_(0.9, generator=generator)

@@ -47,8 +47,12 @@ class Results:
         by_name = {row["name"]: row for row in self.budgets}
         return [self.peers[0], by_name["auto"], by_name["lean"], by_name["min"]]
 
-    def errors(self) -> list[float]:
-        return [row["planned_seconds"] / row["seconds"] - 1 for row in self.budgets]
+    def errors(self, without_drift: bool = False) -> list[float]:
+        """Of the predicted time. Drift is the machine's change of speed since calibration."""
+        return [
+            row["planned_seconds"] / row["seconds"] / (row["drift"] if without_drift else 1) - 1
+            for row in self.budgets
+        ]
 
     def best_against(self, peer: Row) -> Row:
         """The fastest run that holds less than `peer`, or else the smallest."""
@@ -107,8 +111,8 @@ def report(results: list[Results]) -> None:
 
     def describe(found: Results) -> list[str]:
         over = max(r["bytes"] + r["library_bytes"] - r["planned_bytes"] for r in found.budgets)
-        errors = f"{min(found.errors()):+.0%} to {max(found.errors()):+.0%}"
-        return [found.workload, *map(cell, found.named()), f"{over / MIB:+.2f}", errors]
+        errors = (f"{min(e):+.0%} to {max(e):+.0%}" for e in map(found.errors, (False, True)))
+        return [found.workload, *map(cell, found.named()), f"{over / MIB:+.2f}", *errors]
 
     def mean(index: int, figure: str) -> float:
         named = (found.named() for found in results)
@@ -117,8 +121,8 @@ def report(results: list[Results]) -> None:
     means = [f"{mean(index, 'bytes'):.2f}, {mean(index, 'seconds'):.2f}" for index in range(4)]
     print_table(["Workload", *PEERS[1:]], list(map(compare, results)))
     print_table(
-        ["Workload", "eager", "auto", "lean", "min", "MiB over plan", "Predicted time"],
-        [*map(describe, results), ["Over eager", *means, "", ""]],
+        ["Workload", "eager", "auto", "lean", "min", "Over plan", "Error", "Without drift"],
+        [*map(describe, results), ["Over eager", *means, "", "", ""]],
     )
 
 

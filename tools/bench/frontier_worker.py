@@ -1,6 +1,7 @@
 """Measures one contender of one workload for frontier.py, and prints a JSON line for each run."""
 
 import json
+import statistics
 import sys
 import tempfile
 import time
@@ -13,7 +14,7 @@ import torch
 import lowtide
 from contenders import forward
 from frontier_baselines import Problem, baselines
-from lowtide import _torch
+from lowtide import _calibration, _torch
 from lowtide._capture import capture
 from lowtide._options import Options
 from lowtide._step import Step
@@ -25,10 +26,16 @@ BUDGETS = 10
 Row = dict[str, Any]
 
 
+def measure_speed() -> float:
+    """This machine's FLOPs per second at this moment, by the product that calibration times."""
+    probe = _calibration.product(torch.float32, 2048, 512)
+    return statistics.median(_calibration.rate(*probe) for _ in range(5))
+
+
 def measure(work: Workload, loss: Callable[[], torch.Tensor], steps: int) -> Row:
     """The peak and the processor time of forward and backward, after a step to compile."""
     now, peak, reset = heap_meter()
-    peaks, times = [], []
+    peaks, times, speeds = [], [], []
     for _ in range(steps + 1):
         work.model.zero_grad()
         before = now()
@@ -37,7 +44,10 @@ def measure(work: Workload, loss: Callable[[], torch.Tensor], steps: int) -> Row
         loss().backward()
         times.append(time.process_time() - start)
         peaks.append(peak() - before)
-    return {"bytes": max(peaks[1:]), "seconds": round(min(times[1:]), 4)}
+        speeds.append(measure_speed())
+    best = min(range(1, steps + 1), key=times.__getitem__)
+    speed = statistics.mean(speeds[best - 1 : best + 1])
+    return {"bytes": max(peaks[1:]), "seconds": round(times[best], 4), "speed": speed}
 
 
 class AnyBudget:
@@ -72,6 +82,8 @@ def sweep(work: Workload, steps: int, peers: list[Row]) -> Iterator[Row]:
         row["name"] = budget if isinstance(budget, str) else None
         row["budget"] = plan.peak_bytes if isinstance(budget, str) else budget
         row |= {"planned_bytes": plan.peak_bytes, "planned_seconds": plan.seconds}
+        rates = _calibration.host_rates()
+        row["drift"] = row["speed"] / rates.flops if rates else 1
         rows.append(row | {"library_bytes": plan.library_bytes})
         return rows[-1]
 
