@@ -2,10 +2,10 @@
 
     tools/run python tools/bench/frontier.py FOLDER [WORKLOAD ...]
 
-A step is forward and backward on one thread. Its time is the processor time of the fastest step,
-and its peak is the most that the heap holds beyond what it held before. FOLDER gets frontier.svg,
-and frontier.jsonl with every measurement. A contender that is in that file is not measured again.
-The exit status is 1 if a target is missed.
+A step is forward and backward on one thread. Its time is processor time, scaled by the machine's
+speed during the step. Its peak is the most that the heap holds beyond what it held before. FOLDER
+gets frontier.svg, and frontier.jsonl with every measurement. A contender that is in that file is not
+measured again. The exit status is 1 if a target is missed.
 """
 
 import argparse
@@ -47,12 +47,8 @@ class Results:
         by_name = {row["name"]: row for row in self.budgets}
         return [self.peers[0], by_name["auto"], by_name["lean"], by_name["min"]]
 
-    def errors(self, without_drift: bool = False) -> list[float]:
-        """Of the predicted time. Drift is the machine's change of speed since calibration."""
-        return [
-            row["planned_seconds"] / row["seconds"] / (row["drift"] if without_drift else 1) - 1
-            for row in self.budgets
-        ]
+    def errors(self, prefix: str = "") -> list[float]:
+        return [r[f"{prefix}planned_seconds"] / r[f"{prefix}seconds"] - 1 for r in self.budgets]
 
     def best_against(self, peer: Row) -> Row:
         """The fastest run that holds less than `peer`, or else the smallest."""
@@ -76,7 +72,9 @@ class Results:
     def panel(self) -> Panel:
         marks = {row["contender"]: [(row["bytes"], row["seconds"])] for row in self.peers}
         measured = [(row["bytes"], row["seconds"]) for row in self.budgets]
-        return Panel(self.workload, {"Lowtide": measured} | marks, self.curves)
+        scale = self.budgets[0]["planned_seconds"] / self.budgets[0]["raw_planned_seconds"]
+        curves = {name: [(b, s * scale) for b, s in curve] for name, curve in self.curves.items()}
+        return Panel(self.workload, {"Lowtide": measured} | marks, curves)
 
 
 def collect(log: Path, workload: str, steps: int, meter: str) -> Results:
@@ -111,7 +109,7 @@ def report(results: list[Results]) -> None:
 
     def describe(found: Results) -> list[str]:
         over = max(r["bytes"] + r["library_bytes"] - r["planned_bytes"] for r in found.budgets)
-        errors = (f"{min(e):+.0%} to {max(e):+.0%}" for e in map(found.errors, (False, True)))
+        errors = (f"{min(e):+.0%} to {max(e):+.0%}" for e in map(found.errors, ("", "raw_")))
         return [found.workload, *map(cell, found.named()), f"{over / MIB:+.2f}", *errors]
 
     def mean(index: int, figure: str) -> float:
@@ -121,7 +119,7 @@ def report(results: list[Results]) -> None:
     means = [f"{mean(index, 'bytes'):.2f}, {mean(index, 'seconds'):.2f}" for index in range(4)]
     print_table(["Workload", *PEERS[1:]], list(map(compare, results)))
     print_table(
-        ["Workload", "eager", "auto", "lean", "min", "Over plan", "Error", "Without drift"],
+        ["Workload", "eager", "auto", "lean", "min", "Over plan", "Error", "Unscaled"],
         [*map(describe, results), ["Over eager", *means, "", "", ""]],
     )
 
@@ -132,7 +130,7 @@ def main() -> int:
     )
     parser.add_argument("folder", type=Path)
     parser.add_argument("workloads", nargs="*", help="by default, all but weight_heavy")
-    parser.add_argument("--steps", type=int, default=2, help="timed steps for each point")
+    parser.add_argument("--steps", type=int, default=1, help="timed steps for each point")
     args = parser.parse_args()
     if unknown := set(args.workloads) - WORKLOADS.keys():
         parser.error(f"no workload {unknown.pop()}; there are {', '.join(WORKLOADS)}")

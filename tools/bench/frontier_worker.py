@@ -1,10 +1,8 @@
 """Measures one contender of one workload for frontier.py, and prints a JSON line for each run."""
 
 import json
-import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +12,7 @@ import torch
 import lowtide
 from contenders import forward
 from frontier_baselines import Problem, baselines
+from frontier_speed import Speedometer
 from lowtide import _calibration, _torch
 from lowtide._capture import capture
 from lowtide._options import Options
@@ -23,31 +22,24 @@ from worker import heap_meter
 from workloads import WORKLOADS, Workload
 
 BUDGETS = 10
+NOMINAL_SPEED = 8e10  # Times are scaled to this many FLOPs per second.
 Row = dict[str, Any]
 
 
-def measure_speed() -> float:
-    """This machine's FLOPs per second at this moment, by the product that calibration times."""
-    probe = _calibration.product(torch.float32, 2048, 512)
-    return statistics.median(_calibration.rate(*probe) for _ in range(5))
-
-
 def measure(work: Workload, loss: Callable[[], torch.Tensor], steps: int) -> Row:
-    """The peak and the processor time of forward and backward, after a step to compile."""
+    """The peak and the time of forward and backward, after a step to compile."""
     now, peak, reset = heap_meter()
-    peaks, times, speeds = [], [], []
-    for _ in range(steps + 1):
+    loss().backward()
+    speedometer, peaks, times = Speedometer(), [], []
+    for _ in range(steps):
         work.model.zero_grad()
         before = now()
         reset()
-        start = time.process_time()
-        loss().backward()
-        times.append(time.process_time() - start)
+        seconds, speed = speedometer.time(lambda: loss().backward())
         peaks.append(peak() - before)
-        speeds.append(measure_speed())
-    best = min(range(1, steps + 1), key=times.__getitem__)
-    speed = statistics.mean(speeds[best - 1 : best + 1])
-    return {"bytes": max(peaks[1:]), "seconds": round(times[best], 4), "speed": speed}
+        times.append((seconds * speed / NOMINAL_SPEED, seconds))
+    work.model.zero_grad()
+    return {"bytes": max(peaks), "seconds": min(times)[0], "raw_seconds": min(times)[1]}
 
 
 class AnyBudget:
@@ -81,9 +73,9 @@ def sweep(work: Workload, steps: int, peers: list[Row]) -> Iterator[Row]:
         plan = lowtide.plans()[-1]
         row["name"] = budget if isinstance(budget, str) else None
         row["budget"] = plan.peak_bytes if isinstance(budget, str) else budget
-        row |= {"planned_bytes": plan.peak_bytes, "planned_seconds": plan.seconds}
+        row |= {"planned_bytes": plan.peak_bytes, "raw_planned_seconds": plan.seconds}
         rates = _calibration.host_rates()
-        row["drift"] = row["speed"] / rates.flops if rates else 1
+        row["planned_seconds"] = plan.seconds * (rates.flops / NOMINAL_SPEED if rates else 1)
         rows.append(row | {"library_bytes": plan.library_bytes})
         return rows[-1]
 
