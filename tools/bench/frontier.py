@@ -4,8 +4,8 @@
 
 A step is forward and backward on one thread. Its time is processor time, scaled by the machine's
 speed during the step. Its peak is the most that the heap holds beyond what it held before. FOLDER
-gets frontier.svg, and frontier.jsonl with every measurement. A contender that is in that file is not
-measured again. The exit status is 1 if a target is missed.
+gets frontier.svg, and frontier.jsonl with every measurement. A contender that is in that file is
+not measured again. The exit status is 1 if a target is missed.
 """
 
 import argparse
