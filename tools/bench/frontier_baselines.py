@@ -1,7 +1,7 @@
 """Plain square-root checkpointing and greedy eviction, on the problem that Lowtide's search solves.
 
-Both get Lowtide's fused kernels, costs and exact lifetimes, so only the choice of what to recompute
-differs. Their figures are predictions.
+Both get Lowtide's fused kernels, costs and exact lifetimes, but neither its merged nor its streamed
+variants of the graph. Their figures are predictions.
 """
 
 import itertools
@@ -16,6 +16,7 @@ from pathlib import Path
 Point = tuple[int, float]  # Peak bytes and seconds.
 Curves = dict[str, list[Point]]
 
+PREPARATION = ["stream", "hoist-comparisons", "recompute-fusible", "narrow-saved", "fuse"]
 GREEDY_BUDGETS = 16
 MAX_GROWTH = 4  # Greedy eviction gives up once its sequence is this many times the given one.
 
@@ -50,7 +51,7 @@ class Problem:
     @staticmethod
     def of_graph(graph: Path, library_bytes: int) -> "Problem":
         with tempfile.NamedTemporaryFile("r") as file:
-            passes = ["recompute-fusible", "fuse", f"rematerialize=save-problem={file.name}"]
+            passes = [*PREPARATION, f"rematerialize=save-problem={file.name}"]
             command = ["lowtide-opt", str(graph), *(f"--tide-{name}" for name in passes)]
             subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
             given = json.loads(Path(file.name).read_text())
