@@ -90,7 +90,8 @@ void Timeline::updateRise(int step) {
 
 /// Starts (`sign` is 1) or stops (-1) holding `value` after another step's `touch`.
 void Timeline::hold(Touch touch, int value, int sign) {
-  if (touch.makes && (steps[touch.step].readOutputs += sign) == 0)
+  steps[touch.step].readOutputs += touch.makes ? sign : 0;
+  if (touch.makes && steps[touch.step].readOutputs == 0)
     unread.push_back(touch.step);
   if (problem.values[value].bytes == 0)
     return;
