@@ -26,7 +26,7 @@ from measure import CACHING_MALLOC, HERE, build_meter
 from workloads import WORKLOADS
 
 PEERS = ["eager", "checkpoint", "inductor", "checkpoint+inductor", "inductor@0.2"]
-TIME_ERROR = 0.15
+TIME_ERROR, LEAN_SLOWDOWN = 0.15, 1.35
 MIB = 2**20
 
 
@@ -41,6 +41,7 @@ class Results:
         self.peers = [row for name in PEERS for row in rows if row["contender"] == name]
         self.budgets = sorted((row for row in rows if "budget" in row), key=lambda r: -r["budget"])
         self.curves: Curves = next((row["curves"] for row in rows if "curves" in row), {})
+        self.gradient_bytes = max((row.get("gradient_bytes", 0) for row in rows), default=0)
 
     def named(self) -> list[Row]:
         """Eager's row, and those of `auto`, `lean` and `min`."""
@@ -55,10 +56,29 @@ class Results:
         smaller = [row for row in self.budgets if row["bytes"] < peer["bytes"]]
         return min(smaller, key=lambda row: row["seconds"], default=self.budgets[-1])
 
+    def working(self, row: Row) -> float:
+        return float(row["bytes"] - self.gradient_bytes)
+
+    def halving(self) -> float:
+        """The time in half the fastest peer's working memory, over that peer's."""
+        fastest = min(self.peers, key=lambda peer: peer["seconds"])
+        half = fastest | {"bytes": (fastest["bytes"] + self.gradient_bytes) // 2}
+        return float(self.best_against(half)["seconds"] / fastest["seconds"])
+
+    def leanness(self) -> tuple[float, float]:
+        """At `lean`: working memory over the leanest peer's, and time over eager's."""
+        eager, _, lean, _ = self.named()
+        leanest = min(map(self.working, self.peers))
+        return self.working(lean) / leanest, lean["seconds"] / eager["seconds"]
+
     def misses(self) -> Iterator[str]:
         for peer in self.peers:
             if not beats(self.best_against(peer), peer):
                 yield f"some budget takes less memory and less time than {peer['contender']}"
+        if self.halving() > 1:
+            yield "half the fastest peer's working memory takes no more time than it does"
+        if self.leanness()[0] > 0.5 or self.leanness()[1] > LEAN_SLOWDOWN:
+            yield f"lean halves the leanest peer, within {LEAN_SLOWDOWN} times eager's time"
         if any(row["bytes"] > row["budget"] for row in self.budgets):
             yield "the peak is within the budget"
         if any(
@@ -77,12 +97,12 @@ class Results:
         return Panel(self.workload, {"Lowtide": measured} | marks, curves)
 
 
-def collect(log: Path, workload: str, steps: int, meter: str) -> Results:
+def collect(log: Path, workload: str, steps: int, budgets: int, meter: str) -> Results:
     env = os.environ | CACHING_MALLOC | {"LD_PRELOAD": meter, "OMP_NUM_THREADS": "1"}
     for contender in (*PEERS, "lowtide"):
         known = Results(log, workload)
         if contender not in known.contenders:
-            job = {"workload": workload, "contender": contender, "steps": steps}
+            job = {"workload": workload, "contender": contender, "steps": steps, "budgets": budgets}
             script = HERE / "frontier_worker.py"
             command = [sys.executable, str(script), json.dumps(job | {"peers": known.peers})]
             rows = subprocess.check_output(command, env=env, text=True)
@@ -123,6 +143,14 @@ def report(results: list[Results]) -> None:
         [*map(describe, results), ["Over eager", *means, "", "", ""]],
     )
 
+    def halve(found: Results) -> list[str]:
+        eager, *ours = map(found.working, found.named()[:3])
+        ratios = (*(each / eager for each in ours), found.halving(), *found.leanness())
+        return [found.workload, *(f"{ratio:.2f}" for ratio in ratios)]
+
+    head = ["auto over eager", "lean over eager", "Time at half", "lean over leanest", "Its time"]
+    print_table(["Workload", *head], list(map(halve, results)))
+
 
 def main() -> int:
     parser = argparse.ArgumentParser(
@@ -131,6 +159,7 @@ def main() -> int:
     parser.add_argument("folder", type=Path)
     parser.add_argument("workloads", nargs="*", help="by default, all but weight_heavy")
     parser.add_argument("--steps", type=int, default=1, help="timed steps for each point")
+    parser.add_argument("--budgets", type=int, default=10, help="how many from auto to min")
     args = parser.parse_args()
     if unknown := set(args.workloads) - WORKLOADS.keys():
         parser.error(f"no workload {unknown.pop()}; there are {', '.join(WORKLOADS)}")
@@ -147,7 +176,9 @@ def main() -> int:
     workloads = args.workloads or [name for name in WORKLOADS if name != "weight_heavy"]
     with tempfile.TemporaryDirectory() as scratch:
         meter = build_meter(scratch)
-        results = [collect(log, workload, args.steps, meter) for workload in workloads]
+        results = [
+            collect(log, workload, args.steps, args.budgets, meter) for workload in workloads
+        ]
     (args.folder / "frontier.svg").write_text(draw([found.panel() for found in results]))
     report(results)
     missed = [f"MISSED {r.workload}: {target}" for r in results for target in r.misses()]

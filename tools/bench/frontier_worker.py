@@ -21,7 +21,6 @@ from lowtide._targets import Target
 from worker import heap_meter
 from workloads import WORKLOADS, Workload
 
-BUDGETS = 10
 NOMINAL_SPEED = 8e10  # Times are scaled to this many FLOPs per second.
 Row = dict[str, Any]
 
@@ -61,8 +60,10 @@ class AnyBudget:
         return run
 
 
-def sweep(work: Workload, steps: int, peers: list[Row]) -> Iterator[Row]:
-    """Budgets from `auto` to `min`, `lean`, and one just under each peer that is not yet beaten."""
+def sweep(work: Workload, steps: int, peers: list[Row], budgets: int) -> Iterator[Row]:
+    """Budgets from `auto` to `min`, and `lean`. Then, unless a run so far will do, one at half the
+    fastest peer's working memory, and one just under each peer.
+    """
     backend = AnyBudget()
     model = torch.compile(work.model, backend=backend, fullgraph=True)
     rows: list[Row] = []
@@ -82,18 +83,24 @@ def sweep(work: Workload, steps: int, peers: list[Row]) -> Iterator[Row]:
     yield run("auto")
     plan = lowtide.plans()[-1]
     least = plan.frontier[-1].peak_bytes
-    for level in reversed(range(1, BUDGETS - 1)):
+    for level in reversed(range(1, budgets - 1)):
         # Closer together near `min`, where the curve bends.
-        yield run(least + round((plan.peak_bytes - least) * (level / (BUDGETS - 1)) ** 2))
+        yield run(least + round((plan.peak_bytes - least) * (level / (budgets - 1)) ** 2))
     yield from map(run, ("min", "lean"))
-    for peer in peers:
+    gradients = sum(weight.nbytes for weight in work.model.parameters())
+    fastest = min(peers, key=lambda peer: peer["seconds"])
+    half = fastest | {"bytes": (fastest["bytes"] + gradients) // 2}
+    for peer in (half, *peers):
         if least < peer["bytes"] and not any(beats(row, peer) for row in rows):
             yield run(min(peer["bytes"], plan.frontier[0].peak_bytes))
 
     with tempfile.TemporaryDirectory() as folder:
         plan.save_mlir(graph := Path(folder, "graph.mlir"))
         problem = Problem.of_graph(graph, plan.library_bytes)
-    yield {"curves": {"Lowtide": plan.frontier} | baselines(problem, least)}
+    yield {
+        "gradient_bytes": gradients,
+        "curves": {"Lowtide": plan.frontier} | baselines(problem, least),
+    }
 
 
 def beats(row: Row, peer: Row) -> bool:
@@ -108,7 +115,7 @@ def main(job: dict[str, Any]) -> None:
     with torch.no_grad():
         work.model.train()(**work.inputs)
     if job["contender"] == "lowtide":
-        rows = list(sweep(work, job["steps"], job["peers"]))
+        rows = list(sweep(work, job["steps"], job["peers"], job["budgets"]))
     else:
         rows = [measure(work, forward(work, job["contender"], loss_only=False), job["steps"])]
     for row in rows:
