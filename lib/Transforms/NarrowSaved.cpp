@@ -34,9 +34,9 @@ public:
   }
 
   template <typename Op>
-  int apply(unsigned bits, SmallVector<int, 3> operands) {
+  int apply(unsigned bits, const SmallVector<int, 3> &operands) {
     return nest.append({.type = builder.getIntegerType(bits),
-                        .operands = std::move(operands),
+                        .operands = operands,
                         .name = builder.getStringAttr(Op::getOperationName()),
                         .attributes = builder.getDictionaryAttr({})});
   }

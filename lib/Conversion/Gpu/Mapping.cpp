@@ -161,10 +161,13 @@ private:
     if (most == 0 || code * kTile * kTile / kTileThreads > kMaxCode)
       return false;
     int64_t shared = 0;
-    for (const Access &access : accesses)
-      if (isTransposed(access, mapping.across) &&
-          (shared += kTile * (kTile + 1) * getElementBytes(access.type)) <= kSharedBytes)
+    for (const Access &access : accesses) {
+      if (!isTransposed(access, mapping.across))
+        continue;
+      shared += kTile * (kTile + 1) * getElementBytes(access.type);
+      if (shared <= kSharedBytes)
         (access.isStore ? mapping.stagedStores : mapping.stagedLoads).push_back(access.index);
+    }
     mapping.family = Family::Transpose;
     mapping.threads = kTileThreads;
     return true;
