@@ -69,8 +69,8 @@ public:
   void run() {
     DenseSet<Value> tried;
     for (Operation *op = graph.getEndForward()->getNextNode(); op;) {
-      if (isa<KernelOp>(op))
-        tried.insert_range(op->getOperands());
+      if (!isa<CallOp>(op))
+        tried.insert_range(getStoragesRead(op));
       // A merge may move `op` down, or replace the kernel before it.
       Operation *mark = op->getPrevNode();
       while (isa<CallOp>(op) && isa<KernelOp>(mark))
