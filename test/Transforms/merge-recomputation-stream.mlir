@@ -1,5 +1,5 @@
 // RUN: lowtide-opt %s --tide-merge-recomputation | FileCheck %s
-// RUN: sed '/^  %seen/,/^  }/d' %s | lowtide-opt --tide-merge-recomputation | FileCheck %s --check-prefix=ALONE
+// RUN: sed '/^  %%seen/,/^  }/d' %s | lowtide-opt --tide-merge-recomputation | FileCheck %s --check-prefix=ALONE
 
 // A stream reads the value before the call does, so it cannot be made again after that.
 // CHECK: tide.tangent
