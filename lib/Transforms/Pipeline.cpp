@@ -35,7 +35,7 @@ void tide::buildPlanPipeline(OpPassManager &module, const std::string &budget,
   graph.addPass(createRematerializePass({.budget = budget,
                                          .streamLimit = streamLimit,
                                          .preparation = {preparation},
-.alternatives = {merging},
+                                         .alternatives = {merging},
                                          .placement = {placement}}));
   graph.addPass(createVerifyPlanPass());
 }
