@@ -24,17 +24,10 @@ using namespace lowtide::tide;
 
 namespace {
 
-/// Larger kernels run out of registers and take long to compile.
-constexpr size_t kMaxNodes = 192, kMaxBuffers = 24;
 /// A nest with fewer points than this is dominated by its launch.
 constexpr int64_t kSmallSpace = 65536;
 /// Every layer may read one mask or one weight, so only the nearest readers are tried.
 constexpr int kMaxSiblings = 16;
-
-bool isTooLarge(const Nest &nest) {
-  return nest.nodes.size() > kMaxNodes ||
-         nest.getLoadedBuffers().size() + nest.stores.size() > kMaxBuffers;
-}
 
 class Fuser {
 public:

@@ -34,8 +34,6 @@ namespace {
 constexpr int kReach = 12;
 /// It slows by at most this share of what a kernel of the value's own would take.
 constexpr double kMaxCostShare = 0.75;
-/// A larger kernel would run short of registers.
-constexpr size_t kMaxNodes = 192, kMaxBuffers = 24;
 
 /// The ops from `first` up to `kernel` that read `value`, or what those make.
 /// Fails if they cannot all go after `kernel`.
@@ -143,8 +141,7 @@ private:
     std::optional<Nest> merged =
         shared < 0 || recipe.reduced != 0 ? std::nullopt : mergeNests(host, recipe, shared);
     auto getCost = [&](const Nest &nest) { return device.seconds(getWork(graph, nest, device)); };
-    if (!merged || merged->nodes.size() > kMaxNodes ||
-        merged->getLoadedBuffers().size() + merged->stores.size() > kMaxBuffers ||
+    if (!merged || isTooLarge(*merged) ||
         getCost(*merged) - getCost(host) > kMaxCostShare * getCost(recipe))
       return std::nullopt;
     return merged;

@@ -13,6 +13,13 @@
 
 namespace lowtide::tide {
 
+/// Larger kernels run out of registers and take long to compile.
+inline bool isTooLarge(const Nest &nest) {
+  constexpr size_t kMaxNodes = 192, kMaxBuffers = 24;
+  return nest.nodes.size() > kMaxNodes ||
+         nest.getLoadedBuffers().size() + nest.stores.size() > kMaxBuffers;
+}
+
 /// Replaces each load in `reader` of what the pointwise `producer` stores by
 /// the producer's computation.
 std::optional<Nest> inlineProducer(const Nest &producer, Nest reader);

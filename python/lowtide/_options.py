@@ -6,6 +6,8 @@ from dataclasses import dataclass, fields
 from fractions import Fraction
 from typing import Any, Self
 
+import torch
+
 _NAMED_BUDGETS = ("auto", "lean", "min")
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) *(?:([kmgt])(i?)b|b)?", re.IGNORECASE)
 _CHOICES = {
@@ -41,6 +43,13 @@ class Options:
                     f"invalid {name} {given[name]!r}; Lowtide accepts {first!r} or {second!r}"
                 )
         return cls(**{**given, "budget": _parse_budget(given.get("budget", cls.budget))})
+
+
+def check_autocast(autocast: object) -> None:
+    if autocast not in (None, torch.float16, torch.bfloat16):
+        raise ValueError(
+            f"autocast must be torch.float16, torch.bfloat16 or None, not {autocast!r}"
+        )
 
 
 def _parse_budget(budget: object) -> str:

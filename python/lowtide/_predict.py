@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 from lowtide import _absent_gpu, _targets, _torch, _torch_tracing
 from lowtide._capture import Captured, capture
 from lowtide._errors import UnplannableError
-from lowtide._options import Options
+from lowtide._options import Options, check_autocast
 from lowtide._plan import Plan
 from lowtide._step import Step
 
@@ -41,10 +41,7 @@ def plan(
     target = _targets.Target() if device == "cpu" else _targets.for_absent_gpu(device)
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple of arguments, not a {type(args).__name__}")
-    if autocast not in (None, torch.float16, torch.bfloat16):
-        raise ValueError(
-            f"autocast must be torch.float16, torch.bfloat16 or None, not {autocast!r}"
-        )
+    check_autocast(autocast)
     try:
         captured, inputs = _trace(target, (model, args, dict(kwargs or {})), loss, autocast)
         return Step(captured, options, target).predict(inputs)

@@ -18,7 +18,7 @@ from torch import Tensor, optim
 from torch.autograd.function import BackwardCFunction
 
 from lowtide import _backend, _updates
-from lowtide._options import Options
+from lowtide._options import Options, check_autocast
 from lowtide._step import Handover
 
 _numbers = itertools.count()
@@ -56,10 +56,7 @@ def train_step(
         isinstance(max_grad_norm, numbers.Real) and 0 < max_grad_norm <= math.inf
     ):
         raise ValueError(f"max_grad_norm must be a positive number, not {max_grad_norm!r}")
-    if autocast not in (None, torch.float16, torch.bfloat16):
-        raise ValueError(
-            f"autocast must be torch.float16, torch.bfloat16 or None, not {autocast!r}"
-        )
+    check_autocast(autocast)
     if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
         raise TypeError(f"scaler must be a torch.amp.GradScaler, not a {type(scaler).__name__}")
     handover = Handover()

@@ -11,6 +11,7 @@
 #include "Tiling.h"
 #include "lowtide/Analysis/Cost.h"
 #include "lowtide/Analysis/Liveness.h"
+#include "lowtide/Runtime/Program.h"
 #include "lowtide/Transforms/Passes.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -100,7 +101,6 @@ private:
 
 /// A GPU's kernels need aligned buffers, so the executor copies tiles that are not.
 int64_t countCopiedBytes(StreamOp stream) {
-  constexpr int64_t kVectorBytes = 16;
   GraphOp body = stream.getGraph();
   int64_t copied = 0;
   for (InputOp input : body.getOps<InputOp>()) {
@@ -110,7 +110,8 @@ int64_t countCopiedBytes(StreamOp stream) {
                         : *whole.sizes[dim].divideExactly(stream.getUnits()) * whole.strides[dim] *
                               static_cast<int64_t>(stream.getTile());
     auto isAligned = [&](const Size &elements) {
-      return (elements * getElementBytes(getElementTypeOrSelf(input))).divideExactly(kVectorBytes);
+      return (elements * getElementBytes(getElementTypeOrSelf(input)))
+          .divideExactly(runtime::kVectorBytes);
     };
     if (!isAligned(step) || !isAligned(whole.offset))
       copied += getPlannedBytes(body, input);
