@@ -12,6 +12,7 @@ add_library(LowtideRuntime STATIC
   Runtime/Executable.cpp
   Runtime/Frame.cpp
   Runtime/HostCode.cpp
+  Runtime/Product.cpp
   Runtime/ProgramChecker.cpp
   Runtime/ProgramFile.cpp
   Runtime/Replay.cpp)
@@ -27,7 +28,7 @@ endif()
 
 add_library(LowtideMLIR INTERFACE)
 target_include_directories(LowtideMLIR SYSTEM INTERFACE
-  ${LLVM_INCLUDE_DIRS} ${MLIR_INCLUDE_DIRS} ${PROJECT_BINARY_DIR}/include)
+  ${LLVM_INCLUDE_DIRS} ${MLIR_INCLUDE_DIRS} $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>)
 target_link_libraries(LowtideMLIR INTERFACE MLIR LLVM)
 add_dependencies(LowtideMLIR LowtideGenerated)
 
@@ -92,5 +93,6 @@ add_library(LowtideTarget STATIC
   Target/EmitProgram.cpp
   Target/Libdevice.cpp
   Target/Linker.cpp
-  Target/Ptxas.cpp)
+  Target/Ptxas.cpp
+  Target/Report.cpp)
 target_link_libraries(LowtideTarget PUBLIC LowtideConversion LowtideRuntime)

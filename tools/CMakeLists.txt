@@ -1,3 +1,5 @@
+add_compile_definitions(LOWTIDE_VERSION="${PROJECT_VERSION}")
+
 add_executable(lowtide-opt lowtide-opt/lowtide-opt.cpp)
 target_link_libraries(lowtide-opt PRIVATE LowtideConversion LowtideTransforms)
 
@@ -11,5 +13,3 @@ target_link_libraries(LowtideBufferTable PUBLIC LowtidePlanning LLVM)
 
 add_executable(lowtide-pack lowtide-pack/lowtide-pack.cpp)
 target_link_libraries(lowtide-pack PRIVATE LowtideBufferTable)
-
-install(TARGETS lowtide-opt lowtide-compile lowtide-pack RUNTIME DESTINATION lowtide/bin)

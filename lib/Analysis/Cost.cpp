@@ -36,14 +36,19 @@ std::optional<planning::Device> tide::getCostModel(GraphOp graph) {
                        .Case("scalar_ops", &device.scalarOpsPerSecond)
                        .Case("flops", &device.flopsPerSecond)
                        .Case("half_flops", &device.halfFlopsPerSecond)
+                       .Case("convolution_flops", &device.convolutionFlopsPerSecond)
+                       .Case("attention_flops", &device.attentionFlopsPerSecond)
+                       .Case("eager_flops", &device.eagerFlopsPerSecond)
                        .Case("eager_randoms", &eagerRandoms)
                        .Default(nullptr);
     auto number = dyn_cast<FloatAttr>(given.getValue());
     if (!rate || !number || !std::isfinite(number.getValueAsDouble()) ||
         number.getValueAsDouble() < 1) {
-      emitError(graph.getLoc(), "invalid rate ") << given.getName()
-                                                 << "; give bytes, scalar_ops, flops, half_flops "
-                                                    "or eager_randoms as a float of at least 1.0";
+      emitError(graph.getLoc(), "invalid rate ")
+          << given.getName()
+          << "; give bytes, scalar_ops, flops, half_flops, "
+             "convolution_flops, attention_flops, eager_flops or eager_randoms as a float of at "
+             "least 1.0";
       return std::nullopt;
     }
     *rate = number.getValueAsDouble();
@@ -91,6 +96,12 @@ planning::Work tide::getWork(GraphOp graph, Operation *op, const planning::Devic
       work.halfPrecision |= element.isF16() || element.isBF16();
     }
   }
+  double rate = llvm::StringSwitch<double>(call.getRate().value_or(""))
+                    .Case("convolution_flops", device.convolutionFlopsPerSecond)
+                    .Case("attention_flops", device.attentionFlopsPerSecond)
+                    .Default(0);
+  if (rate > 0 && !work.halfPrecision)
+    work.matrixFlops *= device.flopsPerSecond / rate;
   return work;
 }
 
@@ -135,8 +146,11 @@ std::optional<double> tide::getEagerSeconds(GraphOp graph, const planning::Devic
       .bytes = getAmount(graph, graph.getEagerBytesAttr()),
       .scalarOps = scalarOps,
   });
+  planning::Device library = device;
+  if (device.eagerFlopsPerSecond > 0)
+    library.flopsPerSecond = device.eagerFlopsPerSecond;
   for (Operation &op : *graph.getBody())
     if (isa<CallOp, StreamOp>(op))
-      seconds += getSeconds(graph, device, &op);
+      seconds += getSeconds(graph, library, &op);
   return seconds;
 }

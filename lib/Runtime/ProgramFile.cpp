@@ -40,6 +40,8 @@ void fields(auto &io, Is<Kernel> auto &x) {
 void fields(auto &io, Is<Argument> auto &x) { io(x.kind, x.integer, x.real, x.text, x.items); }
 void fields(auto &io, Is<Call> auto &x) {
   io(x.name, x.overload, x.arguments, x.writesResults, x.results);
+  if (io.version >= 3)
+    io(x.isPending);
 }
 void fields(auto &io, Is<Loop::Edge> auto &x) { io(x.tensor, x.dim, x.isResult); }
 void fields(auto &io, Is<Loop> auto &x) { io(x.units, x.tile, x.edges); }
@@ -51,6 +53,8 @@ void fields(auto &io, Is<Summary> auto &x) {
   io(x.peakBytes, x.arenaBytes, x.inputBytes, x.placedBytes, x.adoptedBytes, x.seconds);
   if (io.version >= 2)
     io(x.frontierBytes, x.frontierSeconds);
+  if (io.version >= 3)
+    io(x.frontierSaved, x.eagerSeconds);
 }
 void fields(auto &io, Is<Program> auto &x) {
   io(x.target, x.bounds, x.usesSeed, x.summary, x.blocks, x.buffers, x.tensors, x.kernels, x.calls,

@@ -113,7 +113,8 @@ private:
     auto [name, overload] = op.getCallee().split('.');
     runtime::Call call{.name = name.str(),
                        .overload = op.getOut().value_or(overload).str(),
-                       .writesResults = !op.allocatesResults()};
+                       .writesResults = !op.allocatesResults(),
+                       .isPending = op.getPending()};
     if (op.getArguments())
       call.arguments = pass(op, op.getArgumentsAttr()).items;
     else
@@ -145,10 +146,6 @@ private:
                           .architecture = program.architecture};
     ProgramEmitter(op.getGraph(), lowered, body).run();
     program.usesSeed |= body.usesSeed;
-    program.summary.placedBytes += body.summary.placedBytes;
-    program.summary.adoptedBytes += body.summary.adoptedBytes;
-    program.summary.arenaBytes =
-        std::max(program.summary.arenaBytes, arenaBytes + body.summary.arenaBytes);
     add(Opcode::Loop, program.loops.size());
     program.loops.push_back(std::move(loop));
     program.bodies.push_back(std::move(body));
@@ -168,16 +165,12 @@ private:
       add(Opcode::Retire, buffers.at(subject));
     else
       add(Opcode::Release, blocks.at(subject));
-    if (auto segment = subject.getDefiningOp<SegmentOp>())
-      arenaBytes -= static_cast<int64_t>(segment.getBytes());
   }
 
   void emit(Operation *operation) {
-    runtime::Summary &summary = program.summary;
     TypeSwitch<Operation *>(operation)
         .Case([&](InputOp op) {
           program.inputs.push_back(addParameter(op, op.getIndex(), BlockKind::Input));
-          summary.inputBytes += program.blocks.back().bytes;
         })
         .Case([&](TangentOp op) {
           program.tangents.push_back(addParameter(op, op.getIndex(), BlockKind::Tangent));
@@ -187,17 +180,13 @@ private:
           uint32_t block =
               addBlock(op, adopted ? BlockKind::Adopted : BlockKind::Owned, op.getBytes());
           addBuffer(op, block, 0, op.getBytes());
-          (adopted ? summary.adoptedBytes : summary.placedBytes) += graph.bound(op.getBytes());
         })
         .Case([&](SegmentOp op) {
           addBlock(op, BlockKind::Segment, static_cast<int64_t>(op.getBytes()));
-          arenaBytes += static_cast<int64_t>(op.getBytes());
-          summary.arenaBytes = std::max(summary.arenaBytes, arenaBytes);
         })
         .Case([&](SlotOp op) {
           addBuffer(op, blocks.at(op.getSegment()), static_cast<int64_t>(op.getOffset()),
                     op.getBytes());
-          summary.placedBytes += graph.bound(op.getBytes());
         })
         .Case([&](DonateOp op) { buffers[op] = getBufferOf(op.getInput()); })
         .Case([&](ReleaseOp op) { emitRelease(op.getSubject()); })
@@ -220,7 +209,6 @@ private:
   const LoweredGraph &lowered;
   runtime::Program &program;
   DenseMap<Value, uint32_t> blocks, buffers, tensors;
-  int64_t arenaBytes = 0;
   bool forwardEnds = false;
 };
 
@@ -231,15 +219,12 @@ FailureOr<runtime::Program> tide::compileProgram(GraphOp graph, LoweredGraph &lo
   FailureOr<std::vector<runtime::Kernel>> kernels = generateCode(lowered, options);
   if (failed(kernels))
     return failure();
-  runtime::Program program{
-      .target = options.describeTarget(),
-      .bounds = graph.getBounds(),
-      .summary = {.peakBytes = static_cast<int64_t>(graph.getPeakBytes().value_or(0)),
-                  .seconds = graph.getSecondsAttr() ? graph.getSecondsAttr().getValueAsDouble() : 0,
-                  .frontierBytes = graph.getFrontierBytes().value_or(ArrayRef<int64_t>()),
-                  .frontierSeconds = graph.getFrontierSeconds().value_or(ArrayRef<double>())},
-      .kernels = std::move(*kernels),
-      .architecture = options.target == Target::Cuda ? options.getPtxArchitecture() : 0};
+  runtime::Program program{.target = options.describeTarget(),
+                           .bounds = graph.getBounds(),
+                           .summary = summarizePlan(graph),
+                           .kernels = std::move(*kernels),
+                           .architecture =
+                               options.target == Target::Cuda ? options.getPtxArchitecture() : 0};
   ProgramEmitter(graph, lowered, program).run();
   return program;
 }

@@ -64,6 +64,11 @@ public:
 
   const ScheduleProblem &getProblem() const { return problem; }
 
+  /// What `sequence` holds between forward and backward.
+  int64_t getSavedBytes(const planning::Sequence &sequence) const {
+    return planning::getBytesHeldAfter(problem, sequence, endOfForward);
+  }
+
   /// Replaces the body of `target`, another graph, by the tasks of `sequence`.
   void write(const planning::Sequence &sequence, GraphOp target) {
     target.getBody()->clear();
@@ -151,6 +156,8 @@ private:
       auto compute = dyn_cast<ComputeOpInterface>(op);
       repeatable = compute && compute.isRepeatable();
       startsBackward = isa<EndForwardOp, TangentOp>(op);
+      if (isa<EndForwardOp>(op))
+        endOfForward = static_cast<int>(sources.size());
     }
     appendToOrder(addTask(std::move(task), {SmallVector<Operation *, 1>(ops), {}}, repeatable),
                   startsBackward);
@@ -234,6 +241,7 @@ private:
   DenseSet<Value> madeOnce; // The gradients.
   DenseSet<int> forwardOnly;
   SmallVector<int> milestones; // The latest few, oldest first.
+  int endOfForward = 0;        // A task.
 };
 
 llvm::json::Value describe(const ScheduleProblem &problem) {
@@ -271,10 +279,9 @@ struct RematerializePass : tide::impl::RematerializePassBase<RematerializePass> 
       return emitError(graph.getLoc(), "invalid budget \"")
              << budget << "\"; give auto, lean, min, or a size such as 1048576, 800MB or 12GiB";
     std::optional<planning::Device> device = getCostModel(graph);
-    auto run = [&](OpPassManager &passes) { return runPipeline(passes, graph); };
     SmallVector<OwningOpRef<GraphOp>> variants;
     if (!device || failed(requireValues(graph, getArgument())) ||
-        failed(makeVariants(graph, {streamLimit, *preparation, *alternatives, run}, variants)))
+        failed(makeVariants(graph, {streamLimit, *preparation, *alternatives}, variants)))
       return failure();
     planning::EagerStep eager{.seconds = getEagerSeconds(*variants.front(), *device)};
     if (SizeAttr peak = graph.getEagerPeakAttr())
@@ -297,17 +304,22 @@ struct RematerializePass : tide::impl::RematerializePassBase<RematerializePass> 
         });
     if (!peak)
       return failure();
-    if (own.kind == planning::Budget::Kind::Bytes) {
-      if (*peak > own.bytes)
-        return emitError(graph.getLoc(), "the budget of ")
-               << goal->bytes << " bytes cannot be met; the smallest that can is "
-               << *peak + library << " bytes";
-      graph.setBudgetBytes(own.bytes);
-    }
     graph.setFrontierBytes(llvm::map_to_vector(
         frontier, [&](const planning::Schedule &point) { return point.peakBytes + library; }));
     graph.setFrontierSeconds(llvm::map_to_vector(
         frontier, [](const planning::Schedule &point) { return point.seconds; }));
+    graph.setFrontierSaved(llvm::map_to_vector(frontier, [&](const planning::Schedule &point) {
+      return writers[point.problem].getSavedBytes(point.sequence);
+    }));
+    if (eager.seconds)
+      graph.setEagerSeconds(APFloat(*eager.seconds));
+    if (own.kind != planning::Budget::Kind::Bytes)
+      return success();
+    if (*peak > own.bytes)
+      return emitError(graph.getLoc(), "the budget of ")
+             << goal->bytes << " bytes cannot be met; the smallest that can is " << *peak + library
+             << " bytes";
+    graph.setBudgetBytes(own.bytes);
     return success();
   }
 
@@ -321,9 +333,8 @@ struct RematerializePass : tide::impl::RematerializePassBase<RematerializePass> 
     rematerializer.write(schedule.sequence, graph);
     graph.setSeconds(APFloat(schedule.seconds));
     graph.removePeakBytesAttr();
-    for (OpPassManager &passes : placement)
-      if (failed(runPipeline(passes, graph)))
-        return std::nullopt;
+    if (failed(runUnverified(*placement, graph)))
+      return std::nullopt;
     return graph.getPeakBytes().value_or(schedule.peakBytes);
   }
 

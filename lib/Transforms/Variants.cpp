@@ -1,7 +1,7 @@
 //===- Variants.cpp - The forms of a graph that the planner searches ------===//
 //
-// Passes can run only on the graph itself, so each variant is made in its body
-// and then moved out.
+// Each variant is a copy outside the module, so that they are made side by side
+// and verified once, not after every pass.
 //
 //===----------------------------------------------------------------------===//
 
@@ -9,63 +9,77 @@
 #include "Streaming/Large.h"
 #include "Utils.h"
 
-#include "mlir/IR/IRMapping.h"
+#include "mlir/IR/Threading.h"
+#include "mlir/IR/Verifier.h"
+#include "mlir/Pass/PassManager.h"
 
 using namespace mlir;
 using namespace lowtide;
 using namespace lowtide::tide;
 
-LogicalResult tide::makeVariants(GraphOp graph, const VariantRecipe &recipe,
-                                 SmallVectorImpl<OwningOpRef<GraphOp>> &variants) {
-  auto keep = [&] {
-    variants.emplace_back(graph.cloneWithoutRegions())->getRegion().takeBody(graph.getRegion());
-    graph.getRegion().emplaceBlock();
-  };
-  auto restart = [&](GraphOp from) {
-    IRMapping copies;
-    graph.getBody()->erase();
-    from.getRegion().cloneInto(&graph.getRegion(), copies);
-  };
-  auto runAll = [&](MutableArrayRef<OpPassManager> pipelines) {
-    return success(llvm::all_of(
-        pipelines, [&](OpPassManager &passes) { return succeeded(recipe.run(passes)); }));
-  };
-  auto stream = [&](int64_t limit) {
-    OpPassManager passes(GraphOp::getOperationName());
-    passes.addPass(createStreamPass({limit}));
-    return recipe.preparation.empty() ? success() : recipe.run(passes);
-  };
-  auto listTiles = [&] {
-    return llvm::map_to_vector(graph.getOps<StreamOp>(), [](StreamOp op) { return op.getTile(); });
-  };
-  SmallVector<int64_t> limits;
-  if (!recipe.preparation.empty() && recipe.streamLimit < 0)
-    limits = proposeLimits(graph);
-  OwningOpRef<GraphOp> given = limits.empty() ? nullptr : graph.clone();
+LogicalResult tide::runUnverified(ArrayRef<OpPassManager> pipelines, GraphOp graph) {
+  return success(llvm::all_of(pipelines, [&](const OpPassManager &pipeline) {
+    auto passes = PassManager::on<GraphOp>(graph.getContext());
+    static_cast<OpPassManager &>(passes) = pipeline;
+    passes.enableVerifier(false);
+    return succeeded(passes.run(graph));
+  }));
+}
 
-  if (failed(stream(std::max<int64_t>(recipe.streamLimit, 0))) ||
-      failed(runAll(recipe.preparation)) || failed(requireFused(graph, "tide-rematerialize")))
-    return failure();
-  SmallVector<uint64_t> tiles = listTiles();
-  keep();
-  for (OpPassManager &passes : recipe.alternatives) {
-    restart(*variants.front());
-    OperationFingerPrint before(graph);
-    if (failed(recipe.run(passes)))
+static LogicalResult stream(GraphOp graph, int64_t limit) {
+  OpPassManager passes(GraphOp::getOperationName());
+  passes.addPass(createStreamPass({limit}));
+  return runUnverified(passes, graph);
+}
+
+static LogicalResult addAlternatives(ArrayRef<OpPassManager> alternatives,
+                                     SmallVectorImpl<OwningOpRef<GraphOp>> &variants) {
+  for (const OpPassManager &passes : alternatives) {
+    OwningOpRef<GraphOp> copy = variants.front()->clone();
+    OperationFingerPrint before(*copy);
+    if (failed(runUnverified(passes, *copy)))
       return failure();
-    if (OperationFingerPrint(graph) != before)
-      keep();
-  }
-  // Whoever streams is short of memory, so these take every alternative.
-  for (int64_t limit : limits) {
-    restart(*given);
-    if (failed(stream(limit)))
-      return failure();
-    if (std::exchange(tiles, listTiles()) == listTiles())
-      continue;
-    if (failed(runAll(recipe.preparation)) || failed(runAll(recipe.alternatives)))
-      return failure();
-    keep();
+    if (OperationFingerPrint(*copy) != before)
+      variants.push_back(std::move(copy));
   }
   return success();
+}
+
+LogicalResult tide::makeVariants(GraphOp graph, const VariantRecipe &recipe,
+                                 SmallVectorImpl<OwningOpRef<GraphOp>> &variants) {
+  MLIRContext *context = graph.getContext();
+  SmallVector<int64_t> limits = {std::max<int64_t>(recipe.streamLimit, 0)};
+  if (!recipe.preparation.empty() && recipe.streamLimit < 0)
+    limits.append(proposeLimits(graph));
+  SmallVector<OwningOpRef<GraphOp>> streamed;
+  while (streamed.size() + 1 < limits.size())
+    streamed.emplace_back(graph.clone());
+  streamed.emplace_back(graph.cloneWithoutRegions())->getRegion().takeBody(graph.getRegion());
+  graph.getRegion().emplaceBlock();
+  if (!recipe.preparation.empty() &&
+      failed(failableParallelForEachN(context, 0, limits.size(), [&](size_t index) {
+        return stream(*streamed[index], limits[index]);
+      })))
+    return failure();
+
+  auto listTiles = [](const OwningOpRef<GraphOp> &variant) {
+    return llvm::map_to_vector(variant.get().getOps<StreamOp>(),
+                               [](StreamOp op) { return op.getTile(); });
+  };
+  auto repeats = std::ranges::unique(streamed, {}, listTiles);
+  streamed.erase(repeats.begin(), repeats.end());
+  variants.push_back(std::move(streamed.front()));
+  if (failed(failableParallelForEachN(context, 0, streamed.size(), [&](size_t index) {
+        GraphOp variant = index == 0 ? *variants.front() : *streamed[index];
+        if (failed(runUnverified(recipe.preparation, variant)) ||
+            failed(requireFused(variant, "tide-rematerialize")))
+          return failure();
+        // Whoever streams is short of memory, so those take every alternative.
+        return index == 0 ? addAlternatives(recipe.alternatives, variants)
+                          : runUnverified(recipe.alternatives, variant);
+      })))
+    return failure();
+  std::move(streamed.begin() + 1, streamed.end(), std::back_inserter(variants));
+  return failableParallelForEach(context, variants,
+                                 [](OwningOpRef<GraphOp> &variant) { return verify(*variant); });
 }

@@ -9,12 +9,14 @@
 
 namespace lowtide::tide {
 
-/// The options of tide-rematerialize, and its way to run passes on the graph.
+/// The options of tide-rematerialize.
 struct VariantRecipe {
   int64_t streamLimit;
-  llvm::MutableArrayRef<mlir::OpPassManager> preparation, alternatives;
-  llvm::function_ref<mlir::LogicalResult(mlir::OpPassManager &)> run;
+  llvm::ArrayRef<mlir::OpPassManager> preparation, alternatives;
 };
+
+/// Runs `pipelines` on `graph` without the verifier, which takes longer than most passes do.
+mlir::LogicalResult runUnverified(llvm::ArrayRef<mlir::OpPassManager> pipelines, GraphOp graph);
 
 /// Takes the body of `graph` apart into fused variants. The first is the plain graph. Each
 /// alternative that changes it gives another, and so does each limit that streams more of it.

@@ -6,3 +6,4 @@ from lowtide._predict import plan
 from lowtide._train import train_step
 
 __all__ = ["BudgetError", "Plan", "UnplannedWarning", "plan", "plans", "train_step"]
+__version__ = "0.1.0"

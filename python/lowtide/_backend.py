@@ -1,15 +1,22 @@
 """The entry point of `torch.compile(..., backend="lowtide")`."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from torch.fx import GraphModule
 
-from lowtide import _plan, _targets, _torch
+from lowtide import _plan, _targets, _torch, _torch_distributed
 from lowtide._capture import capture
-from lowtide._errors import UnplannableError
+from lowtide._errors import UnplannableError, UnplannedWarning
 from lowtide._options import Options
 from lowtide._step import Handover, Step
+
+_RECOMPILE_LIMIT = (
+    "PyTorch has compiled this function as often as torch._dynamo.config.recompile_limit allows, "
+    "so any further variant runs in eager, outside the budget. For changing shapes, leave out "
+    "dynamic=False; otherwise raise that limit. TORCH_LOGS=recompiles says what changed."
+)
 
 
 def backend(
@@ -38,6 +45,8 @@ def compile_module(
     handover: Handover | None = None,
 ) -> Callable[..., Any]:
     reasons: set[str] = set()
+    is_part = _torch.ends_at_graph_break(module) or _torch_distributed.is_in_ddp()
+    warnings_due = [_RECOMPILE_LIMIT] if _torch.is_last_recompile() else []
 
     def note(error: UnplannableError) -> None:
         if str(error) not in reasons:
@@ -47,7 +56,7 @@ def compile_module(
     def prepare(joint: _torch.Joint) -> Step:
         captured = capture(joint)
         target = _targets.for_device(captured.device, options.target == "emulated-cuda")
-        return Step(captured, options, target, handover)
+        return Step(captured, options, target, handover, is_part=is_part)
 
     try:
         planned = _torch.trace(module, inputs, prepare)
@@ -56,6 +65,8 @@ def compile_module(
         return module.forward
 
     def run(*args: Any) -> Any:
+        while warnings_due:
+            warnings.warn(warnings_due.pop(), UnplannedWarning, stacklevel=2)
         try:
             return planned(*args)
         except UnplannableError as error:

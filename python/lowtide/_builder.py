@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 import torch
 
-from lowtide import _loops, _mlir, _operators
+from lowtide import _collectives, _loops, _mlir, _operators
 from lowtide._graph import Node, Origin, Tensor
 from lowtide._scalars import FLOATS, GENERATED_TYPES, Expr, NotGeneratedError, load, require
 from lowtide._sizes import Shape, Size, spell
@@ -127,7 +127,8 @@ class Builder:
         ]
         self.emit("\n".join([*lines, f"  }} -> {_mlir.tensor_type(result)}"]), [result])
 
-    def call(self, node: Node) -> None:
+    def call(self, node: Node, held: Sequence[Tensor] = ()) -> None:
+        """`held` are kept alive until the call, which is not given them."""
         operands: dict[Tensor, int] = {}
 
         def argument(value: Any) -> str:
@@ -139,6 +140,12 @@ class Builder:
 
         facts, results = _operators.describe(node), node.outputs
         attributes = [f"arguments = {argument(node.args)}"]
+        for tensor in held:
+            argument(tensor)
+        if _collectives.is_start(node):
+            attributes.append("pending")
+        if facts.rate:
+            attributes.append(f'rate = "{facts.rate}"')
         if results and len(results) < len(node.results):
             positions = [str(i) for i, result in enumerate(node.results) if result is not None]
             attributes.append(f"positions = array<i32: {', '.join(positions)}>")

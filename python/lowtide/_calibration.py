@@ -4,9 +4,7 @@ The rates are measured once and kept beside the compile cache. They are part of 
 new ones would mean compiling everything again.
 """
 
-import contextlib
 import functools
-import hashlib
 import json
 import math
 import mmap
@@ -15,15 +13,16 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 
 import torch
+import torch.nn.functional as F
 
-from lowtide import _compiler, _native
+from lowtide import _cache, _compiler, _native
 from lowtide._targets import Target
 
 _ROUNDS = 12
-_SECONDS = 0.5  # No round starts after this long, unless it is one of the first two.
+_SECONDS = 0.6  # No round starts after this long, unless it is one of the first two.
 _STREAMED_BYTES = 2**25
 # Arithmetic on operands that stay in the cache. At these rates, its seconds count its operations.
 _KERNEL = """
@@ -42,6 +41,16 @@ tide.graph version 1 attributes {rates = {scalar_ops = 1.0, bytes = 1.0e30}} {
   tide.end_forward %y : tensor<2048xf32>
 }
 """
+_PRODUCT = """
+tide.graph version 1 attributes {rates = {flops = 1.0, bytes = 1.0e30}} {
+  %a = tide.input 0 <[512, 1024]> : tensor<512x1024xf32>
+  %b = tide.input 1 <[1024, 512]> : tensor<1024x512xf32>
+  %c = tide.call pure "aten::mm"(%a, %b) layouts [#tide.layout<[512, 512]>]
+      {out = "out", flops = #tide.size<536870912>}
+      : (tensor<512x1024xf32>, tensor<1024x512xf32>) -> tensor<512x512xf32>
+  tide.end_forward %c : tensor<512x512xf32>
+}
+"""
 
 Probe = tuple[float, Callable[[], object]]  # An amount of work, and what does it.
 
@@ -54,6 +63,9 @@ class Rates:
     scalar_ops: float
     flops: float
     half_flops: float
+    convolution_flops: float
+    attention_flops: float
+    eager_flops: float
     eager_randoms: float
 
     def __post_init__(self) -> None:
@@ -73,19 +85,11 @@ def host_rates() -> Rates | None:
 
 @functools.cache
 def _load(threads: int) -> Rates:
-    key = hashlib.sha256(f"{_compiler.describe_host()} {threads}".encode()).hexdigest()
-    try:
-        path = _compiler.open_cache() / f"{key}.rates"
-    except OSError:
-        return measure()
-    # A file that is missing or damaged is made again.
-    with contextlib.suppress(OSError, TypeError, ValueError):
-        return Rates(**json.loads(path.read_text()))
+    key = f"{_cache.describe_host()} {threads} {[field.name for field in fields(Rates)]}"
+    if (known := _cache.read(key, "rates")) is not None:
+        return Rates(**json.loads(known))
     rates = measure()
-    with contextlib.suppress(OSError):
-        partial = path.with_suffix(f".{os.getpid()}")
-        partial.write_text(json.dumps(asdict(rates)))
-        partial.replace(path)
+    _cache.write(key, "rates", json.dumps(asdict(rates)).encode())
     return rates
 
 
@@ -100,8 +104,16 @@ def _measure() -> Rates:
 
     The clock is this thread's own, which stands still while another process has the core.
     """
-    products = product(torch.float32, 2048, 512), product(torch.bfloat16, 256, 256)
-    probes = [_stream(), _kernel(), *products, _draw()]
+    probes = [
+        _stream(),
+        _program(_KERNEL, [2048]),
+        _program(_PRODUCT, [512, 1024], [1024, 512]),
+        product(torch.bfloat16, 256, 256),
+        _convolution(),
+        _attention(),
+        product(torch.float32, 1024, 512),
+        _draw(),
+    ]
     turns: list[list[float]] = []
     start = time.perf_counter()
     while len(turns) < _ROUNDS and (len(turns) < 2 or time.perf_counter() - start < _SECONDS):
@@ -133,11 +145,24 @@ def product(dtype: torch.dtype, rows: int, width: int) -> Probe:
     return 2 * rows * width * width, lambda: torch.mm(left, right, out=result)
 
 
-def _kernel() -> Probe:
-    program, runtime = _compiler.compile_program(_KERNEL, "auto", Target()), _native.runtime()
-    x = _ones(torch.float32, 2048)
-    call = runtime.CallOptions([], x.device, None, False, None)
-    return program.summary.seconds, lambda: program.forward([x], call, runtime.Differentiation())
+def _program(graph: str, *shapes: list[int]) -> Probe:
+    program, runtime = _compiler.compile_program(graph, "auto", Target()), _native.runtime()
+    args = [_ones(torch.float32, *sizes) for sizes in shapes]
+    call = runtime.CallOptions([], args[0].device, None, False, None)
+    return program.summary.seconds, lambda: program.forward(
+        [*args], call, runtime.Differentiation()
+    )
+
+
+def _convolution() -> Probe:
+    x, weight = (_ones(torch.float32, n, w, w, 128).movedim(3, 1) for n, w in ((2, 28), (128, 3)))
+    return 2 * x.numel() * weight[0].numel(), lambda: F.conv2d(x, weight, padding=1)
+
+
+def _attention() -> Probe:
+    """Two products, and a softmax that counts as a third."""
+    x = _ones(torch.float32, 1, 4, 512, 64)
+    return 6 * x.numel() * 512, lambda: F.scaled_dot_product_attention(x, x, x)
 
 
 def _draw() -> Probe:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from lowtide import _operators, _torch
+from lowtide import _collectives, _operators, _torch
 from lowtide._errors import UnplannableError
 from lowtide._graph import Graph, Node, Number, Origin, Tensor
 from lowtide._mlir import ELEMENT_TYPES
@@ -37,9 +37,8 @@ class Captured:
     symbols: Symbols
     # Inputs that follow the call's arguments: constants, and the expression of each `Number`.
     extras: list[Any]
-    returns: list[
-        Any
-    ]  # For each result of the call: a tensor of `graph.outputs`, or a plain value.
+    # For each result of the call: a tensor of `graph.outputs`, or a plain value.
+    returns: list[Any]
 
 
 def capture(joint: _torch.Joint) -> Captured:
@@ -92,6 +91,8 @@ class _Reader:
                 graph.gradients[index] = self.argument(gradient)
         if any(t.storage.on_host for t in (*graph.tangents.values(), *graph.gradients.values())):
             raise UnplannableError(f"it differentiates a CPU tensor beside those on {self.device}")
+        _collectives.check(graph.forward)
+        _collectives.check(graph.backward)
         return Captured(graph, self.device, self.symbols, self.extras, returns)
 
     def find_forward(self, outputs: list[Any]) -> set[fx.Node]:

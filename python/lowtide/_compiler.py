@@ -1,49 +1,82 @@
-"""Runs `lowtide-compile` behind a cache on disk.
+"""Runs `lowtide-compile`.
 
 The compiler is a child process because a second LLVM in a process with Triton's would crash it.
 """
 
-import contextlib
 import functools
 import hashlib
+import itertools
 import os
-import platform
 import re
+import signal
 import subprocess
-import tempfile
-import warnings
-from pathlib import Path
+import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
-import torch
-
-from lowtide import _native
+from lowtide import _cache, _native
 from lowtide._errors import BudgetError, UnplannableError
 from lowtide._targets import Target
 
 _OVER_BUDGET = re.compile(r"budget of (\d+) bytes cannot be met; the smallest that can is (\d+)")
+_QUIET_SECONDS = 2  # A compile that takes longer shows its progress on a terminal.
 
 
 def compile_program(graph: str, budget: str, target: Target) -> Any:
     """Return the loaded program for a graph file."""
-    source, flags = graph.encode(), [f"--budget={budget}", *target.flags]
+    flags = [f"--budget={budget}", *target.flags]
     emulator = _find_emulator() if target.name == "emulated-cuda" else ""
-    key = hashlib.sha256(f"{_describe_toolchain()}\0{flags}\0".encode())
-    key.update(source)
+    key = f"{_describe_compiler()} {_cache.describe_host()}\0{flags}\0{graph}"
+    program = _cache.read(key, "program")
+    if program is None:
+        program = run(graph, [*flags, "-o", "-"])
+        _cache.write(key, "program", program)
+    return _native.runtime().Program(program, emulator)
 
-    def load(path: Path) -> Any:
-        return _native.runtime().Program(path.read_bytes(), emulator)
 
-    try:
-        path = open_cache() / f"{key.hexdigest()}.program"
-    except OSError as error:
-        warnings.warn(f"Lowtide compiles without its cache: {error}", stacklevel=2)
-        with tempfile.TemporaryDirectory() as folder:
-            return load(_compile(source, flags, Path(folder) / "program"))
-    # An entry that is missing, damaged or from another release is made again.
-    with contextlib.suppress(OSError, RuntimeError):
-        return load(path)
-    return load(_compile(source, flags, path))
+def run(graph: str, flags: list[str]) -> bytes:
+    """Return what the compiler writes to its standard output."""
+    command, pipe = [os.fspath(_native.find("lowtide-compile")), *flags], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe) as child:
+        try:
+            output, errors = _communicate(child, graph)
+        except BaseException:
+            child.kill()
+            raise
+    report = errors.decode(errors="replace").strip()
+    if child.returncode == 0:
+        return output
+    if over := _OVER_BUDGET.search(report):
+        raise BudgetError(int(over[1]), int(over[2]))
+    if child.returncode == 1 and report and not report.startswith("lowtide-compile:"):
+        raise UnplannableError(f"the compiler refused it: {report.splitlines()[0]}")
+    if child.returncode == -signal.SIGINT:
+        raise KeyboardInterrupt
+    if child.returncode == -signal.SIGKILL:
+        raise RuntimeError(
+            "lowtide-compile was killed, perhaps for lack of memory; the next call runs it again"
+        )
+    raise RuntimeError(f"lowtide-compile failed with status {child.returncode}: {report[:2000]}")
+
+
+def _communicate(child: "subprocess.Popen[bytes]", graph: str) -> tuple[bytes, bytes]:
+    source = graph.encode(errors="surrogateescape")
+    if not (sys.stderr and sys.stderr.isatty()):
+        return child.communicate(source)
+    count = sum(graph.count(f"{op} ") for op in ("linalg.generic", "tide.call", "tide.pad"))
+    with ThreadPoolExecutor(1) as pool:
+        done = pool.submit(child.communicate, source)
+        try:
+            for seconds in itertools.count(1):
+                if wait([done], timeout=1).done:
+                    break
+                if seconds >= _QUIET_SECONDS:
+                    line = f"Lowtide: planning and compiling {count:,} operators, {seconds} s"
+                    print(f"\r{line}", end="", file=sys.stderr, flush=True)
+        finally:
+            child.kill()
+            print("\r\033[K", end="", file=sys.stderr, flush=True)
+        return done.result()
 
 
 def _find_emulator() -> str:
@@ -54,40 +87,7 @@ def _find_emulator() -> str:
         raise ValueError(message) from None
 
 
-def _compile(source: bytes, flags: list[str], path: Path) -> Path:
-    command = [_native.find("lowtide-compile"), *flags, "-o", path]
-    done = subprocess.run(command, input=source, capture_output=True, check=False)  # type: ignore[arg-type]
-    report = done.stderr.decode(errors="replace").strip()
-    if done.returncode == 0:
-        return path
-    if over := _OVER_BUDGET.search(report):
-        raise BudgetError(int(over[1]), int(over[2]))
-    if done.returncode == 1 and not report.startswith("lowtide-compile:"):
-        raise UnplannableError(f"the compiler refused it: {report.splitlines()[0]}")
-    raise RuntimeError(f"lowtide-compile failed with status {done.returncode}: {report[:2000]}")
-
-
-def open_cache() -> Path:
-    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = Path(os.environ.get("LOWTIDE_CACHE_DIR") or base / "lowtide")
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    # Programs hold machine code, so whoever can write here can run code as this user.
-    status = folder.stat()
-    if status.st_uid != os.getuid() or status.st_mode & 0o002:
-        raise PermissionError(f"other users can write to {folder}")
-    if not os.access(folder, os.W_OK):
-        raise PermissionError(f"{folder} is not writable")
-    return folder
-
-
 @functools.cache
-def _describe_toolchain() -> str:
-    """All that a program depends on besides its graph and its flags."""
+def _describe_compiler() -> str:
     with _native.find("lowtide-compile").open("rb") as file:
-        compiler = hashlib.file_digest(file, "sha256").hexdigest()
-    return f"{compiler} {describe_host()}"
-
-
-def describe_host() -> str:
-    features = re.search(r"^(flags|Features).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return f"{torch.__version__} {platform.machine()} {features and features[0]}"
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -9,14 +9,20 @@ from lowtide import _operators
 from lowtide._graph import Graph, Node, Tensor
 from lowtide._sizes import Size, at_bounds
 
+_PROFILE_POINTS = 400
+
 
 @dataclass(frozen=True)
 class EagerStep:
-    peak: int
+    profile: list[int]  # The most held in each of a few hundred even stretches of the step.
     # Of the operators that Lowtide generates code for. Library calls cost the same either way.
     launches: int
     traffic: int
     randoms: int
+
+    @property
+    def peak(self) -> int:
+        return max(self.profile)
 
 
 def predict(graph: Graph, generated: Collection[Node], bounds: Sequence[int]) -> EagerStep:
@@ -33,15 +39,24 @@ def predict(graph: Graph, generated: Collection[Node], bounds: Sequence[int]) ->
 
     nodes = [*graph.forward, None, *graph.backward]
     change = [0] * (len(nodes) + 1)
+    made = {}
     for first, last, storage in _find_lifetimes(graph, nodes):
+        made[storage] = first
         change[first] += amount(storage.nbytes)
         change[last + 1] -= amount(storage.nbytes)
-    peak = max(
+    for index in graph.consumed & graph.gradients.keys() if graph.ranks > 1 else ():
+        storage = graph.gradients[index].storage
+        change[made.get(storage, 0) + 1] -= (
+            amount(storage.nbytes) * (graph.ranks - 1) // graph.ranks
+        )
+    held = [
         live
         + (amount(_operators.describe(node).workspace) if node and node not in generated else 0)
         for live, node in zip(itertools.accumulate(change), nodes, strict=False)
-    )
-    return EagerStep(peak, len(generated), traffic, randoms)
+    ]
+    stride = -(-len(held) // _PROFILE_POINTS)
+    profile = [max(held[start : start + stride]) for start in range(0, len(held), stride)]
+    return EagerStep(profile, len(generated), traffic, randoms)
 
 
 def _find_lifetimes(graph: Graph, nodes: list[Node | None]) -> list[tuple[int, int, Tensor]]:

@@ -1,19 +1,32 @@
 """What Lowtide raises and warns of."""
 
+from collections.abc import Callable
+
 
 class BudgetError(RuntimeError):
     """No plan fits the budget. `smallest_bytes` is the least budget that one does fit."""
 
-    def __init__(self, budget_bytes: int, smallest_bytes: int) -> None:
-        super().__init__(budget_bytes, smallest_bytes)
+    def __init__(self, budget_bytes: int, smallest_bytes: int, graphs: int = 1) -> None:
+        super().__init__(budget_bytes, smallest_bytes, graphs)
         self.budget_bytes = budget_bytes
         self.smallest_bytes = smallest_bytes
+        self._graphs = graphs
+        self._explain: Callable[[], str] | str = ""
+
+    @property
+    def explanation(self) -> str:
+        """What the smallest plan holds at its peak, and what to change."""
+        if callable(self._explain):
+            self._explain = self._explain()
+        return self._explain
 
     def __str__(self) -> str:
+        shared = f" for the {self._graphs} graphs of this step" if self._graphs > 1 else ""
         return (
-            f"a budget of {_describe(self.budget_bytes)} cannot be met; "
-            f"the smallest that can is {_describe(self.smallest_bytes)}"
-        )
+            f"a budget of {self.budget_bytes} bytes ({describe_bytes(self.budget_bytes)}) cannot "
+            f"be met{shared}; the smallest that can is {self.smallest_bytes} bytes "
+            f"({describe_bytes(self.smallest_bytes)})\n\n{self.explanation}"
+        ).rstrip()
 
 
 class UnplannedWarning(UserWarning):
@@ -24,5 +37,7 @@ class UnplannableError(Exception):
     """Why a graph must run unplanned. It never reaches the user as an error."""
 
 
-def _describe(size: int) -> str:
-    return f"{size} bytes ({size / 2**20:.1f} MiB)"
+def describe_bytes(size: float) -> str:
+    if size >= 2**30:
+        return f"{size / 2**30:.2f} GiB"
+    return f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"

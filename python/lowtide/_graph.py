@@ -140,3 +140,4 @@ class Graph:
     gradients: dict[int, Tensor] = field(default_factory=dict)  # By input.
     consumed: frozenset[int] = frozenset()  # Gradients that the caller applies and drops at once.
     why_kept: str | None = None  # Why it does not, for the plan to say.
+    ranks: int = 1  # Among which even eager PyTorch divides the consumed gradients.

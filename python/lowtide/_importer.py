@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from lowtide import _calibration, _channels_last, _eager, _mlir, _operators
+from lowtide import _calibration, _channels_last, _collectives, _eager, _mlir, _operators, _steps
 from lowtide._builder import Builder
 from lowtide._errors import UnplannableError
 from lowtide._graph import Graph, Node, Origin, Tensor
@@ -24,7 +24,9 @@ def write_graph(
         can_upload = all(tensor.rank == 0 and tensor not in node.outputs for tensor in on_host)
         return has_lowering(node) and not draws_as_eager and can_upload
 
-    importer = _Importer(_channels_last.convert(graph, is_generated), is_generated, target)
+    steps = _steps.Steps(graph)
+    sequenced = steps.in_sequence() if options.rng == "counter" else graph
+    importer = _Importer(_channels_last.convert(sequenced, is_generated), is_generated, target)
     importer.write_forward()
     importer.write_backward()
     eager = _eager.predict(graph, set(filter(is_generated, graph.forward + graph.backward)), bounds)
@@ -35,6 +37,8 @@ def write_graph(
         f"tide.graph version {_mlir.GRAPH_VERSION}{f' bounds {list(bounds)}' if bounds else ''} "
         f"attributes {{{device}library_bytes = {library_bytes}, "
         f"eager_peak = #tide.size<{eager.peak}>, "
+        f"eager_profile = array<i64: {', '.join(map(str, eager.profile))}>, "
+        f"training_steps = {steps.count} : i32, "
         f"eager_launches = {eager.launches}, "
         f"eager_bytes = #tide.size<{eager.traffic}>, "
         f"eager_randoms = #tide.size<{eager.randoms}>}} {{"
@@ -66,12 +70,18 @@ class _Importer:
         self.casts: dict[Hashable, Tensor] = {}
 
     def write_nodes(self, nodes: list[Node]) -> None:
-        for node in nodes:
+        sent: dict[Tensor, list[Tensor]] = {}  # What each collective reads, by its results.
+        for node in _collectives.delay_waits(nodes):
             self.builder.origin = node.origin
             if (earlier := self.find_same_cast(node)) is not None:
                 self.builder.names[node.outputs[0]] = self.builder.names[earlier]
                 continue
-            if not (self.is_generated(node) and lower(self.builder, self.on_device(node))):
+            if _collectives.is_functional(node.op):
+                self.builder.call(
+                    node, sent.get(node.inputs[0], ()) if _collectives.is_wait(node) else ()
+                )
+                sent.update(dict.fromkeys(node.outputs, node.inputs))
+            elif not (self.is_generated(node) and lower(self.builder, self.on_device(node))):
                 self.builder.call(self.without_unused_results(node))
         self.builder.origin = Origin()
 

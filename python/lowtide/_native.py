@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-import torch  # noqa: F401  The extension needs PyTorch's libraries to be loaded.
+import torch  # The extension needs PyTorch's libraries to be loaded.
 
 _PACKAGE = Path(__file__).resolve().parent
 
@@ -24,9 +24,21 @@ def find(name: str) -> Path:
 
 @functools.cache
 def runtime() -> Any:
+    built = find("torch-version").read_text().strip()
+    if _release(built) != _release(torch.__version__):
+        raise ImportError(
+            f"this Lowtide was built for PyTorch {_release(built)}, and PyTorch "
+            f"{_release(torch.__version__)} is installed. Install a wheel built for that release, "
+            "or build one: pip install scikit-build-core && pip install --no-build-isolation "
+            "--force-reinstall --no-deps <Lowtide's folder or git URL>"
+        )
     path = find("_runtime" + importlib.machinery.EXTENSION_SUFFIXES[0])
     spec = importlib.util.spec_from_file_location("lowtide._runtime", path)
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def _release(version: str) -> str:
+    return ".".join(version.split(".")[:2])

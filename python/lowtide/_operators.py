@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lowtide import _attention, _convolution
+from lowtide import _attention, _collectives, _convolution
 from lowtide._errors import UnplannableError
 from lowtide._graph import Node
 from lowtide._sizes import Size, at_bounds, product
@@ -40,6 +40,7 @@ class Facts:
     workspace: Size
     adding: str | None  # The operator that adds the result to a tensor ahead of the same operands.
     index_limit: Size | None  # Above every element of its integer results.
+    rate: str | None  # Of its FLOPs, if not that of matrix products.
 
 
 def is_view(op: OpOverload) -> bool:
@@ -61,12 +62,12 @@ def check_supported(op: OpOverload, args: tuple[Any, ...]) -> None:
     updates_statistics = op is aten.native_batch_norm.default and args[3] is not None and args[5]
     if schema(op).is_mutable or updates_statistics:
         raise UnplannableError(f"{op} changes a tensor in place")
-    if "c10d" in op.namespace:
+    if "c10d" in op.namespace and not _collectives.is_functional(op):
         raise UnplannableError(f"it has the collective {op}")
 
 
 def effect(node: Node) -> str:
-    if not node.outputs:
+    if not node.outputs or _collectives.is_functional(node.op):
         return "ordered"
     if torch.Tag.nondeterministic_seeded in node.op.tags and node.argument("dropout_p") != 0:
         return "random"
@@ -81,7 +82,8 @@ def describe(node: Node) -> Facts:
     out = _find_out(node.op) if in_place and not node.touches_host else None
     pools = node.op is aten.max_pool2d_with_indices.default
     limit = product(node.args[0].sizes[-2:]) if pools else None
-    return Facts(effect(node), out, flops, workspace, out and _ADDING.get(node.op), limit)
+    rate = _RATES.get(node.op.overloadpacket)
+    return Facts(effect(node), out, flops, workspace, out and _ADDING.get(node.op), limit, rate)
 
 
 @functools.cache
@@ -96,9 +98,14 @@ def _find_out(op: OpOverload) -> str | None:
     return None
 
 
+def is_product(node: Node) -> bool:
+    """Whether it is a matrix product, a convolution or attention."""
+    return node.op.overloadpacket in _COSTS
+
+
 def largest_product(nodes: Iterable[Node], bounds: Sequence[int]) -> int:
-    """The bytes of the operands of the largest matrix product, convolution or attention."""
-    products = (node for node in nodes if node.op.overloadpacket in _COSTS)
+    """The bytes of the operands of the largest product."""
+    products = filter(is_product, nodes)
     operands = (sum(at_bounds(t.nbytes, bounds) for t in node.inputs) for node in products)
     return max(operands, default=0)
 
@@ -119,6 +126,10 @@ def _matrix_product(node: Node) -> tuple[Size, Size]:
     return 2 * left.numel * right.sizes[-1], copies
 
 
+_RATES = {
+    **dict.fromkeys((aten.convolution, aten.convolution_backward), "convolution_flops"),
+    **dict.fromkeys(_attention.FORWARDS | _attention.BACKWARDS, "attention_flops"),
+}
 _COSTS: dict[Any, Callable[[Node], tuple[Size, Size]]] = {
     aten.mm: _matrix_product,
     aten.addmm: _matrix_product,

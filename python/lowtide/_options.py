@@ -1,5 +1,6 @@
 """The `options` of `torch.compile(..., backend="lowtide")`."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -23,13 +24,11 @@ class Options:
     rng: str = "counter"
     target: str = "auto"
     cuda_graphs: bool = False
+    save_graphs: str | os.PathLike[str] | None = None
 
     @property
     def budget_bytes(self) -> int | None:
-        if (size := _SIZE.fullmatch(self.budget.lower())) is None:
-            return None
-        power = "kmgt".index(size[2]) + 1 if size[2] else 0
-        return int(Fraction(size[1]) * (1024 if size[3] else 1000) ** power)
+        return parse_size(self.budget)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -42,7 +41,20 @@ class Options:
                 raise ValueError(
                     f"invalid {name} {given[name]!r}; Lowtide accepts {first!r} or {second!r}"
                 )
+        if not isinstance(folder := given.get("save_graphs"), str | os.PathLike | None):
+            raise ValueError(f"invalid save_graphs {folder!r}; Lowtide accepts a folder's path")
         return cls(**{**given, "budget": _parse_budget(given.get("budget", cls.budget))})
+
+
+def parse_size(size: object) -> int | None:
+    if (parts := _SIZE.fullmatch(_spell(size).lower())) is None:
+        return None
+    power = "kmgt".index(parts[2]) + 1 if parts[2] else 0
+    return int(Fraction(parts[1]) * (1024 if parts[3] else 1000) ** power)
+
+
+def _spell(size: object) -> str:
+    return f"{size:f}" if isinstance(size, float) else str(size).strip()
 
 
 def check_autocast(autocast: object) -> None:
@@ -53,7 +65,7 @@ def check_autocast(autocast: object) -> None:
 
 
 def _parse_budget(budget: object) -> str:
-    text = f"{budget:f}" if isinstance(budget, float) else str(budget).strip()
+    text = _spell(budget)
     if text not in _NAMED_BUDGETS and not _SIZE.fullmatch(text):
         raise ValueError(
             f"invalid budget {budget!r}; Lowtide accepts 'auto', 'lean', 'min', a number of bytes, "

@@ -2,12 +2,15 @@
 
 import os
 import warnings
-import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from lowtide import _diagnosis, _page
 from lowtide._errors import UnplannedWarning
+from lowtide._report import Setting
+from lowtide._source import Source
 
 
 class Point(NamedTuple):
@@ -25,7 +28,7 @@ class Plan:
     peak_bytes: int = 0
     """The most that forward and backward hold on top of the graph's inputs."""
     total_bytes: int = 0
-    """`peak_bytes` plus those inputs: weights, buffers and arguments."""
+    """`peak_bytes` plus those inputs, and whatever else `lowtide.plan` is told a rank holds."""
     library_bytes: int = 0
     """The part of `peak_bytes` that BLAS keeps for itself, unseen by PyTorch's allocator."""
     arena_bytes: int = 0
@@ -34,24 +37,103 @@ class Plan:
     """The share of planned bytes that library calls allocate, outside the arena."""
     seconds: float = 0.0
     """The predicted time of forward and backward."""
+    eager_seconds: float = 0.0
+    """The same for eager PyTorch."""
     frontier: tuple[Point, ...] = field(default=(), repr=False)
     """The plans that the search found, in order of falling peak and rising time."""
     keeps_gradients: str | None = None
     """Why `peak_bytes` counts all the gradients at once. Under `train_step` it need not."""
     unplanned_reason: str | None = None
     """Why the graph runs as in eager PyTorch. Its figures are then zero."""
-    _graph: bytes = field(default=b"", repr=False)
+    _saved: tuple[int, ...] = field(default=(), repr=False)  # By point of the frontier.
+    _source: Source | None = field(default=None, repr=False)
+    _setting: Setting = field(default=Setting(), repr=False)
+    _find_batch: Callable[[], int] | None = field(default=None, repr=False, compare=False)
 
     @property
     def planned_share(self) -> float:
         """The share of bytes that the plan controls. A graph is planned whole or not at all."""
         return float(self.unplanned_reason is None)
 
+    @property
+    def capacity_bytes(self) -> int:
+        """The memory of the device. For one that is present, what was free for this graph."""
+        return self._setting.capacity_bytes or 0
+
+    @property
+    def fits(self) -> bool:
+        return self.unplanned_reason is None and self.total_bytes <= self.capacity_bytes
+
+    @property
+    def fitting_slowdown(self) -> float | None:
+        """The time of the fastest plan that fits, over that of the fastest. None if none fits."""
+        room = self.capacity_bytes - self.total_bytes + self.peak_bytes
+        seconds = next((p.seconds for p in self.frontier if p.peak_bytes <= room), None)
+        return None if seconds is None else seconds / self.frontier[0].seconds if seconds else 1.0
+
+    @property
+    def saved_bytes(self) -> int:
+        """What the plan holds between forward and backward."""
+        points = zip(self.frontier, self._saved, strict=True)
+        return next((saved for point, saved in points if point.seconds == self.seconds), 0)
+
+    @property
+    def breakdown(self) -> dict[str, int]:
+        """`total_bytes` by kind: weights, gradients, activations and so on, as at the peak."""
+        return _diagnosis.break_down(self._require_source().report, self._setting)
+
+    @property
+    def eager_peak_bytes(self) -> int:
+        """The predicted `peak_bytes` of the same step in eager PyTorch."""
+        return self._require_source().report.eager_peak + self.library_bytes
+
+    @property
+    def eager_total_bytes(self) -> int:
+        return (
+            self.eager_peak_bytes + self.total_bytes - self.peak_bytes - self._setting.shard_bytes
+        )
+
+    def largest_batch(self) -> int:
+        """The largest first dimension of the arguments that fits, to within 2%, or else 0."""
+        if self._find_batch is None:
+            raise ValueError("only a plan from lowtide.plan can trace the model at other sizes")
+        return self._find_batch()
+
+    def explain(self) -> str:
+        """What is held at the peak, why, and what to change."""
+        return _diagnosis.as_text(_diagnosis.diagnose(self._require_source().report, self._setting))
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the explanation as one self-contained page, with charts."""
+        page = _page.render(self._require_source().report, self._setting)
+        Path(path).write_text(page, encoding="utf-8")
+
     def save_mlir(self, path: str | os.PathLike[str]) -> None:
         """Write the graph file from which `lowtide-opt` and `lowtide-compile` make this plan."""
-        if self.unplanned_reason is not None:
+        self._require_source().save(Path(path))
+
+    def _require_source(self) -> Source:
+        if self._source is None:
             raise ValueError(f"this graph has no graph file: {self.unplanned_reason}")
-        Path(path).write_bytes(zlib.decompress(self._graph))
+        return self._source
+
+
+def describe(summary: Any, budget: str, source: Source, retained: int, setting: Setting) -> Plan:
+    """From a program's summary, or from a report."""
+    return Plan(
+        budget=budget,
+        peak_bytes=summary.peak_bytes + retained,
+        library_bytes=retained,
+        total_bytes=summary.peak_bytes + retained + summary.input_bytes + setting.beside_bytes,
+        arena_bytes=summary.arena_bytes,
+        adopted_share=summary.adopted_bytes / max(summary.adopted_bytes + summary.placed_bytes, 1),
+        seconds=summary.seconds,
+        eager_seconds=summary.eager_seconds,
+        frontier=tuple(map(Point, summary.frontier_bytes, summary.frontier_seconds)),
+        _saved=tuple(summary.frontier_saved),
+        _source=source,
+        _setting=setting,
+    )
 
 
 _plans: list[Plan] = []

@@ -1,108 +1,147 @@
-"""`lowtide.plan`: compiles a step for a named GPU, on fake tensors."""
+"""`lowtide.plan`: will a step fit, on a device that this machine need not have?"""
 
-import contextlib
-import copy
+import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule
 
-from lowtide import _absent_gpu, _targets, _torch, _torch_tracing
-from lowtide._capture import Captured, capture
-from lowtide._errors import UnplannableError
+from lowtide import _fake_trace, _job, _plan, _targets, _torch
+from lowtide._errors import BudgetError, UnplannableError
 from lowtide._options import Options, check_autocast
 from lowtide._plan import Plan
-from lowtide._step import Step
+from lowtide._programs import write_file
+from lowtide._step import Handover, Step
 
-
-class _Traced(BaseException):
-    """Carries the graph and its arguments out of the call, which has nothing to compute."""
+_MAX_BATCH = 2**24
 
 
 def plan(
-    model: Callable[..., Any],
+    model: Callable[..., Any] | torch.export.ExportedProgram,
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
-    device: str,
     loss: Callable[[Any], Tensor] | None = None,
+    optimizer: _job.Optimizer = None,
     autocast: torch.dtype | None = None,
     budget: str | float = "auto",
+    device: str | float | None = None,
+    ranks: int = 1,
+    parallel: str | None = None,
 ) -> Plan:
     """Return the plan that `model(*args, **kwargs)` and its backward would get.
 
-    `device` names the GPU, such as `"a100-40gb"`, which this machine need not have, or is `"cpu"`.
     The tensors may be real, fake or meta, on any device; they are neither read nor changed. `loss`
     maps the model's output to the scalar that is differentiated, and becomes part of the graph.
+    `optimizer` is one from `torch.optim`, or a class or function that makes one from the weights.
+    `device` names a GPU, such as `"a100-40gb"`, or gives one's memory, or is `"cpu"`; by default it
+    is this machine's. With `parallel="ddp"` or `"fsdp"`, the figures are for one of `ranks`.
     """
-    options = Options.parse({"budget": budget})
-    target = _targets.Target() if device == "cpu" else _targets.for_absent_gpu(device)
+    options, target = Options.parse({"budget": budget}), _targets.for_prediction(device)
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple of arguments, not a {type(args).__name__}")
+    if loss is not None and not callable(loss):
+        raise TypeError(f"loss must be a function of the output, not a {type(loss).__name__}")
+    if not (
+        optimizer is None or isinstance(optimizer, torch.optim.Optimizer) or callable(optimizer)
+    ):
+        raise TypeError(f"optimizer must be one from torch.optim, or its class, not {optimizer!r}")
     check_autocast(autocast)
+    if type(ranks) is not int or ranks < 1:
+        raise ValueError(f"ranks must be a whole number of at least 1, not {ranks!r}")
+    if parallel not in ("ddp", "fsdp") and (parallel is not None or ranks > 1):
+        raise ValueError(f"with ranks={ranks}, parallel must be 'ddp' or 'fsdp', not {parallel!r}")
+    call = _as_call(model, args, dict(kwargs or {}))
+    question = _Question(call, loss, optimizer, autocast, options, target, ranks, parallel)
     try:
-        captured, inputs = _trace(target, (model, args, dict(kwargs or {})), loss, autocast)
-        return Step(captured, options, target).predict(inputs)
+        found = question.answer()
     except UnplannableError as error:
         return Plan(budget=options.budget, unplanned_reason=str(error))
+    return replace(found, _find_batch=functools.cache(question.find_largest_batch))
 
 
-def _trace(
-    target: _targets.Target,
-    call: tuple[Any, Sequence[Any], dict[str, Any]],
-    loss: Callable[[Any], Tensor] | None,
-    autocast: torch.dtype | None,
-) -> tuple[Captured, list[Any]]:
-    def step(model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        output = model(*args, **kwargs)
-        return output if loss is None else loss(output)
+def _as_call(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if isinstance(model, torch.export.ExportedProgram):
+        if not args and not kwargs:
+            args, kwargs = model.example_inputs or ((), {})
+        return model.module(), args, kwargs
+    parts = model.modules() if isinstance(model, nn.Module) else [model]
+    if any(isinstance(part, torch.jit.ScriptModule | torch.jit.ScriptFunction) for part in parts):
+        raise TypeError(
+            "Lowtide cannot trace TorchScript. Where you call torch.jit.trace(model, args), write "
+            "lowtide.plan(model, args) or lowtide.plan(torch.export.export(model, args))"
+        )
+    if not callable(model):
+        raise TypeError(f"model must be a module or a function, not a {type(model).__name__}")
+    return _torch.uncompiled(model), args, kwargs
 
-    def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+
+@dataclass(frozen=True)
+class _Question:
+    call: Any
+    loss: Callable[[Any], Tensor] | None
+    optimizer: _job.Optimizer
+    autocast: torch.dtype | None
+    options: Options
+    target: _targets.Target
+    ranks: int
+    parallel: str | None
+
+    def answer(self, batch: int | None = None) -> Plan:
+        options, target = self.options, self.target
+        captured, inputs, fakes = _fake_trace.trace(
+            target, self.call, self.loss, self.autocast, batch
+        )
+        is_sharded = self.parallel == "fsdp"
+        handover = Handover(frozenset(map(id, fakes)), None) if is_sharded else Handover()
+        graph, symbols = Step(captured, options, target, handover).predict(inputs)
+        graph = replace(graph, ranks=self.ranks if is_sharded else 1)
+        source, retained = write_file(graph, symbols, options, target)
+
+        modules = _fake_trace.find_modules((*self.call, self.loss))
+        loose = [leaf for leaf in _torch.tree_leaves(self.call) if isinstance(leaf, nn.Parameter)]
+        weights = list(dict.fromkeys([*loose, *(w for m in modules for w in m.parameters())]))
+        setting = _job.describe(
+            modules, weights, self.optimizer, self.ranks, self.parallel, bool(target.gpu)
+        )
+        setting = replace(setting, capacity_bytes=target.available_bytes(0))
+
+        def at(budget: int | str) -> Plan:
+            chosen = source.at(str(budget))
+            found = _plan.describe(chosen.report, options.budget, chosen, retained, setting)
+            return replace(found, keeps_gradients=graph.why_kept if graph.gradients else None)
+
+        found = at(options.budget if options.budget_bytes is None else options.budget_bytes)
+        if options.budget != "auto" or found.fits:
+            return found
         try:
-            return _torch.trace(module, inputs, lambda joint: _stop_with(capture(joint)))
-        except UnplannableError as error:
-            return _stop_with(error)
+            return at(max(found.capacity_bytes - found.total_bytes + found.peak_bytes, 0))
+        except BudgetError:
+            return at("min")
 
-    with (
-        _absent_gpu.following(target.gpu) if target.gpu else contextlib.nullcontext(),
-        _torch_tracing.FakeTensorMode(allow_non_fake_inputs=True),
-    ):
-        call = _fake_copy(call, target.device)
-        try:
-            with (
-                torch.enable_grad(),
-                torch.autocast(target.device.type, autocast, enabled=autocast is not None),
-            ):
-                torch.compile(step, backend=backend, fullgraph=True, dynamic=False)(*call)
-        except _Traced as traced:
-            if isinstance(traced.args[0], UnplannableError):
-                raise traced.args[0] from None
-            return traced.args[0], traced.args[1]
-        finally:
-            _torch_tracing.forget_compiled(step)
-    raise UnplannableError("it computes nothing with tensors")
-
-
-def _stop_with(result: object) -> Callable[..., NoReturn]:
-    def stop(*args: Any) -> NoReturn:
-        raise _Traced(result, *args)
-
-    return _torch.without_dynamo(stop)
-
-
-def _fake_copy(call: Any, device: torch.device) -> Any:
-    """A copy in which every tensor of a module or an argument is a fake one on `device`."""
-    leaves = _torch.tree_leaves(call)
-    owners = [getattr(leaf, "__self__", leaf) for leaf in leaves]
-    modules = [m for owner in owners if isinstance(owner, nn.Module) for m in owner.modules()]
-    fakes: dict[int, Any] = {}
-    for value in _torch.tree_leaves([leaves, *map(vars, modules)]):
-        if isinstance(value, Tensor) and id(value) not in fakes:
-            fake = torch.empty_strided(
-                value.shape, value.stride(), dtype=value.dtype, device=device
+    def find_largest_batch(self) -> int:
+        """Memory is nearly linear in the batch, so a line through two sizes guesses the next."""
+        batch = _fake_trace.find_batch(self.call)
+        if not batch:
+            raise ValueError("no argument has a first dimension to take for the batch")
+        size = self.options.budget_bytes
+        least = self if self.options.budget == "lean" else replace(self, options=Options("min"))
+        fitting, failing, tried = 0, _MAX_BATCH + 1, []
+        while failing - fitting > max(fitting // 50, 1):
+            found = least.answer(batch)
+            spare = found.capacity_bytes - found.total_bytes
+            spare = spare if size is None else min(spare, size - found.peak_bytes)
+            fitting, failing = (batch, failing) if spare >= 0 else (fitting, batch)
+            tried.append((batch, spare))
+            other, its_spare = tried[-2] if len(tried) > 1 else (0, spare + found.peak_bytes)
+            each = (its_spare - spare) / (batch - other)
+            guess = math.floor(batch + spare / each) if each > 0 else 0
+            if each <= 0 or len(tried) % 4 == 0:  # The line misleads, so halve what is left.
+                guess = min((fitting + failing) // 2, 4 * batch)
+            batch = min(
+                max(guess, fitting + max(fitting // 50, 1)), failing - max(fitting // 50, 1)
             )
-            wrap = nn.Parameter if isinstance(value, nn.Parameter) else Tensor.requires_grad_
-            fakes[id(value)] = wrap(fake, value.requires_grad)
-    return copy.deepcopy(call, fakes)
+        return fitting

@@ -1,10 +1,13 @@
 """The programs compiled for one graph, and the choice among them."""
 
 import contextlib
+import hashlib
+import itertools
+import math
 import threading
-import zlib
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from lowtide import _blas, _operators, _plan
@@ -13,78 +16,162 @@ from lowtide._errors import BudgetError, UnplannableError
 from lowtide._graph import Graph
 from lowtide._importer import write_graph
 from lowtide._options import Options
-from lowtide._sizes import Symbols
+from lowtide._report import Setting
+from lowtide._sizes import Room, Symbols
+from lowtide._source import Source
 from lowtide._targets import Target
+
+# How far a bound rises when a call outgrows it. A size as the budget would pay for so much room
+# with recomputation, so its bounds only double.
+_GROWTH = 4
+_numbers = itertools.count()
+
+
+class Compiled:
+    """A graph at some bounds, with the program that a budget picks for it."""
+
+    def __init__(self, family: "Programs", key: Hashable, graph: Graph, bounds: list[int]) -> None:
+        self.family, self.key, self.graph, self.bounds = family, key, graph, bounds
+        self.number = next(_numbers)
+        self._source, self._retained = write_file(graph, bounds, family.options, family.target)
+        self._programs: dict[str, tuple[Any, _plan.Plan]] = {}
+        self._listed: set[str] = set()
+        self.budget = ""
+
+    def choose(self, budget: str, *, must_fit: bool) -> None:
+        """With `must_fit`, `auto` fails instead of giving up time to fit the device."""
+        plan = self._compile(budget)[1]
+        if budget == "auto" and not plan.fits:
+            room = max(plan.capacity_bytes - plan.total_bytes + plan.peak_bytes, 0)
+            if must_fit:
+                raise BudgetError(room, plan.peak_bytes)
+            budget = self._reachable(room)
+        self.budget = budget
+
+    @property
+    def plan(self) -> _plan.Plan:
+        return self._programs[self.budget][1]
+
+    def load(self, limit: int | None = None) -> Any:
+        """The program, or else the fastest within `limit` bytes, or else the smallest."""
+        with self.family.lock:
+            same = limit is None or limit == self.plan.peak_bytes
+            budget = self.budget if same or limit is None else self._reachable(limit)
+            program, plan = self._programs[budget]
+            if self.family.listed and budget not in self._listed:
+                self._listed.add(budget)
+                _plan.record(plan)
+            return program
+
+    def _reachable(self, limit: int) -> str:
+        try:
+            self._compile(str(limit))
+        except BudgetError:
+            self._programs[str(limit)] = self._compile("min")
+        return str(limit)
+
+    def _compile(self, budget: str) -> tuple[Any, _plan.Plan]:
+        if budget not in self._programs:
+            options, target = self.family.options, self.family.target
+            source = self._source.at(budget)
+            if options.save_graphs is not None:
+                _save(source, Path(options.save_graphs))
+            with source.explaining():
+                program = compile_program(source.text, budget, target)
+            inputs = program.summary.input_bytes
+            setting = Setting(target.available_bytes(inputs) + inputs)
+            plan = _plan.describe(program.summary, options.budget, source, self._retained, setting)
+            kept = self.graph.why_kept if self.graph.gradients else None
+            self._programs[budget] = program, replace(plan, keeps_gradients=kept)
+        return self._programs[budget]
 
 
 class Programs:
     """One for each specialization of the graph, and each range of sizes."""
 
     def __init__(self, symbols: Symbols, options: Options, target: Target, *, listed: bool) -> None:
+        self.options, self.target = options, target
+        self.listed = listed  # Whether they appear in lowtide.plans().
+        self.lock = threading.RLock()
         self._symbols = symbols
-        self._options = options
-        self._target = target
-        self._listed = listed  # Whether they appear in lowtide.plans().
-        self._compiled: dict[Hashable, list[tuple[list[int], Any]]] = {}
+        self._compiled: dict[Hashable, list[Compiled]] = {}
+        self._too_roomy: list[tuple[Hashable, list[int]]] = []
+        self._room: Room = {}
         self._refusal: str | None = None
-        self._lock = threading.RLock()
 
     def find(
-        self, key: Hashable, specialize: Callable[[], Graph], values: list[int], args: list[Any]
-    ) -> Any:
-        """The program for a call whose symbols have `values`. `key` names the specialization."""
-        with self._lock:
-            for bounds, program in self._compiled.setdefault(key, []):
-                if all(value <= bound for value, bound in zip(values, bounds, strict=True)):
-                    return program
+        self,
+        key: Hashable,
+        specialize: Callable[[], Graph],
+        values: list[int],
+        args: list[Any],
+        *,
+        overshoots: bool = False,
+    ) -> Compiled:
+        """For a call whose symbols have `values`. `key` names the specialization.
+
+        With `overshoots`, a budget that cannot be met gives the smallest plan and no error.
+        """
+        with self.lock:
+            for compiled in self._compiled.setdefault(key, []):
+                if all(n <= bound for n, bound in zip(values, compiled.bounds, strict=True)):
+                    return compiled
             if self._refusal is not None:
                 raise UnplannableError(self._refusal)
-            graph, bounds = specialize(), self._symbols.roomy_bounds(args)
-            if bounds != values:
-                with contextlib.suppress(BudgetError, UnplannableError):
-                    return self._add(key, graph, bounds)
+            graph = specialize()
+            growth = _GROWTH if self.options.budget_bytes is None else 1
+            for room, bounds in self._symbols.propose_bounds(args, self._room, growth):
+                if bounds != values and (key, bounds) not in self._too_roomy:
+                    with contextlib.suppress(BudgetError, UnplannableError):
+                        compiled = self.add(key, graph, bounds, must_fit=True)
+                        self._room = room
+                        return compiled
+                    self._too_roomy.append((key, bounds))
+                elif bounds == values:
+                    self._room = room
+                    break
             try:
-                return self._add(key, graph, values)
+                return self.add(key, graph, values, overshoots=overshoots)
             except UnplannableError as error:
                 self._refusal = str(error)
                 raise
 
-    def _add(self, key: Hashable, graph: Graph, bounds: list[int]) -> Any:
-        program, plan = compile_graph(graph, bounds, self._options, self._target)
-        if self._listed:
-            _plan.record(plan)
-        self._compiled[key].append((bounds, program))
-        return program
+    def add(
+        self,
+        key: Hashable,
+        graph: Graph,
+        bounds: list[int],
+        *,
+        must_fit: bool = False,
+        overshoots: bool = False,
+    ) -> Compiled:
+        with self.lock:
+            compiled, size = Compiled(self, key, graph, bounds), self.options.budget_bytes
+            try:
+                compiled.choose(
+                    self.options.budget if size is None else str(size), must_fit=must_fit
+                )
+            except BudgetError:
+                if not overshoots:
+                    raise
+                compiled.choose("min", must_fit=False)
+            self._compiled[key].append(compiled)
+            self._compiled[key].sort(key=lambda each: math.prod(each.bounds))
+            return compiled
 
 
-def compile_graph(
+def write_file(
     graph: Graph, bounds: list[int], options: Options, target: Target
-) -> tuple[Any, _plan.Plan]:
+) -> tuple[Source, int]:
+    """The graph file, and the bytes that libraries keep beside its plan."""
     largest = _operators.largest_product(graph.forward + graph.backward, bounds)
     retained = _blas.retained_bytes(largest, target, options.cuda_graphs)
-    text = write_graph(graph, bounds, options, target, retained)
-    size = options.budget_bytes
-    program = compile_program(text, options.budget if size is None else str(size), target)
-    if options.budget == "auto":
-        room = max(target.available_bytes(program.summary.input_bytes), 0)
-        if program.summary.peak_bytes + retained > room:
-            try:
-                program = compile_program(text, str(room), target)
-            except BudgetError:
-                program = compile_program(text, "min", target)
-    plan = _describe(program.summary, options.budget, text, retained)
-    return program, replace(plan, keeps_gradients=graph.why_kept if graph.gradients else None)
+    return Source.of(write_graph(graph, bounds, options, target, retained)), retained
 
 
-def _describe(summary: Any, budget: str, text: str, retained: int) -> _plan.Plan:
-    return _plan.Plan(
-        budget=budget,
-        peak_bytes=summary.peak_bytes + retained,
-        library_bytes=retained,
-        total_bytes=summary.peak_bytes + retained + summary.input_bytes,
-        arena_bytes=summary.arena_bytes,
-        adopted_share=summary.adopted_bytes / max(summary.adopted_bytes + summary.placed_bytes, 1),
-        seconds=summary.seconds,
-        frontier=tuple(map(_plan.Point, summary.frontier_bytes, summary.frontier_seconds)),
-        _graph=zlib.compress(text.encode()),
+def _save(source: Source, folder: Path) -> None:
+    """Ahead of the compile, so that one that fails can be reproduced too."""
+    folder.mkdir(parents=True, exist_ok=True)
+    source.save(
+        folder / f"{hashlib.sha256(source.compressed).hexdigest()[:12]}-{source.budget}.mlir"
     )

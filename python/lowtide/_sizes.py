@@ -13,6 +13,7 @@ from lowtide._errors import UnplannableError
 
 Size: TypeAlias = int | sympy.Expr
 Shape: TypeAlias = tuple[Size, ...]
+Room: TypeAlias = dict[sympy.Expr, int]  # A bound for each of PyTorch's own symbols.
 
 # A declared bound further than this above the traced size is taken for no bound at all.
 _PLAUSIBLE_GROWTH = 64
@@ -127,16 +128,27 @@ class Symbols:
             raise UnplannableError("a symbolic size is zero or negative")
         return values
 
-    def roomy_bounds(self, args: Sequence[Any]) -> list[int]:
-        """Bounds that cover a call and leave room to grow: as declared, or powers of two."""
-        grown = {}
-        for key, source in self._sources.items():
-            value = source.read(args)
-            if source.bound is not None and source.bound <= _PLAUSIBLE_GROWTH * value:
-                grown[key] = source.bound
-            else:
-                grown[key] = 1 << max(value - 1, 0).bit_length()
-        return [max(pair) for pair in zip(self._evaluate(grown), self.values(args), strict=True)]
+    def propose_bounds(
+        self, args: Sequence[Any], earlier: Room, growth: int
+    ) -> list[tuple[Room, list[int]]]:
+        """Bounds that cover a call, from the roomiest to the call's own sizes.
+
+        The first are as declared, or powers of two. One that a call outgrows rises by `growth`.
+        """
+        sizes = self._read(args)
+        roomiest, rounded = {}, {}
+        for key, value in sizes.items():
+            declared, last = self._sources[key].bound, earlier.get(key, 0)
+            rounded[key] = min(1 << max(value - 1, 0).bit_length(), declared or 2**62)
+            roomiest[key] = max(rounded[key], last if value <= last else growth * last)
+            if declared is not None and declared <= _PLAUSIBLE_GROWTH * value:
+                roomiest[key] = declared
+        snug = {key: min(value + value // 8, rounded[key]) for key, value in sizes.items()}
+        values = self.values(args)
+        return [
+            (room, list(map(max, self._evaluate(room), values)))
+            for room in (roomiest, rounded, snug, sizes)
+        ]
 
 
 def _numbers(values: dict[sympy.Expr, int]) -> dict[sympy.Expr, sympy.Expr]:

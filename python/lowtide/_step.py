@@ -2,22 +2,26 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from lowtide import _cuda_graphs, _native, _operators, _tangents, _torch
+from lowtide import _cuda_graphs, _ledger, _native, _tangents, _torch
 from lowtide._capture import Captured
-from lowtide._errors import UnplannableError
+from lowtide._errors import UnplannableError, describe_bytes
 from lowtide._graph import Graph, Tensor
 from lowtide._masks import Masks
 from lowtide._options import Options
-from lowtide._plan import Plan
-from lowtide._programs import Programs, compile_graph
+from lowtide._programs import Compiled, Programs
+from lowtide._replay import Replays
 from lowtide._sizes import at_bounds
 from lowtide._targets import Target
+
+_MANY_LOSSES = 4
+_LEAST_GAIN = 16  # The bytes that an eviction must free, for each that it makes every call copy.
 
 
 @dataclass
@@ -37,30 +41,39 @@ class Step:
     """
 
     def __init__(
-        self, captured: Captured, options: Options, target: Target, handover: Handover | None = None
+        self,
+        captured: Captured,
+        options: Options,
+        target: Target,
+        handover: Handover | None = None,
+        *,
+        is_part: bool = False,
     ) -> None:
+        """`is_part` says that other graphs will follow this one in each step."""
         self._captured, self._options, self._target = captured, options, target
-        self._handover = handover or Handover()
-        self._programs = Programs(captured.symbols, options, target, listed=True)
-        self._replays = Programs(captured.symbols, options, target, listed=False)
-        self._probes = Programs(captured.symbols, Options(), Target(), listed=False)
-        self._masks = Masks(captured.graph, reads_inputs=target.name == "host")
+        self._handover, self._is_part = handover or Handover(), is_part
+        graph, symbols = captured.graph, captured.symbols
+        self._programs = Programs(symbols, options, target, listed=True)
+        self._probes = Programs(symbols, Options(), Target(), listed=False)
+        self._masks = Masks(graph, reads_inputs=target.name == "host")
+        self._replays = Replays(
+            graph, self._masks, Programs(symbols, options, target, listed=False)
+        )
         self._probed: dict[tuple[int, ...], tuple[bool, ...]] = {}
         self._recorder = _cuda_graphs.find_recorder(target.device) if options.cuda_graphs else None
-        self._guess = _tangents.guess(captured.graph)
+        self._guess = (
+            _tangents.guess(graph) if self._replays.are_possible else frozenset(graph.tangents)
+        )
         self._observed: frozenset[int] = frozenset()
-        self._draws = any(_operators.effect(node) == "random" for node in captured.graph.forward)
-        graph = _tangents.without_dead_nodes(replace(captured.graph, writes=[]))
-        read = {tensor.storage for node in graph.forward + graph.backward for tensor in node.inputs}
-        written = {target for target, _ in captured.graph.writes} | captured.graph.transient
-        self._written = {i: t in read for i, t in graph.inputs.items() if t in written}
+        self._losses: list[Any] | None = (
+            [] if any(t.rank == 0 for t in graph.tangents.values()) else None
+        )
 
-    def predict(self, args: list[Any]) -> Plan:
-        """The plan of a first call. `args` may be fake."""
+    def predict(self, args: list[Any]) -> tuple[Graph, list[int]]:
+        """The graph of a first call, and its symbols. `args` may be fake."""
         self._add_extras(args)
         symbols = self._captured.symbols.values(args)
-        graph = self._specialize(self._guess, self._probe(symbols, args), args)
-        return compile_graph(graph, symbols, self._options, self._target)[1]
+        return self._specialize(self._guess, self._probe(symbols, args), args), symbols
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
         captured, runtime, device = self._captured, _native.runtime(), self._target.device
@@ -68,16 +81,29 @@ class Step:
         self._check_aliases(args)
         symbols = captured.symbols.values(args)
         # A checkpoint around this graph runs it twice, and needs the same plan both times.
-        follows = self._observed and not _torch.saved_tensor_hooks_are_active()
-        present = self._observed if follows else self._guess
+        is_free = not _torch.saved_tensor_hooks_are_active()
+        present = self._observed if self._observed and is_free else self._guess
         flags = self._probe(symbols, args)
-        specialize = functools.partial(self._specialize, present, flags, args)
-        program = self._programs.find(
+        ledger = _ledger.find(self._options) if is_free and self._options.budget != "auto" else None
+        compiled = self._programs.find(
             (present, flags, self._handover.why_kept, self._find_consumed(args)),
-            specialize,
+            functools.partial(self._specialize, present, flags, args),
             symbols,
             args,
+            # Backward then raises the error, with the figure for the whole step.
+            overshoots=bool(ledger and present and (self._is_part or ledger.is_in_step())),
         )
+        how = runtime.Differentiation()
+        how.outputs, how.inputs = list(captured.graph.tangents), list(captured.graph.gradients)
+        how.observe = self._observe
+        entry = None
+        if ledger:
+            entry = _ledger.Call(compiled, symbols, args, self._is_worth_evicting(compiled, args))
+            ledger.begin(entry)
+            how.pause, how.prepare = entry.pause, functools.partial(ledger.prepare, entry)
+        elif is_free:
+            self._watch_losses(how, compiled)
+        program = compiled.load(entry.choice.limit if entry else None)
 
         seed = (
             torch.empty((), dtype=torch.int64, device=device).random_()
@@ -86,20 +112,45 @@ class Step:
         )
         checking = os.environ.get("LOWTIDE_CHECK") == "1"
         call = runtime.CallOptions(symbols, device, seed, checking, self._recorder)
-        how = runtime.Differentiation()
-        how.outputs, how.inputs = list(captured.graph.tangents), list(captured.graph.gradients)
-        how.observe = self._observe
-        if how.outputs and (present != captured.graph.tangents.keys() or program.saves_outputs):
-            state = _get_random_states(device) if self._draws else []
-            scalars = [None if isinstance(arg, torch.Tensor) else arg for arg in args]
-            replay = functools.partial(self._replay, flags, scalars, symbols, call, state)
-            how.set_replay(replay, self._preserve(args))
+        may_replay = present != captured.graph.tangents.keys() or program.saves_outputs
+        if present and self._replays.are_possible and (may_replay or (entry and entry.can_replay)):
+            self._replays.allow(
+                how,
+                args,
+                flags,
+                symbols,
+                call,
+                lambda: entry.choice.limit if entry and entry.is_evicted else None,
+            )
 
-        outputs = iter(program.forward(args, call, how))
+        outputs = program.forward(args, call, how)
+        if ledger and entry:
+            ledger.end(entry, outputs)
+        remaining = iter(outputs)
         return [
-            next(outputs) if isinstance(v, Tensor) else _evaluate(v, symbols)
+            next(remaining) if isinstance(v, Tensor) else _evaluate(v, symbols)
             for v in captured.returns
         ]
+
+    def _is_worth_evicting(self, compiled: Compiled, args: list[Any]) -> bool:
+        """A replay needs a copy of each input that the call reads and then changes."""
+        copied = self._replays.count_copied_bytes(args)
+        return self._replays.are_possible and _LEAST_GAIN * copied < compiled.plan.saved_bytes
+
+    def _watch_losses(self, how: Any, compiled: Compiled) -> None:
+        if self._losses is None:
+            return
+        how.pause = _native.runtime().Pause()
+        self._losses = [pause for pause in self._losses if pause.is_held()] + [how.pause]
+        if len(self._losses) == _MANY_LOSSES:
+            self._losses = None
+            warnings.warn(
+                f"{_MANY_LOSSES} losses of one graph are waiting for backward, as in a summed "
+                f"loss, and each keeps {describe_bytes(compiled.plan.saved_bytes)} alive. Call "
+                "backward() on each in turn, detach() those that are only logged, or give Lowtide "
+                "a budget other than 'auto', under which they run in sequence.",
+                stacklevel=2,
+            )
 
     def _add_extras(self, args: list[Any]) -> None:
         real = self._captured.symbols.real
@@ -133,7 +184,7 @@ class Step:
         if (flags := self._probed.get(tuple(symbols))) is not None:
             return flags
         runtime = _native.runtime()
-        program = self._probes.find(None, lambda: self._masks.probe, symbols, args)
+        program = self._probes.find(None, lambda: self._masks.probe, symbols, args).load()
         call = runtime.CallOptions(symbols, torch.device("cpu"), None, False, None)
         flags = tuple(map(bool, program.forward(list(args), call, runtime.Differentiation())))
         if not self._masks.probe.inputs:
@@ -142,60 +193,20 @@ class Step:
 
     def _check_aliases(self, args: list[Any]) -> None:
         """Tracing assumed that a changed input overlaps no other, and no guard holds it to that."""
-        if not self._written:
+        if not self._replays.written:
             return
         owners: dict[int, int] = {}
         for index in self._captured.graph.inputs:
             other = owners.setdefault(args[index].untyped_storage().data_ptr(), index)
-            if other != index and args[index].numel() and {index, other} & self._written.keys():
+            if (
+                other != index
+                and args[index].numel()
+                and {index, other} & self._replays.written.keys()
+            ):
                 raise UnplannableError("it changes an input that shares its storage with another")
-
-    def _preserve(self, args: list[Any]) -> list[Any]:
-        """The inputs as a replay needs them. `.data` hides later updates from the version check."""
-        kept = list(args)
-        for index, is_read in self._written.items():
-            kept[index] = args[index].detach().clone() if is_read else args[index].data
-        return kept
 
     def _observe(self, present: list[int]) -> None:
         self._observed |= frozenset(present)
-
-    def _replay(
-        self,
-        flags: tuple[bool, ...],
-        scalars: list[Any],
-        symbols: list[int],
-        call: Any,
-        state: list[torch.Tensor],
-        tensors: list[torch.Tensor | None],
-        tangents: dict[int, torch.Tensor],
-    ) -> Any:
-        args = [scalar if t is None else t for scalar, t in zip(scalars, tensors, strict=True)]
-
-        def specialize() -> Graph:
-            graph = replace(self._captured.graph, writes=[], transient=frozenset())
-            return _tangents.specialize(self._masks.drop(graph, flags), tangents)
-
-        program = self._replays.find((frozenset(tangents), flags), specialize, symbols, args)
-        device = self._target.device
-        later = _get_random_states(device) if state else []
-        _set_random_states(device, state)
-        try:
-            return program.gradients(args, call, tangents)
-        finally:
-            _set_random_states(device, later)
-
-
-def _get_random_states(device: torch.device) -> list[torch.Tensor]:
-    on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
-    return [torch.get_rng_state(), *on_gpu]
-
-
-def _set_random_states(device: torch.device, states: list[torch.Tensor]) -> None:
-    if states:
-        torch.set_rng_state(states[0])
-    if states[1:]:
-        torch.cuda.set_rng_state(states[1], device)
 
 
 def _find_unsaved(graph: Graph, args: list[Any]) -> set[Tensor]:

@@ -69,14 +69,23 @@ def _zeros(storage: Tensor, reader: Node) -> Node:
     return Node(aten.zeros.default, args, [storage], reader.origin, on_gpu=reader.on_gpu)
 
 
-def _keeps_zero(node: Node, zero: set[Tensor]) -> bool:
+def _keeps_zero(node: Node, zero: Collection[Tensor]) -> bool:
     op = node.op.overloadpacket
     if op in (aten.add, aten.sub, aten.cat):
         terms = node.args[0] if op is aten.cat else node.args[:2]
         return all(isinstance(term, Tensor) and term.storage in zero for term in terms)
     if op is aten.div or (node.op.namespace == "aten" and "_backward" in node.op.name()):
         return isinstance(node.args[0], Tensor) and node.args[0].storage in zero
+    if op is aten.masked_fill:
+        return node.args[0].storage in zero and node.args[2] == 0
     return op in _LINEAR
+
+
+def is_linear(node: Node, carries: Collection[Tensor]) -> bool:
+    """Whether scaling every operand that carries a gradient scales the results alike."""
+    op, count = node.op.overloadpacket, sum(t.storage in carries for t in node.inputs)
+    is_sum = op in (aten.add, aten.sub, aten.cat)
+    return _keeps_zero(node, carries) and (is_sum or count == 1)
 
 
 def _other_term(node: Node, zero: set[Tensor]) -> Tensor | None:

@@ -5,16 +5,17 @@ import importlib.util
 import os
 import re
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from lowtide import _native
 from lowtide._errors import UnplannableError
+from lowtide._options import parse_size
 
 _CPU = torch.device("cpu")
-_EMULATED_GPU = "a100-40gb"
+_USUAL_GPU = "a100-40gb"
 # Packages of PyTorch's CUDA builds that hold libdevice, and where.
 _LIBDEVICE_PACKAGES = {"triton": "backends/nvidia/lib", "nvidia": "cu13/nvvm/libdevice"}
 
@@ -54,7 +55,7 @@ class Target:
 def for_device(device: torch.device, emulates: bool) -> Target:
     """The target that runs tensors on `device`."""
     if device.type == "cpu":
-        return Target("emulated-cuda", device, named_gpu(_EMULATED_GPU)) if emulates else Target()
+        return Target("emulated-cuda", device, named_gpu(_USUAL_GPU)) if emulates else Target()
     if device.type != "cuda" or torch.version.hip:
         kind = "ROCm" if device.type == "cuda" else device.type
         raise UnplannableError(f"the executor does not run {kind} tensors")
@@ -66,8 +67,21 @@ def for_device(device: torch.device, emulates: bool) -> Target:
     return Target("cuda", device, nearest_gpu(10 * found.major + found.minor, found.total_memory))
 
 
-def for_absent_gpu(name: str) -> Target:
-    return Target("cuda", torch.device("cuda", 0), named_gpu(name), is_present=False)
+def for_prediction(device: object) -> Target:
+    """A GPU's name or memory, "cpu", or for this machine's GPU, "cuda". None takes what is here."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    if str(device) == "cpu":
+        return Target()
+    if str(device).partition(":")[0] == "cuda" and torch.cuda.is_available():
+        present = for_device(torch.device(str(device)), emulates=False).gpu
+        assert present is not None
+        gpu = replace(present, memory_bytes=torch.cuda.mem_get_info(str(device))[1])
+    elif size := parse_size(device):
+        gpu = replace(named_gpu(_USUAL_GPU), memory_bytes=size)
+    else:
+        gpu = named_gpu(str(device))
+    return Target("cuda", torch.device("cuda", 0), gpu, is_present=False)
 
 
 def named_gpu(name: str) -> Gpu:
@@ -75,7 +89,7 @@ def named_gpu(name: str) -> Gpu:
         if gpu.name == str(name).lower():
             return gpu
     names = ", ".join(gpu.name for gpu in _list_gpus())
-    raise ValueError(f"Lowtide knows no GPU {name!r}; it accepts {names}")
+    raise ValueError(f"Lowtide knows no GPU {name!r}; it accepts {names}, 'cpu' or a size")
 
 
 def nearest_gpu(architecture: int, memory_bytes: int) -> Gpu:

@@ -15,13 +15,14 @@ from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
 from torch._inductor import config as inductor_config
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils._sympy.functions import Max, Mod, PythonMod
 
 from lowtide._errors import UnplannableError
 
-__all__ = ["OpOverload", "tree_leaves", "tree_map"]
+__all__ = ["OpOverload", "StorageWeakRef", "tree_leaves", "tree_map"]
 
 AUTO_FUNCTIONALIZED = auto_functionalized_v2
 MAXIMA = (sympy.Max, Max)
@@ -166,6 +167,21 @@ def saved_tensor_hooks_are_active() -> bool:
 
 def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks)
+
+
+def ends_at_graph_break(module: GraphModule) -> bool:
+    return bool(getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False))
+
+
+def is_last_recompile() -> bool:
+    """Whether Dynamo will refuse to compile the current function once more."""
+    current = torch._guards.CompileContext.current_compile_id()
+    count = current.frame_compile_id if current else None
+    return count is not None and count + 1 == torch._dynamo.config.recompile_limit
+
+
+def uncompiled(model: Any) -> Any:
+    return model._orig_mod if isinstance(model, torch._dynamo.OptimizedModule) else model
 
 
 def without_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -32,8 +32,9 @@ TEST(ProgramFile, ReadsVersionOne) {
   EXPECT_EQ(program.bounds, std::vector<int64_t>{16});
   EXPECT_EQ(program.calls.at(0).name, "aten::mm");
   EXPECT_TRUE(program.usesSeed);
-  // Version 2 adds two lists to each kernel, to the summary and to the program, and a number.
-  EXPECT_EQ(writeProgram(program).size(), readStored(1).size() + 8 * program.kernels.size() + 20);
+  // Later versions add two lists to each kernel, a flag to each call, and 32 bytes to the program.
+  EXPECT_EQ(writeProgram(program).size(),
+            readStored(1).size() + 8 * program.kernels.size() + program.calls.size() + 32);
 }
 
 TEST(ProgramFile, ReadsVersionTwo) {
@@ -41,7 +42,13 @@ TEST(ProgramFile, ReadsVersionTwo) {
   EXPECT_EQ(program.architecture, 75);
   EXPECT_FALSE(program.kernels.at(0).grid.empty());
   EXPECT_EQ(program.summary.frontierBytes.at(0), program.summary.peakBytes);
-  EXPECT_EQ(writeProgram(program), readStored(2));
+  EXPECT_EQ(writeProgram(program).size(), readStored(2).size() + program.calls.size() + 12);
+}
+
+TEST(ProgramFile, ReadsVersionThree) {
+  Program program = readProgram(readStored(3));
+  EXPECT_EQ(program.summary.frontierSaved.size(), program.summary.frontierBytes.size());
+  EXPECT_EQ(writeProgram(program), readStored(3));
 }
 
 TEST(ProgramFile, RefusesEveryTruncationAndChangedByte) {
@@ -58,7 +65,7 @@ TEST(ProgramFile, NamesALaterVersion) {
   std::string bytes = readStored();
   bytes[8] = 9;
   EXPECT_EQ(getFault(bytes),
-            "the program file has format version 9, and this release reads versions 1 to 2");
+            "the program file has format version 9, and this release reads versions 1 to 3");
 }
 
 TEST(ProgramFile, RefusesDanglingReferences) {

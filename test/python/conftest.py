@@ -1,8 +1,10 @@
+import threading
+
 import pytest
 import torch
 
 import support
-from lowtide import _plan
+from lowtide import _ledger, _plan
 
 
 def pytest_addoption(parser):
@@ -34,6 +36,7 @@ def fresh_process(cache_folder, monkeypatch):
     monkeypatch.setenv("LOWTIDE_CALIBRATE", "0")  # So that plans are the same on every machine.
     monkeypatch.setenv("LOWTIDE_CACHE_DIR", str(cache_folder))
     monkeypatch.setattr(_plan, "_plans", [])
+    monkeypatch.setattr(_ledger, "_threads", threading.local())
     torch.compiler.reset()
     torch.manual_seed(0)
 

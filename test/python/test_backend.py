@@ -93,8 +93,8 @@ def test_locations_name_the_module_and_the_line(tmp_path):
 
 def test_the_cache_serves_a_second_compile_and_survives_damage(tmp_path, monkeypatch):
     monkeypatch.setenv("LOWTIDE_CACHE_DIR", str(tmp_path / "cache"))
-    runs, original = [], _compiler._compile
-    monkeypatch.setattr(_compiler, "_compile", lambda *args: runs.append(1) or original(*args))
+    runs, original = [], _compiler.run
+    monkeypatch.setattr(_compiler, "run", lambda *args: runs.append(1) or original(*args))
 
     def count_compiles():
         torch.compiler.reset()

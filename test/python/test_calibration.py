@@ -9,7 +9,7 @@ import lowtide
 from lowtide import _calibration
 from support import leaf, mlp
 
-RATES = _calibration.Rates(bytes=1e9, scalar_ops=1e9, flops=1e9, half_flops=1e9, eager_randoms=1e8)
+RATES = _calibration.Rates(*[1e9] * len(dataclasses.fields(_calibration.Rates)))
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +42,8 @@ def test_rates_are_kept_unless_their_file_is_damaged(damage, monkeypatch, tmp_pa
     assert [rates_in_a_new_process(), rates_in_a_new_process()] == [RATES, RATES]
     [path] = tmp_path.iterdir()
     is_number = damage in ("NaN", "0")
-    path.write_text(path.read_text().replace("1000000000.0", damage) if is_number else damage)
+    wrong = damage.encode()
+    path.write_bytes(path.read_bytes().replace(b"1000000000.0", wrong) if is_number else wrong)
     assert rates_in_a_new_process() == later
 
 

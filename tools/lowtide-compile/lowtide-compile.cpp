@@ -52,6 +52,9 @@ struct Options {
   cl::opt<std::string> kernels{"save-kernels", cl::value_desc("folder"),
                                cl::desc("Also write each kernel's code, and a table of them, here"),
                                cl::cat(category)};
+  cl::opt<std::string> report{
+      "report", cl::value_desc("file"), cl::Hidden,
+      cl::desc("Describe the plan for `lowtide explain`; -o is then optional"), cl::cat(category)};
   cl::opt<bool> listsGpus{"list-gpus",
                           cl::desc("Print each GPU's name, architecture and bytes of memory"),
                           cl::cat(category)};
@@ -148,8 +151,11 @@ LogicalResult compile(ModuleOp module, const Options &options) {
     return emitError(graph.getLoc(), "this graph is planned already, so --budget cannot apply");
   else
     passes.addNestedPass<GraphOp>(createVerifyPlanPass());
-  if (failed(passes.run(module)))
+  if (failed(passes.run(module)) ||
+      (!options.report.empty() && failed(save(options.report, reportPlan(graph)))))
     return failure();
+  if (options.output.empty())
+    return success();
 
   LoweredGraph lowered = lowerKernels(graph, code->target);
   FailureOr<runtime::Program> program = compileProgram(graph, lowered, *code);
@@ -167,7 +173,7 @@ LogicalResult run(const Options &options) {
                      << "\n";
     return success();
   }
-  if (options.output.empty())
+  if (options.output.empty() && options.report.empty())
     return fail("give -o and the program file to write");
   std::string error;
   std::unique_ptr<llvm::MemoryBuffer> file = openInputFile(options.input, &error);
@@ -191,6 +197,7 @@ int main(int argc, char **argv) {
   llvm::InitLLVM llvm(argc, argv);
   Options options;
   cl::HideUnrelatedOptions(options.category);
+  cl::SetVersionPrinter([](raw_ostream &out) { out << "lowtide-compile " LOWTIDE_VERSION "\n"; });
   cl::ParseCommandLineOptions(argc, argv, "Compiles a training graph to a program file\n");
   return failed(run(options)) ? 1 : 0;
 }

@@ -5,6 +5,7 @@
 
 #include "mlir/Tools/mlir-opt/MlirOptMain.h"
 #include "mlir/Transforms/Passes.h"
+#include "llvm/Support/CommandLine.h"
 
 int main(int argc, char **argv) {
   using namespace lowtide::tide;
@@ -16,6 +17,8 @@ int main(int argc, char **argv) {
   registerPlanPipeline();
   mlir::registerCanonicalizerPass();
   mlir::registerCSEPass();
+  llvm::cl::SetVersionPrinter(
+      [](llvm::raw_ostream &out) { out << "lowtide-opt " LOWTIDE_VERSION "\n"; });
   return mlir::asMainReturnCode(
       mlir::MlirOptMain(argc, argv, "Plans the memory of training graphs\n", registry));
 }

@@ -139,6 +139,7 @@ int main(int argc, char **argv) {
   InitLLVM llvm(argc, argv);
   Options options;
   cl::HideUnrelatedOptions(options.category);
+  cl::SetVersionPrinter([](raw_ostream &out) { out << "lowtide-pack " LOWTIDE_VERSION "\n"; });
   cl::ParseCommandLineOptions(argc, argv, kOverview);
   return run(options);
 }

@@ -27,15 +27,19 @@ def Tide_GraphOp : Tide_Op<"graph", [IsolatedFromAbove, NoTerminator, SingleBloc
   let description = [{
     `version` is the version of the graph format. `bounds` gives the largest value of each symbol
     `s0`, `s1`, ...; the least is 1. `device` names the cost model and the target. `rates` replaces
-    some of that device's rates by measured ones: `bytes`, `scalar_ops`, `flops`, `half_flops` and
-    `eager_randoms`, each per second. `library_bytes` is what libraries hold outside the plan. It
+    some of that device's rates by measured ones: `bytes`, `scalar_ops`, `flops`, `half_flops`,
+    `convolution_flops`, `attention_flops`, `eager_flops` and `eager_randoms`, each per second.
+    `library_bytes` is what libraries hold outside the plan. It
     counts against a budget, and is no part of `peak_bytes`.
 
     The `eager_` attributes describe the same step in eager PyTorch: its peak, and the operators,
     bytes and random numbers of all that is not a `tide.call`. The budgets `auto` and `lean` are
-    relative to them. Planning records `peak_bytes`, `seconds` and, for a size, `budget_bytes`.
-    `frontier_bytes` and `frontier_seconds` list all the plans that a budget chooses among, fastest
-    first: the budget that each needs, and its time.
+    relative to them. `eager_profile` is what eager holds at even intervals through the step, and
+    `training_steps` how many steps were captured together; only reports read those two.
+
+    Planning records `peak_bytes`, `seconds`, `eager_seconds` and, for a size, `budget_bytes`. The
+    `frontier_` attributes list all the plans that a budget chooses among, fastest first: the budget
+    that each needs, its time, and the bytes that it saves for backward.
 
     ```mlir
     tide.graph version 1 bounds [512] {
@@ -54,11 +58,15 @@ def Tide_GraphOp : Tide_Op<"graph", [IsolatedFromAbove, NoTerminator, SingleBloc
     OptionalAttr<Tide_SizeAttr>:$eager_bytes,
     OptionalAttr<Tide_SizeAttr>:$eager_randoms,
     OptionalAttr<Tide_Bytes>:$eager_launches,
+    OptionalAttr<DenseI64ArrayAttr>:$eager_profile,
+    OptionalAttr<F64Attr>:$eager_seconds,
+    OptionalAttr<Tide_Position>:$training_steps,
     OptionalAttr<Tide_Bytes>:$budget_bytes,
     OptionalAttr<Tide_Bytes>:$peak_bytes,
     OptionalAttr<F64Attr>:$seconds,
     OptionalAttr<DenseI64ArrayAttr>:$frontier_bytes,
-    OptionalAttr<DenseF64ArrayAttr>:$frontier_seconds);
+    OptionalAttr<DenseF64ArrayAttr>:$frontier_seconds,
+    OptionalAttr<DenseI64ArrayAttr>:$frontier_saved);
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = [{
     `version` custom<Version>($version) (`bounds` $bounds^)? attr-dict-with-keyword $region
@@ -179,6 +187,10 @@ def Tide_CallOp : Tide_GraphLevelOp<"call", [AttrSizedOperandSegments, Tide_Comp
     `adding` names an operator that takes a sum ahead of the same operands and adds the result to
     it. The result of an `in_place` call may take the memory of its first operand.
     `index_limit` promises that every element of an i64 result is below it, and not negative.
+    `rate` is `convolution_flops` or `attention_flops` if its `flops` run at that rate of the graph.
+
+    A `pending` call, such as a collective, returns before it has finished. Only the `ordered` call
+    that waits for it may read its results, and that one keeps its operands alive by taking them too.
 
     | Effect | Recomputed | Dropped if unused |
     |---|---|---|
@@ -207,7 +219,9 @@ def Tide_CallOp : Tide_GraphLevelOp<"call", [AttrSizedOperandSegments, Tide_Comp
     OptionalAttr<TypedArrayAttrBase<Tide_SizeAttr, "a size for each loop">>:$fixed_workspace,
     OptionalAttr<StrAttr>:$adding,
     UnitAttr:$in_place,
-    OptionalAttr<Tide_SizeAttr>:$index_limit);
+    OptionalAttr<Tide_SizeAttr>:$index_limit,
+    OptionalAttr<StrAttr>:$rate,
+    UnitAttr:$pending);
   let results = (outs Variadic<AnyRankedTensor>:$results);
   let assemblyFormat = [{
     $effect $callee `(` $inputs `)` (`into` `(` $buffers^ `)`)? `layouts` $layouts attr-dict

@@ -29,6 +29,8 @@ struct Device {
   /// Of a GPU: its compute capability times ten, and its memory.
   int architecture = 0;
   int64_t memoryBytes = 0;
+  /// In full precision, where they differ from `flopsPerSecond`. Otherwise zero.
+  double convolutionFlopsPerSecond = 0, attentionFlopsPerSecond = 0, eagerFlopsPerSecond = 0;
 
   double seconds(const Work &work) const;
 };

@@ -69,8 +69,12 @@ using Frontier = std::vector<Schedule>;
 /// bounded by work and has a fixed seed, so its result depends on `problem` alone.
 Frontier solveFrontier(const ScheduleProblem &problem);
 
-/// One frontier for several problems, any of which may be solved. They share the work.
+/// One frontier for several problems, any of which may be solved. They share the work, and
+/// each has a thread.
 Frontier solveFrontier(std::span<const ScheduleProblem *const> alternatives);
+
+/// The bytes that `sequence` holds just after `task`, which it runs once.
+int64_t getBytesHeldAfter(const ScheduleProblem &problem, const Sequence &sequence, int task);
 
 /// Returns what is wrong with `schedule`, if anything. Shares no code with the
 /// solver.

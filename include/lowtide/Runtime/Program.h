@@ -18,7 +18,7 @@
 
 namespace lowtide::runtime {
 
-constexpr uint32_t kProgramVersion = 2;
+constexpr uint32_t kProgramVersion = 3;
 
 /// No grid has more threads. So a kernel can tell how far its loops may step past their end.
 constexpr int64_t kMaxGridThreads = int64_t{1} << 24;
@@ -103,6 +103,8 @@ struct Call {
   bool writesResults = false;
   /// A tensor for each flattened result, or -1 for one that is dropped.
   std::vector<int32_t> results;
+  /// Whether it is still writing its results when it returns, so that they must not be touched.
+  bool isPending = false;
 };
 
 /// Runs a body once for each `tile` of its `units`. The body's inputs are the edges, and its last
@@ -152,9 +154,10 @@ struct Summary {
   int64_t placedBytes = 0, adoptedBytes = 0; ///< Totals over all buffers.
   double seconds = 0;
   /// The plans that the budget chose among, fastest first: the budget that each
-  /// needs, and its time.
-  std::vector<int64_t> frontierBytes;
+  /// needs, the bytes that it saves for backward, and its time.
+  std::vector<int64_t> frontierBytes, frontierSaved;
   std::vector<double> frontierSeconds;
+  double eagerSeconds = 0;
 };
 
 struct Program {

@@ -39,6 +39,13 @@ mlir::FailureOr<std::vector<runtime::Kernel>> generateCode(LoweredGraph &lowered
 mlir::FailureOr<runtime::Program> compileProgram(GraphOp graph, LoweredGraph &lowered,
                                                  const CodeOptions &options);
 
+/// The figures of a graph that has passed `tide-verify-plan`.
+runtime::Summary summarizePlan(GraphOp graph);
+
+/// Describes a planned graph as JSON: each step, and where and when each value lives. The form is
+/// private to `python/lowtide/_report.py`.
+std::string reportPlan(GraphOp graph);
+
 } // namespace lowtide::tide
 
 #endif // LOWTIDE_TARGET_COMPILE_H

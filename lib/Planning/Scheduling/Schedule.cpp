@@ -17,6 +17,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <future>
 #include <map>
 
 using namespace lowtide::planning;
@@ -213,9 +214,13 @@ Frontier lowtide::planning::solveFrontier(const ScheduleProblem &problem) {
 }
 
 Frontier lowtide::planning::solveFrontier(std::span<const ScheduleProblem *const> alternatives) {
+  std::vector<std::future<Frontier>> searches;
+  for (const ScheduleProblem *problem : alternatives)
+    searches.push_back(
+        std::async([=] { return Search(*problem, 1.0 / alternatives.size()).run(); }));
   Frontier all, best;
   for (int index = 0; index < std::ssize(alternatives); ++index) {
-    for (Schedule &point : Search(*alternatives[index], 1.0 / alternatives.size()).run()) {
+    for (Schedule &point : searches[index].get()) {
       point.problem = index;
       all.push_back(std::move(point));
     }
@@ -226,4 +231,19 @@ Frontier lowtide::planning::solveFrontier(std::span<const ScheduleProblem *const
     if (best.empty() || point.peakBytes < best.back().peakBytes)
       best.push_back(std::move(point));
   return best;
+}
+
+int64_t lowtide::planning::getBytesHeldAfter(const ScheduleProblem &problem,
+                                             const Sequence &sequence, int task) {
+  std::vector<bool> touched(problem.values.size());
+  int64_t bytes = 0;
+  for (auto step = std::ranges::find(sequence, task) + 1; step != sequence.end(); ++step) {
+    for (int value : problem.tasks[*step].inputs) {
+      bytes += touched[value] ? 0 : problem.values[value].bytes;
+      touched[value] = true;
+    }
+    for (int value : problem.tasks[*step].outputs)
+      touched[value] = true;
+  }
+  return bytes;
 }

@@ -19,8 +19,6 @@
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
-#include <torch/csrc/autograd/graph_task.h>
-#include <torch/csrc/autograd/saved_variable.h>
 
 using namespace lowtide;
 using namespace lowtide::runtime;
@@ -138,25 +136,19 @@ public:
     for (uint32_t block = 0; block < program->getProgram().blocks.size(); ++block) {
       if (Memory memory = std::exchange(paused.getBlock(block), {}); memory.owner) {
         watches.emplace_back(block, getOwner(memory));
-        saved.emplace_back(getOwner(memory), /*is_output=*/false);
+        saved->blocks.emplace_back(getOwner(memory), /*is_output=*/false);
       }
     }
     for (const at::Tensor &input : std::exchange(this->how.replayInputs, {}))
-      replayInputs.emplace_back(input, /*is_output=*/false);
+      saved->replayInputs.emplace_back(input, /*is_output=*/false);
+    saved->node = this;
+    if (this->how.pause)
+      this->how.pause->state = saved;
   }
 
-  void release_variables() override {
-    std::scoped_lock lock(mutex_);
-    release();
-  }
+  void release_variables() override { saved->release(); }
 
 private:
-  void release() {
-    saved.clear();
-    replayInputs.clear();
-    released = true;
-  }
-
   bool isInput(uint32_t block) const {
     return program->getProgram().blocks[block].kind == Block::Kind::Input;
   }
@@ -181,14 +173,6 @@ private:
     TORCH_CHECK(covered || how.replay,
                 "an output was differentiated that the program does not cover");
     return intact && covered;
-  }
-
-  static std::vector<at::Tensor> unpack(const std::vector<autograd::SavedVariable> &variables) {
-    std::vector<at::Tensor> tensors;
-    tensors.reserve(variables.size());
-    for (const autograd::SavedVariable &variable : variables)
-      tensors.push_back(variable.unpack());
-    return tensors;
   }
 
   /// Backward overwrites saved blocks. If the graph is retained, or the caller
@@ -222,13 +206,9 @@ private:
     if (tangents.empty())
       return autograd::variable_list(num_outputs());
 
-    bool resumes = canResume(tangents);
-    std::unique_lock lock(mutex_);
-    TORCH_CHECK(!released, autograd::ERR_BACKWARD_TWICE);
-    std::vector<at::Tensor> tensors = unpack(resumes ? saved : replayInputs);
-    if (!autograd::get_current_graph_task_keep_graph())
-      release();
-    lock.unlock();
+    if (how.prepare)
+      how.prepare();
+    auto [resumes, tensors] = saved->take(canResume(tangents));
 
     auto run = std::make_shared<Run>(Run{.program = program, .options = options});
     // So the run lasts as long as this backward, whether that ends or fails.
@@ -246,9 +226,8 @@ private:
   Frame paused; // Holds no memory: `saved` does, where hooks can see it.
   CallOptions options;
   Differentiation how;
-  std::vector<Watch> watches; // One for each of `saved`.
-  std::vector<autograd::SavedVariable> saved, replayInputs;
-  bool released = false;
+  std::vector<Watch> watches; // One for each saved block.
+  std::shared_ptr<SavedState> saved = std::make_shared<SavedState>();
 };
 
 /// Builds the chain from its end. Inputs that the program gives no gradient

@@ -3,6 +3,7 @@
 #ifndef LOWTIDE_RUNTIME_TORCH_AUTOGRAD_H
 #define LOWTIDE_RUNTIME_TORCH_AUTOGRAD_H
 
+#include "SavedState.h"
 #include "TorchHost.h"
 
 namespace lowtide::runtime {
@@ -16,9 +17,14 @@ struct Differentiation {
   /// Told which outputs received tangents, if the program expected others.
   std::function<void(const std::vector<uint32_t> &)> observe;
 
+  /// Called as backward reaches the call, and before it takes any memory.
+  std::function<void()> prepare;
+  /// If given, it is pointed at the call's saved state.
+  std::shared_ptr<Pause> pause;
+
   /// Computes every gradient from `replayInputs` and the tangents, without the
   /// saved state. It is used if a tangent arrives that the program does not
-  /// take, or if the caller has changed an output that backward reads.
+  /// take, if the caller has changed an output that backward reads, or after an eviction.
   std::function<std::map<uint32_t, at::Tensor>(const std::vector<at::Tensor> &,
                                                const std::map<uint32_t, at::Tensor> &)>
       replay;

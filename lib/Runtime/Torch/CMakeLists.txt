@@ -1,3 +1,4 @@
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(
   COMMAND ${Python_EXECUTABLE} -c
@@ -9,10 +10,18 @@ target_include_directories(LowtideTorch SYSTEM INTERFACE ${torch_dir}/include)
 target_link_directories(LowtideTorch INTERFACE ${torch_dir}/lib)
 target_link_libraries(LowtideTorch INTERFACE c10)
 
-Python_add_library(_runtime MODULE WITH_SOABI 
-  Autograd.cpp Loop.cpp Module.cpp Tensors.cpp TorchHost.cpp)
+Python_add_library(_runtime MODULE WITH_SOABI
+  Autograd.cpp Loop.cpp Module.cpp Products.cpp SavedState.cpp Tensors.cpp TorchHost.cpp)
 target_link_libraries(_runtime PRIVATE LowtideRuntime LowtideTorch torch_cpu torch_python)
 set_target_properties(_runtime PROPERTIES
   CXX_VISIBILITY_PRESET hidden
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-install(TARGETS _runtime LIBRARY DESTINATION lowtide/bin)
+
+# PyTorch's C++ interface changes with each release, so the package checks this before it loads.
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c "import importlib.metadata as m; print(m.version('torch'))"
+  OUTPUT_FILE ${PROJECT_BINARY_DIR}/bin/torch-version COMMAND_ERROR_IS_FATAL ANY)
+if(SKBUILD)
+  install(TARGETS _runtime LIBRARY DESTINATION lowtide/bin)
+  install(FILES ${PROJECT_BINARY_DIR}/bin/torch-version DESTINATION lowtide/bin)
+endif()

@@ -42,6 +42,8 @@ PYBIND11_MODULE(_runtime, module) {
       .def_readonly("adopted_bytes", &Summary::adoptedBytes)
       .def_readonly("seconds", &Summary::seconds)
       .def_readonly("frontier_bytes", &Summary::frontierBytes)
+      .def_readonly("eager_seconds", &Summary::eagerSeconds)
+      .def_readonly("frontier_saved", &Summary::frontierSaved)
       .def_readonly("frontier_seconds", &Summary::frontierSeconds);
 
   py::class_<CallOptions>(module, "CallOptions")
@@ -49,11 +51,21 @@ PYBIND11_MODULE(_runtime, module) {
            py::arg("symbols"), py::arg("device"), py::arg("seed"), py::arg("checking"),
            py::arg("recorder").none());
 
+  // Each takes a lock that backward may hold while it calls a hook in Python.
+  using Unlocked = py::call_guard<py::gil_scoped_release>;
+  py::class_<Pause, std::shared_ptr<Pause>>(module, "Pause")
+      .def(py::init<>())
+      .def("is_held", &Pause::isHeld, Unlocked())
+      .def("is_awaited", &Pause::isAwaited, Unlocked())
+      .def("evict", &Pause::evict, Unlocked());
+
   py::class_<Differentiation>(module, "Differentiation")
       .def(py::init<>())
       .def_readwrite("outputs", &Differentiation::outputs)
       .def_readwrite("inputs", &Differentiation::inputs)
       .def_readwrite("observe", &Differentiation::observe)
+      .def_readwrite("prepare", &Differentiation::prepare)
+      .def_readwrite("pause", &Differentiation::pause)
       .def("set_replay",
            [](Differentiation &self, decltype(Differentiation::replay) replay, py::list inputs) {
              self.replay = std::move(replay);

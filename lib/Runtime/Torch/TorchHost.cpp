@@ -1,6 +1,7 @@
 //===- TorchHost.cpp - Run a program on PyTorch's allocator and threads ---===//
 
 #include "TorchHost.h"
+#include "Products.h"
 
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/record_function.h>
@@ -59,6 +60,10 @@ LoadedProgram::LoadedProgram(std::shared_ptr<const Executable> loaded)
   for (const Parameter &input : program.inputs)
     wholeTensors[getBlockOf(program, input.tensor)] = static_cast<int32_t>(input.tensor);
   classifyBlocks(*this);
+  for (const Call &call : program.calls)
+    for (int32_t result : call.results)
+      if (call.isPending && result >= 0 && !opaque[getBlockOf(program, result)])
+        throw Error("the program uses a result of " + call.name + " before waiting for it");
   returned.resize(program.blocks.size());
   for (const Block &block : program.blocks)
     overwritten.push_back(block.kind == Block::Kind::Segment);
@@ -229,6 +234,8 @@ public:
   void call(Frame &frame, uint32_t index) override {
     const Call &call = program.getProgram().calls[index];
     torch::jit::Stack stack = pushArguments(frame, index);
+    if (tryProduct(call, stack, *this))
+      return;
     torch::jit::Stack changed = copyChangedArguments(stack, index);
     // PyTorch 2.11 returns several `out=` tensors through references to the arguments after it
     // has dropped those, so they must have another owner.
@@ -241,7 +248,10 @@ public:
     for (size_t position = 0; position < call.results.size(); ++position) {
       if (call.results[position] < 0)
         continue;
-      if (!call.writesResults)
+      if (call.isPending)
+        frame.getBlock(getBlockOf(frame.getProgram(), call.results[position])) =
+            hold(std::move(results[position]));
+      else if (!call.writesResults)
         adopt(frame, call, std::move(results[position]), call.results[position]);
       else if (!conform(results[position], program.getProgram().tensors[call.results[position]],
                         frame.getBinding(), call.name)
@@ -327,6 +337,7 @@ private:
 
 std::map<uint32_t, at::Tensor> runtime::resume(const LoadedProgram &program, Frame &frame,
                                                const CallOptions &options) {
+  RECORD_FUNCTION("lowtide::run", c10::ArrayRef<const c10::IValue>());
   c10::DeviceGuard onDevice(options.device);
   // The graph already holds autograd's and autocast's work.
   at::NoGradGuard noGrad;

@@ -72,19 +72,23 @@ private:
 
   void streamPhase(bool backward) {
     SmallVector<Value> seeds;
+    DenseSet<Operation *> otherPhase;
     bool inBackward = false;
     for (Operation &op : *graph.getBody()) {
       inBackward |= isa<EndForwardOp>(op);
+      if (inBackward != backward && !isa<ViewOp>(op))
+        otherPhase.insert(&op);
       for (Value result : op.getResults())
         if (inBackward == backward && large.contains(result) && meetsCall(result))
           seeds.push_back(result);
     }
     std::ranges::stable_sort(seeds, std::greater(),
                              [&](Value seed) { return countElements(graph, seed); });
+    DenseSet<Value> searched;
     for (Value seed : seeds) {
       std::optional<Tiling> tiling;
-      if (large.contains(seed))
-        tiling = findTiling(graph, seed, large, limit);
+      if (large.contains(seed) && !searched.contains(seed))
+        tiling = findTiling(graph, seed, large, otherPhase, limit, searched);
       if (tiling)
         outline(graph, *tiling, [&](Value gone) {
           large.erase(gone);

@@ -29,12 +29,14 @@ namespace {
 
 /// More tiles than this cost more than they save.
 constexpr int64_t kMaxTiles = 64;
+/// In storages. An unrolled recurrence is one region, and seeding it everywhere is quadratic.
+constexpr size_t kLongRegion = 512;
 
 class Grower {
 public:
-  Grower(GraphOp graph, const DenseSet<Value> &large, int64_t limit, int64_t leastUnits)
-      : graph(graph), endForward(graph.getEndForward()), large(large), limit(limit),
-        leastUnits(leastUnits) {}
+  Grower(GraphOp graph, const DenseSet<Value> &large, const DenseSet<Operation *> &otherPhase,
+         int64_t limit, int64_t leastUnits)
+      : graph(graph), large(large), otherPhase(otherPhase), limit(limit), leastUnits(leastUnits) {}
 
   std::optional<Tiling> grow(Value seed, const Size &period) {
     pending = {{seed, period}};
@@ -51,6 +53,8 @@ public:
     return tiling;
   }
 
+  const DenseSet<Value> &getLinked() const { return linked; }
+
 private:
   bool isFineEnough(const Size &factor) { return graph.bound(factor) >= leastUnits; }
 
@@ -58,14 +62,15 @@ private:
   void link(Value storage, const Size &period) {
     SmallVector<Operation *> ops = getReaders(storage);
     ops.push_back(storage.getDefiningOp());
+    if (llvm::any_of(ops, [&](Operation *op) { return otherPhase.contains(op); }))
+      return;
     std::vector<Cut> cuts;
     Size common = units;
     for (Operation *op : ops) {
       auto known = candidates.find(op);
       std::optional<Cut> cut =
           known != candidates.end() ? known->second : findCut(graph, op, storage, period);
-      if (!cut || !cut->follows(storage, period) ||
-          op->isBeforeInBlock(endForward) != ops.back()->isBeforeInBlock(endForward))
+      if (!cut || !cut->follows(storage, period))
         return;
       common = getCommonFactor(common, cut->extent);
       cuts.push_back(std::move(*cut));
@@ -94,10 +99,25 @@ private:
     return cut;
   }
 
+  /// The first and last candidates. `isBeforeInBlock` would renumber the whole graph after every
+  /// loop that is outlined, so this walks outwards from one of them.
+  std::pair<Operation *, Operation *> findEnds() const {
+    Operation *first = candidates.begin()->first, *last = first, *up = first, *down = first;
+    for (size_t unseen = candidates.size() - 1; unseen > 0;) {
+      up = up ? up->getPrevNode() : nullptr;
+      down = down ? down->getNextNode() : nullptr;
+      for (auto [op, end] : {std::pair(up, &first), std::pair(down, &last)}) {
+        if (candidates.contains(op)) {
+          *end = op;
+          --unseen;
+        }
+      }
+    }
+    return {first, last};
+  }
+
   std::vector<Cut> sweep() {
-    auto [first, last] =
-        std::ranges::minmax(llvm::to_vector(candidates.keys()),
-                            [](Operation *a, Operation *b) { return a->isBeforeInBlock(b); });
+    auto [first, last] = findEnds();
     std::vector<Cut> members;
     DenseSet<Value> late; // What exists only after the loop.
     bool delaysEffects = false;
@@ -183,8 +203,8 @@ private:
   }
 
   GraphOp graph;
-  Operation *endForward;
   const DenseSet<Value> &large;
+  const DenseSet<Operation *> &otherPhase;
   int64_t limit, leastUnits;
   SmallVector<std::pair<Value, Size>> pending;
   DenseSet<Value> linked;
@@ -196,7 +216,8 @@ private:
 } // namespace
 
 std::optional<Tiling> tide::findTiling(GraphOp graph, Value seed, const DenseSet<Value> &large,
-                                       int64_t limit) {
+                                       const DenseSet<Operation *> &otherPhase, int64_t limit,
+                                       DenseSet<Value> &searched) {
   const Layout &layout = getLayout(seed);
   SmallVector<unsigned> order = layout.getDenseOrder().value_or(SmallVector<unsigned>());
   int64_t trips =
@@ -206,8 +227,10 @@ std::optional<Tiling> tide::findTiling(GraphOp graph, Value seed, const DenseSet
   for (int64_t leastUnits :
        llvm::SmallSetVector<int64_t, 2>(llvm::from_range, ArrayRef<int64_t>{trips, 2})) {
     for (unsigned dim : llvm::reverse(order)) {
-      std::optional<Tiling> found = Grower(graph, large, limit, leastUnits)
-                                        .grow(seed, layout.sizes[dim] * layout.strides[dim]);
+      Grower grower(graph, large, otherPhase, limit, leastUnits);
+      std::optional<Tiling> found = grower.grow(seed, layout.sizes[dim] * layout.strides[dim]);
+      if (grower.getLinked().size() > kLongRegion)
+        searched.insert_range(grower.getLinked());
       if (found && (!best || found->savings > 1.1 * best->savings))
         best = std::move(found);
     }

@@ -22,9 +22,12 @@ struct Tiling {
 };
 
 /// The best way to keep `seed`, and the `large` storages around it, from ever
-/// being whole. Tiles have about `limit` elements.
+/// being whole. Tiles have about `limit` elements, and no op of `otherPhase` joins.
+/// `searched` gets the storages of a region so long that it must not be grown from each of them.
 std::optional<Tiling> findTiling(GraphOp graph, mlir::Value seed,
-                                 const llvm::DenseSet<mlir::Value> &large, int64_t limit);
+                                 const llvm::DenseSet<mlir::Value> &large,
+                                 const llvm::DenseSet<mlir::Operation *> &otherPhase, int64_t limit,
+                                 llvm::DenseSet<mlir::Value> &searched);
 
 /// Replaces the ops by a `tide.stream`, whose body is not planned yet. `erased`
 /// is told of each storage before it goes.

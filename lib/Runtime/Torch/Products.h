@@ -1,0 +1,17 @@
+//===- Products.h - Library calls that the runtime does faster itself -----===//
+
+#ifndef LOWTIDE_RUNTIME_TORCH_PRODUCTS_H
+#define LOWTIDE_RUNTIME_TORCH_PRODUCTS_H
+
+#include "lowtide/Runtime/Executor.h"
+
+#include <ATen/core/stack.h>
+
+namespace lowtide::runtime {
+
+/// Runs `call` on its arguments `stack` if it is a product that `Product` does faster than BLAS.
+bool tryProduct(const Call &call, const torch::jit::Stack &stack, Host &host);
+
+} // namespace lowtide::runtime
+
+#endif // LOWTIDE_RUNTIME_TORCH_PRODUCTS_H

@@ -1,0 +1,3 @@
+from lowtide._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,69 @@
+"""The cache on disk. Whatever is wrong with it costs a compile, and never a run.
+
+An entry ends in a digest of its key and its content, so one that is cut short, changed, or copied
+from another name counts as missing.
+"""
+
+import contextlib
+import hashlib
+import os
+import platform
+import re
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+
+_DIGEST_BYTES = 32
+
+
+def read(key: str, kind: str) -> bytes | None:
+    try:
+        with _locate(key, kind).open("rb") as file:
+            entry = file.read() if os.fstat(file.fileno()).st_uid == os.getuid() else b""
+    except OSError:
+        return None
+    content = entry[:-_DIGEST_BYTES]
+    return content if entry[-_DIGEST_BYTES:] == _digest(key, content) else None
+
+
+def write(key: str, kind: str, content: bytes) -> None:
+    """Any number of processes may write one entry at once."""
+    try:
+        path = _locate(key, kind)
+        descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(content + _digest(key, content))
+            Path(partial).replace(path)
+        finally:
+            with contextlib.suppress(OSError):
+                Path(partial).unlink()
+    except OSError as error:
+        reason = error.strerror if error.errno else error
+        warnings.warn(f"Lowtide compiles without its cache {_folder()}: {reason}", stacklevel=2)
+
+
+def describe_host() -> str:
+    features = re.search(r"^(flags|Features).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return f"{torch.__version__} {platform.machine()} {features and features[0]}"
+
+
+def _digest(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(hashlib.sha256(key.encode()).digest() + content).digest()
+
+
+def _folder() -> Path:
+    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("LOWTIDE_CACHE_DIR") or base / "lowtide")
+
+
+def _locate(key: str, kind: str) -> Path:
+    folder = _folder()
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # Programs hold machine code, so whoever can write here can run code as this user.
+    status = folder.stat()
+    if status.st_uid != os.getuid() or status.st_mode & 0o002:
+        raise PermissionError("other users can write to it")
+    return folder / f"{hashlib.sha256(key.encode()).hexdigest()}.{kind}"

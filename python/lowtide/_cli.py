@@ -1,0 +1,71 @@
+"""The `lowtide` command."""
+
+import argparse
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+import lowtide
+from lowtide import _diagnosis, _native, _page, _targets
+from lowtide._errors import BudgetError, UnplannableError
+from lowtide._options import Options
+from lowtide._report import Setting
+from lowtide._source import Source
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="lowtide", description="Explains memory plans.")
+    parser.add_argument("--version", action="version", version=f"lowtide {lowtide.__version__}")
+    commands = parser.add_subparsers(required=True, dest="command")
+    explain = commands.add_parser("explain", help="say what a step holds at its peak, and why")
+    explain.add_argument("graph", type=Path, help="a file from Plan.save_mlir or save_graphs")
+    explain.add_argument("--budget", help="by default, the one that the file was saved with")
+    explain.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    explain.add_argument("--html", type=Path, metavar="FILE", help="also write a page of charts")
+    args = parser.parse_args()
+    try:
+        print(_explain(args), flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except UnplannableError as error:
+        reason = str(error).removeprefix("the compiler refused it: ")
+        parser.exit(1, f"lowtide: {reason.replace('<stdin>', str(args.graph))}\n")
+    except OSError as error:
+        parser.exit(
+            1,
+            f"lowtide: {error.filename}: {error.strerror}\n"
+            if error.filename
+            else f"lowtide: {error}\n",
+        )
+    except (BudgetError, ValueError, RuntimeError) as error:
+        parser.exit(1, f"lowtide: {error}\n")
+    return 0
+
+
+def _explain(args: argparse.Namespace) -> str:
+    text = args.graph.read_text(encoding="utf-8-sig", errors="surrogateescape")
+    if text.startswith("LOWTIDE\0"):
+        raise ValueError(
+            f"{args.graph} is a program file; give the graph file it was compiled from"
+        )
+    if args.html and args.html.exists() and args.html.samefile(args.graph):
+        raise ValueError(f"--html would overwrite the graph file {args.graph}")
+    saved = re.match(r"// lowtide-opt --tide-plan=budget=(\w+)", text)
+    budget = args.budget or (saved[1] if saved else "")
+    if budget:
+        options = Options.parse({"budget": budget})
+        budget = options.budget if options.budget_bytes is None else str(options.budget_bytes)
+    report = Source.of(text).at(budget).report
+    on_gpu = report.device != "host"
+    setting = Setting(_targets.named_gpu(report.device).memory_bytes if on_gpu else None)
+    if args.html:
+        args.html.write_text(_page.render(report, setting), encoding="utf-8")
+    found = _diagnosis.diagnose(report, setting)
+    return json.dumps(found, indent=2) if args.json else _diagnosis.as_text(found)
+
+
+def run_compiler() -> None:
+    """`lowtide-compile` lies inside the package, where the backend can find it."""
+    os.execv(_native.find("lowtide-compile"), ["lowtide-compile", *sys.argv[1:]])

@@ -1,0 +1,96 @@
+"""Divides one budget among the graphs of a step.
+
+They run forward in order and backward in reverse. So while one runs, the earlier ones hold what
+they saved, and the later ones have left their gradients.
+"""
+
+import bisect
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+Item = TypeVar("Item")
+
+_MAX_STATES = 48
+_BISECTIONS = 10
+
+
+class Choice(NamedTuple):
+    """A way to run one graph."""
+
+    peak: int
+    saved: int
+    seconds: float
+    limit: int  # The budget that gets its program.
+    replays: bool = False  # Whether it saves only its inputs, and runs again in backward.
+
+
+class Demand(NamedTuple):
+    choices: Sequence[Choice]
+    beside: int  # What is held while it runs, besides what the earlier graphs saved.
+
+
+class _State(NamedTuple):
+    saved: int
+    seconds: float
+    choices: tuple[Choice, ...]
+
+
+def fastest(demands: Sequence[Demand], budget: int) -> tuple[Choice, ...] | None:
+    """Dynamic programming over the bytes saved so far, which keeps a spread of the best states."""
+    states = [_State(0, 0, ())]
+    for choices, beside in demands:
+        reached = sorted(
+            (state.saved + choice.saved, state.seconds + choice.seconds, state.choices, choice)
+            for state in states
+            for choice in choices
+            if state.saved + beside + choice.peak <= budget
+        )
+        states = []
+        for saved, seconds, earlier, choice in reached:
+            if not states or seconds < states[-1].seconds:
+                states.append(_State(saved, seconds, (*earlier, choice)))
+        states = spread(states, _MAX_STATES)
+    return states[-1].choices if states else None
+
+
+def least_budget(demands: Sequence[Demand]) -> int:
+    def is_enough(budget: int) -> bool:
+        saved = 0
+        for choices, beside in demands:
+            fitting = [c.saved for c in choices if saved + beside + c.peak <= budget]
+            if not fitting:
+                return False
+            saved += min(fitting)
+        return True
+
+    return bisect.bisect_left(range(_ample_budget(demands)), True, key=is_enough)
+
+
+def smallest(demands: Sequence[Demand], seconds: float) -> tuple[Choice, ...]:
+    """The least memory within `seconds`, or else the fastest."""
+    low, high = least_budget(demands), _ample_budget(demands)
+    best, budget = fastest(demands, high), low
+    for _ in range(_BISECTIONS):
+        found = fastest(demands, budget)
+        if found is not None and sum(choice.seconds for choice in found) <= seconds:
+            best, high = found, budget
+        else:
+            low = budget
+        if low == high:
+            break
+        budget = math.isqrt(low * high)
+    assert best is not None
+    return best
+
+
+def spread(items: Sequence[Item], count: int) -> list[Item]:
+    """At most `count` of them, evenly spaced, with the first and the last."""
+    if len(items) <= count:
+        return list(items)
+    return [items[round(index * (len(items) - 1) / (count - 1))] for index in range(count)]
+
+
+def _ample_budget(demands: Sequence[Demand]) -> int:
+    saved = sum(max(choice.saved for choice in choices) for choices, _ in demands)
+    return saved + max(beside + max(c.peak for c in choices) for choices, beside in demands)

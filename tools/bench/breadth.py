@@ -1,0 +1,113 @@
+"""Train each architecture for a step beside eager PyTorch, and print the table of the docs.
+
+    tools/run python tools/bench/breadth.py [NAME ...]
+
+The peak is that of PyTorch's allocator over forward and backward. The planned share is one less the
+bytes allocated outside Lowtide's programs over all that eager allocates. Models are in training
+mode, with eager's random numbers. The exit status is 1 if one disagrees or peaks higher.
+"""
+
+import argparse
+import copy
+import random
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import allocations
+import lowtide
+from agree import errors
+from architectures import ARCHITECTURES
+
+TOLERANCE = 1e-3
+
+
+class Outcome(NamedTuple):
+    error: float
+    allowed: float
+    eager_peak: int
+    peak: int
+    planned_share: float
+    graphs: int
+
+
+def step(model: Callable[..., Any], batch: dict[str, Any]) -> Tensor:
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(1)
+    output = model(**batch)
+    loss: Tensor = getattr(output, "loss", output)
+    del output
+    if loss.dim():
+        loss = nn.functional.cross_entropy(loss, torch.arange(len(loss)))
+    loss.backward()
+    return loss.detach()
+
+
+def results(
+    model: nn.Module, function: Callable[..., Any], batch: dict[str, Any]
+) -> dict[str, Tensor]:
+    found = {"loss": step(function, batch)}
+    for name, weight in model.named_parameters():
+        found[f"grad {name}"] = torch.zeros_like(weight) if weight.grad is None else weight.grad
+    model.zero_grad()
+    return found | {f"buffer {name}": value.clone() for name, value in model.named_buffers()}
+
+
+def compare(name: str, budget: str = "auto") -> Outcome:
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    model, batch = ARCHITECTURES[name]()
+    twin, double = copy.deepcopy(model.train()), copy.deepcopy(model).double()
+    compiled = torch.compile(twin, backend="lowtide", options={"budget": budget, "rng": "eager"})
+    before, want = len(lowtide.plans()), results(model, model, batch)
+    found = errors(results(twin, compiled, batch), want)
+    allowed = dict.fromkeys(found, TOLERANCE)
+    if max(found.values()) > TOLERANCE:
+        wide = {
+            k: v.double() if torch.is_tensor(v) and v.is_floating_point() else v
+            for k, v in batch.items()
+        }
+        noise = errors(want, results(double, double, wide))
+        allowed = {key: max(TOLERANCE, 5 * noise[key]) for key in found}
+    worst = max(found, key=lambda key: found[key] / allowed[key])
+
+    eager = allocations.record(lambda: step(model, batch))
+    ours = allocations.record(lambda: step(compiled, batch))
+    outside = sum(event.bytes for event in ours if event.bytes > 0 and not event.is_planned)
+    share = 1 - outside / sum(event.bytes for event in eager if event.bytes > 0)
+    peaks = allocations.peak(eager), allocations.peak(ours)
+    return Outcome(found[worst], allowed[worst], *peaks, share, len(lowtide.plans()) - before)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(ARCHITECTURES))
+    parser.add_argument("--budget", default="auto")
+    args = parser.parse_args()
+    if unknown := set(args.names) - ARCHITECTURES.keys():
+        parser.error(f"no architecture {unknown.pop()}; there are {', '.join(ARCHITECTURES)}")
+    warnings.simplefilter("always", lowtide.UnplannedWarning)
+
+    print("| Architecture | Graphs | Planned | Eager, MiB | Lowtide, MiB | Error |")
+    print("|---|" + "--:|" * 5)
+    missed = []
+    for name in args.names:
+        found = compare(name, args.budget)
+        peaks = f"{found.eager_peak / 2**20:.1f} | {found.peak / 2**20:.1f}"
+        row = (
+            f"| {name} | {found.graphs} | {found.planned_share:.1%} | {peaks} | {found.error:.0e} |"
+        )
+        print(row, flush=True)
+        if found.error > found.allowed or found.peak > found.eager_peak:
+            missed.append(name)
+    print(f"\nMISSED {', '.join(missed)}" if missed else "\nAll agree, and none peaks higher.")
+    return int(bool(missed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
