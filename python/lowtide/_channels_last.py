@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from lowtide import _convolution
 from lowtide import _convolution_products as products
 from lowtide._graph import Graph, Node, Origin, Tensor
 from lowtide._scalars import HALVES
@@ -206,6 +207,11 @@ class _Converter:
         if results[2]:
             dims = [0, *range(2, tangent.rank)]
             found[2] = self.emit(aten.sum.dim_IntList, (tangent, dims, False, None), results[2])
+        if results[1] and not transposed and not node.on_gpu and source.dtype not in HALVES:
+            wasted = _convolution.weight_gradient_padding(source, weight, geometry, groups)
+            is_static = isinstance(wasted, int) and isinstance(source.nbytes, int)
+            if _convolution.is_depthwise(weight, groups) and is_static and wasted > source.nbytes:
+                found[1] = products.depthwise_gradient(self.emit, tangent, source, weight, geometry)
         if transposed or groups != 1 or node.on_gpu:
             return found
         is_pointwise = products.is_pointwise(weight, *geometry[:2])

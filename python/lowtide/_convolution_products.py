@@ -56,10 +56,10 @@ def pointwise(
     return _multiply(emit, _rows(source), matrix if backward else _transposed(matrix), bias)
 
 
-def _unfold(
+def _patches(
     emit: Emit, source: Tensor, tangent: Tensor, weight: Tensor, geometry: Sequence[Sequence[Size]]
 ) -> Tensor:
-    """A matrix with the patch of `source` behind each position of `tangent` as a row."""
+    """A view of the patch of `source` behind each position of `tangent`, with channels last."""
     stride, padding, dilation = geometry
     if any(padding):
         sizes = (normal(n + 2 * p) for n, p in zip(source.sizes[2:], padding, strict=True))
@@ -67,7 +67,7 @@ def _unfold(
         widths = [width for width in reversed(padding) for _ in range(2)]
         source = emit(aten.constant_pad_nd.default, (source, widths, 0), padded)
     steps = source.strides[2:]
-    patches = source.view(
+    return source.view(
         (source.sizes[0], *tangent.sizes[2:], *weight.sizes[2:], source.sizes[1]),
         (
             source.strides[0],
@@ -76,8 +76,6 @@ def _unfold(
             1,
         ),
     )
-    copy = emit(aten.clone.default, (patches, None), Tensor.dense(source.dtype, patches.sizes))
-    return copy.reshape((_rows(tangent).sizes[0], product(weight.sizes[1:])))
 
 
 def weight_gradient(
@@ -86,5 +84,19 @@ def weight_gradient(
     """As a storage in channels-last order. `geometry` is the stride, padding and dilation."""
     if is_pointwise(weight, *geometry[:2]):
         return _multiply(emit, _transposed(_rows(tangent)), _rows(source), None)
-    patches = _unfold(emit, source, tangent, weight, geometry)
-    return _multiply(emit, _transposed(_rows(tangent)), patches, None)
+    patches = _patches(emit, source, tangent, weight, geometry)
+    copy = emit(aten.clone.default, (patches, None), Tensor.dense(source.dtype, patches.sizes))
+    unfolded = copy.reshape((_rows(tangent).sizes[0], product(weight.sizes[1:])))
+    return _multiply(emit, _transposed(_rows(tangent)), unfolded, None)
+
+
+def depthwise_gradient(
+    emit: Emit, tangent: Tensor, source: Tensor, weight: Tensor, geometry: Sequence[Sequence[Size]]
+) -> Tensor:
+    """As one fused sum, into a storage in the order of a contiguous weight."""
+    patches, axes = _patches(emit, source, tangent, weight, geometry), tangent.rank - 2
+    steps = (tangent.strides[0], *tangent.strides[2:], *[0] * axes, 1)
+    terms = Tensor.dense(source.dtype, patches.sizes)
+    emit(aten.mul.Tensor, (patches, tangent.view(patches.sizes, steps)), terms)
+    total = Tensor.dense(source.dtype, patches.sizes[axes + 1 :], [*reversed(range(axes)), axes])
+    return emit(aten.sum.dim_IntList, (terms, list(range(axes + 1)), False, None), total)

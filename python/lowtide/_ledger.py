@@ -47,7 +47,7 @@ class Call:
         self.alive: dict[Any, int] = {}  # The activations that existed as it began.
         self.position = 0  # Among the calls that were waiting for backward.
         self.choice = self.default = _describe_default(compiled)
-        self.is_planned = self.is_evicted = self.is_prepared = False
+        self.is_evicted = self.is_prepared = False
 
     @property
     def place(self) -> Hashable:
@@ -62,7 +62,8 @@ class Call:
         return self.choices[-1].saved if self.is_evicted else self.choice.saved
 
     def evict(self) -> None:
-        if self.can_replay and not self.is_evicted and self.choices[-1].saved < self.saved:
+        gains = self.choice.replays or self.choices[-1].saved < self.saved
+        if self.can_replay and gains and not self.is_evicted:
             self.is_evicted = self.pause.evict(self.changeable)
 
     def fit(self, room: float, replays: bool) -> None:
@@ -88,12 +89,10 @@ class Ledger:
         for each in (*self._calls, call):
             call.alive |= {ref: n for ref, n in each.activations.items() if not ref.expired()}
         call.position = len(self._calls)
-        if call.place in self._planned:
-            call.choice, call.is_planned = self._planned[call.place], True
+        call.choice = self._planned.get(call.place, call.default)
         if self._bytes is None:
-            for earlier in self._calls:
-                if not earlier.is_planned:
-                    earlier.evict()
+            for earlier in () if call.place in self._planned else self._calls:
+                earlier.evict()
         elif self._calls:
             room = _make_room(self._calls, self._bytes - sum(call.alive.values()), call.choice.peak)
             if call.choice.peak > room:

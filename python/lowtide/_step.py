@@ -93,6 +93,8 @@ class Step:
             # Backward then raises the error, with the figure for the whole step.
             overshoots=bool(ledger and present and (self._is_part or ledger.is_in_step())),
         )
+        if symbols and device.type == "cuda":
+            _torch.expand_cuda_segments()
         how = runtime.Differentiation()
         how.outputs, how.inputs = list(captured.graph.tangents), list(captured.graph.gradients)
         how.observe = self._observe

@@ -1,6 +1,8 @@
 """The private names of PyTorch that the backend relies on."""
 
+import functools
 import operator
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -178,6 +180,17 @@ def is_last_recompile() -> bool:
     current = torch._guards.CompileContext.current_compile_id()
     count = current.frame_compile_id if current else None
     return count is not None and count + 1 == torch._dynamo.config.recompile_limit
+
+
+@functools.cache
+def expand_cuda_segments() -> None:
+    """Sizes that change leave PyTorch's ordinary segments split and pinned. Expandable ones give
+    back every free page when the device is full. The user's own settings are left alone.
+    """
+    chosen = getattr(torch._C, "_accelerator_getAllocatorSettings", str)()
+    if not chosen and not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+        torch.cuda.empty_cache()
 
 
 def uncompiled(model: Any) -> Any:

@@ -1,32 +1,34 @@
-import copy
+"""Two real processes under torchrun, with gloo on loopback. ranks.py compares the gradients."""
 
-import torch
-import torch.distributed as dist
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
-import lowtide
-from support import assert_same_gradients, compiled, mlp
-
-
-class Model(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.blocks = mlp(3, 256)
-
-    def forward(self, x):
-        return self.blocks(x)
+import pytest
 
 
-def test_ddp_plans_each_bucket(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
-    try:
-        model = Model()
-        twin = copy.deepcopy(model)
-        function = compiled(torch.nn.parallel.DistributedDataParallel(twin, bucket_cap_mb=1))
-        for x in torch.randn(3, 16, 256):
-            model(x).sum().backward()
-            function(x).sum().backward()
-    finally:
-        dist.destroy_process_group()
-    assert_same_gradients(model, twin)
-    assert len(lowtide.plans()) > 1
+def test_two_ranks(tmp_path, target):
+    if target != "host":
+        pytest.skip("gloo runs on the host")
+    launcher = "torch.distributed.run --nproc-per-node=2 --rdzv-backend=c10d"
+    loopback = "--rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
+    script = Path(__file__).with_name("ranks.py")
+    done = subprocess.run(
+        [sys.executable, "-m", *launcher.split(), *loopback.split(), script, tmp_path],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    for rank in range(2):
+        found = json.loads((tmp_path / f"{rank}.json").read_text())
+        collectives = found.pop("collectives")
+        assert collectives["order"] == collectives["eager"] and len(collectives["order"]) == 5
+        for name, case in found.items():
+            assert max(case["peaks"]) < 0.8 * min(case["eager"]), name
+            # Backward still has work to do after the first gradients have left.
+            assert "run" in case["order"][case["order"].index("send") :], name
+        assert max(found["ddp within a size"]["peaks"]) <= 20 * 2**20

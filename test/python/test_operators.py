@@ -119,6 +119,10 @@ MODULES = {
         nn.Conv2d(8, 8, 1, 2, bias=False), nn.Conv2d(8, 8, 3, padding=1, groups=4),
         nn.ConvTranspose2d(8, 1, 3, 2), nn.AvgPool2d(2), nn.Conv2d(1, 3, 2), nn.Flatten(),
     ),
+    "depthwise convolutions": lambda: nn.Sequential(
+        nn.Conv2d(8, 8, 5, padding=2, groups=8), nn.Conv2d(8, 8, (3, 2), 1, (2, 1), 2, groups=8),
+        nn.Conv2d(8, 8, 7, 2, 3, groups=8), nn.Flatten(2), nn.Conv1d(8, 8, 4, padding=3, groups=8),
+    ),
     "1-d convolutions": lambda: nn.Sequential(
         nn.Flatten(2), nn.Conv1d(8, 16, 1), nn.GLU(1), nn.Conv1d(8, 8, 5, 2, 2), nn.BatchNorm1d(8),
         nn.Conv1d(8, 8, 3, groups=8), nn.ConvTranspose1d(8, 4, 3, 2, output_padding=1),

@@ -169,8 +169,8 @@ FAMILIES: dict[str, dict[str, Callable[[], Built]]] = {
         "clip": clip,
         "cait": from_timm("cait_xxs24_224", img_size=64, patch_size=8, embed_dim=64, depth=2),
         "pvt-v2": from_timm("pvt_v2_b0", depths=(1, 1, 1, 1)),
-        "mlp-mixer": from_timm(
-            "mixer_s16_224", img_size=64, patch_size=8, num_blocks=2, embed_dim=64
+        "mlp-mixer": images(
+            lambda: timm.models.MlpMixer(10, 64, patch_size=8, num_blocks=2, embed_dim=64)
         ),
     },
     "Convolutional": {

@@ -58,10 +58,15 @@ def results(
     return found | {f"buffer {name}": value.clone() for name, value in model.named_buffers()}
 
 
+# Dynamo would otherwise draw NumPy's random numbers from PyTorch's generator.
+@torch._dynamo.config.patch(use_numpy_random_stream=True)
 def compare(name: str, budget: str = "auto") -> Outcome:
     torch.compiler.reset()
     torch.manual_seed(0)
     model, batch = ARCHITECTURES[name]()
+    for weight in model.parameters():
+        if weight.dim() == 1:  # With biases of zero, many a running mean is only rounding noise.
+            weight.data += 0.1 * torch.randn_like(weight)
     twin, double = copy.deepcopy(model.train()), copy.deepcopy(model).double()
     compiled = torch.compile(twin, backend="lowtide", options={"budget": budget, "rng": "eager"})
     before, want = len(lowtide.plans()), results(model, model, batch)

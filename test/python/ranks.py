@@ -1,0 +1,130 @@
+"""What each rank runs under torchrun, for test_distributed.py. It writes its findings as JSON."""
+
+import copy
+import json
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import lowtide
+from support import assert_same, compiled, memory_use, mlp
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = mlp(1, 128)
+
+    def forward(self, x):
+        return x + self.inner(x)
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.head = nn.ModuleList(Block() for _ in range(4)), nn.Linear(128, 16)
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x).square().mean()
+
+
+def ddp(model, options):
+    wrapped = DistributedDataParallel(model, bucket_cap_mb=1)
+    return compiled(wrapped, **options) if options else wrapped
+
+
+def fsdp(reshards, by_block):
+    def wrap(model, options):
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        for block in model.blocks:
+            if options and by_block:
+                block.compile(backend="lowtide", options=options)
+            fully_shard(block, mesh=mesh, reshard_after_forward=reshards)
+        fully_shard(model, mesh=mesh, reshard_after_forward=reshards)
+        return compiled(model, **options) if options and not by_block else model
+
+    return wrap
+
+
+def list_transfers(action):
+    """In order: "run" where Lowtide runs, and "send" where gradients are reduced."""
+    with torch.autograd.profiler.profile() as profile:
+        action()
+    kinds = {
+        "lowtide::run": "run",
+        "c10d::allreduce_": "send",
+        "c10d::_reduce_scatter_base_": "send",
+    }
+    return [kinds[event.name] for event in profile.function_events if event.name in kinds]
+
+
+def train(wrap, options):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    model = Model()
+    function, optimizer = wrap(model, options), torch.optim.SGD(model.parameters(), lr=0.05)
+    torch.manual_seed(dist.get_rank())
+    peaks = []
+    for x in torch.randn(3, 2048, 128):
+        optimizer.step()
+        optimizer.zero_grad()
+        peaks.append(memory_use(lambda x=x: function(x).backward())[0])
+    local = (getattr(w.grad, "to_local", w.grad.clone)().clone() for w in model.parameters())
+    gradients = {f"parameter {index}": gradient for index, gradient in enumerate(local)}
+    return gradients, peaks, list_transfers(function(x).backward)
+
+
+def compare(wrap, budget):
+    want, eager, _ = train(wrap, None)
+    got, peaks, order = train(wrap, {"budget": budget})
+    assert_same(got, want)
+    return {"eager": eager, "peaks": peaks, "order": order}
+
+
+def run_collectives(budget):
+    def function(model, x):
+        group = dist.group.WORLD
+        total = collectives.all_reduce(model[0](x).detach(), "sum", group)
+        rows = collectives.all_gather_tensor_autograd(model[1](x), 0, group)
+        mixed = model[2](rows.tanh()).square()
+        return (collectives.reduce_scatter_tensor_autograd(mixed, "sum", 0, group) * total).sum()
+
+    def step(function, model):
+        with torch.autograd.profiler.profile() as profile:
+            function(model, x).backward()
+        names = [e.name for e in profile.function_events if e.name.startswith("c10d::")]
+        return {f"parameter {i}": w.grad for i, w in enumerate(model.parameters())}, names
+
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    model = mlp(3, 64)
+    twin, x = copy.deepcopy(model), torch.randn(2, 1024, 64)[dist.get_rank()]
+    want, eager = step(function, model)
+    got, order = step(compiled(function, budget=budget), twin)
+    assert_same(got, want)
+    return {"eager": eager, "order": order}
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("error", lowtide.UnplannedWarning)
+    dist.init_process_group("gloo")
+    found = {
+        "collectives": run_collectives("min"),
+        "ddp": compare(ddp, "auto"),
+        "ddp within a size": compare(ddp, "20MiB"),
+        "fsdp": compare(fsdp(reshards=True, by_block=False), "auto"),
+        "fsdp without resharding": compare(fsdp(reshards=False, by_block=False), "auto"),
+        "fsdp by block": compare(fsdp(reshards=True, by_block=True), "lean"),
+    }
+    Path(sys.argv[1], f"{dist.get_rank()}.json").write_text(json.dumps(found))
+    dist.destroy_process_group()
