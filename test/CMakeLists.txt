@@ -1,6 +1,7 @@
 find_package(GTest REQUIRED)
 add_executable(lowtide-unit-tests
   Runtime/ExecutorTest.cpp
+  Runtime/ProductTest.cpp
   Runtime/ProgramFileTest.cpp
   Runtime/ReplayTest.cpp
   Support/SizeTest.cpp)
@@ -9,6 +10,9 @@ target_compile_definitions(lowtide-unit-tests PRIVATE
   LOWTIDE_TEST_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(lowtide-unit-tests PRIVATE LowtidePlanning LowtideRuntime GTest::gtest_main)
 
+if(LOWTIDE_SANITIZE)
+  add_subdirectory(Fuzz)
+endif()
 if(LOWTIDE_BUILD_COMPILER)
   add_subdirectory(Emulator)
   configure_file(lit.site.cfg.py.in lit.site.cfg.py @ONLY)

@@ -141,24 +141,6 @@ def test_inputs_that_come_to_overlap():
     assert_close(planned(whole[:4], whole[2:]), torch.tensor([4.0, 4, 2, 2]))
 
 
-def test_changing_shapes_need_few_plans():
-    model = mlp(2)
-    function = compiled(model)
-    for length in torch.randperm(50).add(2).tolist():
-        x = leaf(3, length, 32)
-        assert_close(*(torch.autograd.grad(f(x).sin().sum(), x) for f in (function, model)))
-    assert len(lowtide.plans()) <= 4
-
-
-def test_a_declared_bound_gives_one_plan():
-    function = compiled(lambda x: x.softmax(0))
-    for rows in (20, 300, 7):
-        x = torch.randn(rows, 5)
-        torch._dynamo.mark_dynamic(x, 0, min=2, max=300)
-        assert_close(function(x), x.softmax(0))
-    assert len(lowtide.plans()) == 1
-
-
 @pytest.mark.filterwarnings("ignore:.*zero or negative")
 def test_python_numbers_that_change():
     function, x = compiled(lambda x, scale, shift: x * scale + shift), torch.randn(5)

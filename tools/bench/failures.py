@@ -70,9 +70,7 @@ def predict(case: Case) -> lowtide.Plan:
 
 
 def report_failures(names: list[str], pages: Path | None) -> bool:
-    print(
-        "| Case | GPU | Eager, GiB | `lean`, GiB | Target | Time over eager's | Padding | Planned in |"
-    )
+    print("| Case | GPU | Eager, GiB | `lean`, GiB | Target | Time | Padding | Planned in |")
     print("|---|---|" + "--:|" * 6)
     holds = True
     for name in names:

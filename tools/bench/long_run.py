@@ -2,9 +2,9 @@
 
     tools/run python tools/bench/long_run.py [--steps 2000] [--budget lean]
 
-Each allocation is replayed through a model of PyTorch's CUDA caching allocator, as if the model were
-`--scale` times as large, since that allocator's pages would swamp a model that trains in minutes.
-The exit status is 1 if a target is missed.
+Each allocation is replayed through a model of PyTorch's CUDA caching allocator, as if the model
+were `--scale` times as large, since that allocator's pages would swamp a model that trains in
+minutes. The exit status is 1 if a target is missed.
 """
 
 import argparse
@@ -124,9 +124,7 @@ def main() -> int:
             sizes = " | ".join(f"{size / MIB:,.0f}" for size in (allocated, tight, roomy))
             print(f"| {name} | {'expandable' if expands else 'ordinary'} | {sizes} |", flush=True)
     planned, growth = count_planned(run, args.scale, lasting), find_growth(run)
-    print(
-        f"\nThe plan is {planned / MIB:,.0f} MiB. The training graph took {len(run.plans)} compiles."
-    )
+    print(f"\nThe plan is {planned / MIB:,.0f} MiB. Training took {len(run.plans)} compiles.")
     print(f"After the longest batch, the peak grew by {max(growth - 1, 0):.2%}.")
     return int(
         len(run.plans) > MAX_COMPILES or growth > MAX_GROWTH or tight > MAX_RESERVED * planned

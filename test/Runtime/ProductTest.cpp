@@ -1,0 +1,60 @@
+#include "lowtide/Runtime/Product.h"
+
+#include <gtest/gtest.h>
+#include <random>
+
+using namespace lowtide::runtime;
+
+namespace {
+
+/// Small whole numbers, so that every order of summing gives the same result.
+struct Operand {
+  Operand(std::mt19937 &random, int64_t batches, int64_t rows, int64_t columns, bool transposed)
+      : values(batches * (rows + 1) * (columns + 1)) {
+    for (float &value : values)
+      value = static_cast<float>(random() % 7) - 3;
+    view = {values.data(), transposed ? 1 : columns + 1, transposed ? rows + 1 : 1,
+            (rows + 1) * (columns + 1)};
+  }
+
+  Matrices<const float> read() const { return {view.data, view.row, view.column, view.batch}; }
+
+  std::vector<float> values;
+  Matrices<float> view;
+};
+
+float compute(const Product &product, int64_t i, int64_t j, int64_t batch) {
+  float sum = product.addend.data ? *product.addend.at(i, j, batch).data : 0;
+  for (int64_t k = 0; k < product.depth; ++k)
+    sum += *product.left.at(i, k, batch).data * *product.right.at(k, j, batch).data;
+  return sum;
+}
+
+TEST(Product, AgreesWithPlainLoopsAndWritesNothingElse) {
+  std::mt19937 random(1);
+  constexpr int64_t kSizes[] = {1, 2, 5, 6, 16, 17, 49, 64, 65, 130, 257, 400};
+  auto size = [&] { return kSizes[random() % std::size(kSizes)]; };
+  for (int trial = 0; trial < 120; ++trial) {
+    int64_t rows = size(), columns = size(), depth = size(), batches = 1 + trial % 3 / 2;
+    Operand left(random, batches, rows, depth, random() % 2 == 0),
+        right(random, batches, depth, columns, random() % 2 == 0),
+        result(random, batches, rows, columns, false), bias(random, 1, 1, columns, false);
+    Matrices<const float> addends[] = {{}, result.read(), {bias.values.data()}};
+    Product product{
+        rows,       columns, depth, batches, left.read(), right.read(), addends[random() % 3],
+        result.view};
+    if (!product.isSupported())
+      GTEST_SKIP() << "needs AVX-512";
+    std::vector<float> expected = result.values;
+    for (int64_t n = 0; n < batches * rows * columns; ++n) {
+      int64_t j = n % columns, i = n / columns % rows, batch = n / columns / rows;
+      expected[result.view.at(i, j, batch).data - result.view.data] = compute(product, i, j, batch);
+    }
+    int64_t threads = 1 + trial % 5;
+    for (int64_t task = product.countTasks(threads); task-- > 0;)
+      product.run(threads, task, task + 1);
+    ASSERT_EQ(result.values, expected) << rows << " by " << depth << " by " << columns;
+  }
+}
+
+} // namespace

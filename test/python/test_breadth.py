@@ -1,0 +1,16 @@
+"""One architecture of each kind. tools/bench/breadth.py runs them all."""
+
+import pytest
+
+import breadth
+
+
+@pytest.mark.parametrize("name", ["t5", "mixtral", "mamba2", "wav2vec2", "vit", "mobilenet-v3"])
+def test_architecture(name, target, monkeypatch):
+    if target != "host":
+        pytest.skip("records the host's allocator")
+    monkeypatch.delenv("LOWTIDE_CHECK")
+    found = breadth.compare(name)
+    assert found.error <= found.allowed
+    assert found.peak <= found.eager_peak
+    assert found.planned_share >= 0.95

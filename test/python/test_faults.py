@@ -1,0 +1,152 @@
+"""Each fault ends in a clear error or a clean compile."""
+
+import errno
+import os
+import pty
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import lowtide
+from lowtide import _cache, _compiler, _native
+from support import assert_agrees, compiled, leaf
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOWTIDE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def stand_in(tmp_path, monkeypatch):
+    """Makes a script the compiler for one run. `$real` is the compiler itself."""
+    _compiler._describe_compiler()
+    find, script = _native.find, tmp_path / "compiler"
+
+    def install(commands):
+        script.write_text(f'#!/bin/sh\nreal="{find("lowtide-compile")}"\nrm "$0"\n{commands}\n')
+        script.chmod(0o700)
+
+    def find_script(name):
+        return script if name == "lowtide-compile" and script.exists() else find(name)
+
+    monkeypatch.setattr(_native, "find", find_script)
+    return install
+
+
+def assert_trains(function):
+    x = leaf(5)
+    function(x).sum().backward()
+    torch.testing.assert_close(x.grad, x.detach().exp())
+
+
+def test_a_killed_compiler(cache, stand_in):
+    function = compiled(lambda x: x.exp())
+    stand_in("printf LOWTIDE; kill -9 $$")
+    with pytest.raises(RuntimeError, match="lowtide-compile was killed"):
+        function(leaf(5))
+    assert not list(cache.iterdir())
+    assert_trains(function)
+
+
+def test_ctrl_c_stops_the_compiler_too(cache, stand_in, tmp_path):
+    function = compiled(lambda x: x.exp())
+    stand_in(f"echo $$ > {tmp_path}/pid; cat > /dev/null; kill -INT $PPID; exec sleep 600")
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            function(leaf(5))
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "pid").read_text()), 0)
+    assert_trains(function)
+
+
+def test_a_full_disk(cache, monkeypatch):
+    def open_full(descriptor, mode):
+        os.close(descriptor)
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fdopen", open_full)
+    with pytest.warns(UserWarning, match="without its cache.*No space left"):
+        assert_trains(compiled(lambda x: x.exp()))
+    assert not list(cache.iterdir())
+
+
+def test_an_entry_of_another_graph_is_not_run(cache):
+    assert_agrees(lambda x: x.exp(), leaf(5))
+    assert_agrees(lambda x: x.tanh(), leaf(5))
+    first, second = cache.iterdir()
+    contents = first.read_bytes(), second.read_bytes()
+    second.write_bytes(contents[0])
+    first.write_bytes(contents[1])
+    torch.compiler.reset()
+    assert_agrees(lambda x: x.exp(), leaf(5))
+    assert_agrees(lambda x: x.tanh(), leaf(5))
+    assert all(entry.stat().st_mode & 0o077 == 0 for entry in cache.iterdir())
+
+
+def test_the_key_covers_all_that_a_program_depends_on(cache, monkeypatch):
+    def count_entries(**options):
+        torch.compiler.reset()
+        assert_trains(compiled(lambda x: x.exp(), **options))
+        return len(list(cache.iterdir()))
+
+    assert [count_entries(), count_entries(), count_entries(budget="min")] == [1, 1, 2]
+    monkeypatch.setattr(_compiler, "_describe_compiler", lambda: "another compiler")
+    assert count_entries() == 3
+    assert torch.__version__ in _cache.describe_host()
+    monkeypatch.setattr(_cache, "describe_host", lambda: "another processor")
+    assert count_entries() == 4
+
+
+def test_writers_of_one_entry_never_leave_a_mixture(cache):
+    contents = [bytes([index]) * 2**20 for index in range(4)]
+
+    def churn(content):
+        for _ in range(10):
+            _cache.write("key", "program", content)
+            assert _cache.read("key", "program") in contents
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(churn, contents))
+    assert len(list(cache.iterdir())) == 1
+
+
+@pytest.mark.parametrize("budget", ["auto", "64MiB"])
+def test_two_threads_make_the_first_call_at_once(budget):
+    function, barrier = compiled(lambda x: x.exp(), budget=budget), threading.Barrier(2)
+
+    def work(_):
+        barrier.wait()
+        for _ in range(20):
+            assert_trains(function)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, range(2)))
+    assert all(plan.planned_share == 1 for plan in lowtide.plans())
+
+
+def test_a_long_compile_shows_its_progress_on_a_terminal(cache, stand_in, monkeypatch):
+    screen, terminal = pty.openpty()
+    stand_in('sleep 1.5; exec "$real" "$@"')
+    monkeypatch.setattr(_compiler, "_QUIET_SECONDS", 1)
+    with os.fdopen(terminal, "w") as stream, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", stream)
+        assert_trains(compiled(lambda x: x.exp()))
+        assert "Lowtide: planning and compiling 2 operators, 1 s" in os.read(screen, 999).decode()
+    os.close(screen)
+
+
+def test_another_release_of_pytorch_is_named(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.3.1+cpu")
+    with pytest.raises(
+        ImportError, match=r"built for PyTorch 2\.\d+, and PyTorch 2\.3 is installed"
+    ):
+        _native.runtime.__wrapped__()

@@ -1,0 +1,94 @@
+"""Sizes that change from step to step."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import long_run
+import lowtide
+from caching_allocator import MIB, CachingAllocator
+from lowtide import _targets
+from support import compiled, leaf, memory_use, mlp
+
+
+def test_changing_shapes_need_few_plans():
+    model = mlp(2)
+    function = compiled(model)
+    for length in torch.randperm(50).add(2).tolist():
+        x = leaf(3, length, 32)
+        assert_close(*(torch.autograd.grad(f(x).sin().sum(), x) for f in (function, model)))
+    assert len(lowtide.plans()) <= 4
+
+
+def test_a_declared_bound_gives_one_plan():
+    function = compiled(lambda x: x.softmax(0))
+    for rows in (20, 300, 7):
+        x = torch.randn(rows, 5)
+        torch._dynamo.mark_dynamic(x, 0, min=2, max=300)
+        assert_close(function(x), x.softmax(0))
+    assert len(lowtide.plans()) == 1
+
+
+def test_rising_lengths_take_three_compiles():
+    function = compiled(lambda x: x.softmax(0))
+    for rows in range(63, 253, 9):
+        function(leaf(rows, 5)).sum().backward()
+    assert len(lowtide.plans()) == 3
+
+
+@pytest.mark.parametrize("budget", ["auto", "lean", "min", "9MiB"])
+def test_fifty_lengths_with_evaluation_are_bounded_by_the_largest(budget):
+    model = mlp(3, 32)
+    function = compiled(lambda x: model(x).square().mean(), budget=budget)
+
+    def steps(lengths):
+        for length in lengths:
+            function(torch.ones(8, length, 32)).backward()
+            model.zero_grad()
+            with torch.no_grad():
+                function(torch.ones(8, length, 32))
+
+    lengths = (torch.randperm(50) * 4 + 58).tolist()
+    steps([256, 255])
+    assert memory_use(lambda: steps(lengths))[0] <= memory_use(lambda: steps([256]))[0]
+    assert len(lowtide.plans()) == 4
+
+
+def test_a_bound_that_does_not_fit_the_device_gives_way_to_a_snug_one(monkeypatch):
+    model = mlp(4, 64)
+    function = compiled(lambda x: model(x).sum(), dynamic=True)
+    function(torch.randn(1200, 64))
+    roomy = lowtide.plans()[0]
+    monkeypatch.setattr(_targets.Target, "available_bytes", lambda *_: roomy.peak_bytes - 2**20)
+    torch.compiler.reset()
+    function(torch.randn(1200, 64))
+    assert lowtide.plans()[1].fits and lowtide.plans()[1].seconds < 0.75 * roomy.seconds
+
+
+def test_the_last_compile_that_pytorch_allows_says_so():
+    function = compiled(lambda x: x.exp(), dynamic=False)
+    with torch._dynamo.config.patch(recompile_limit=3):
+        function(torch.ones(2)), function(torch.ones(3))
+        with pytest.warns(lowtide.UnplannedWarning, match="dynamic=False"):
+            function(torch.ones(4))
+
+
+def test_a_short_form_of_the_long_run(target, monkeypatch):
+    if target != "host":
+        pytest.skip("records the host's allocator")
+    monkeypatch.delenv("LOWTIDE_CHECK")
+    run = long_run.train("auto", steps=40, evaluate_every=8, layers=1)
+    assert len(run.plans) <= 3 and long_run.find_growth(run) < 1.01
+    reserved, _, lasting = long_run.replay(run, 256, expands=True, is_tight=True)
+    assert reserved <= 1.05 * long_run.count_planned(run, 256, lasting)
+
+
+@pytest.mark.parametrize(("expands", "reserved"), [(False, 100 + 120), (True, 20 + 120)])
+def test_the_allocator_model_pins_a_split_segment(expands, reserved):
+    allocator = CachingAllocator(is_tight=True)
+    allocator.expands = expands
+    allocator.free(allocator.allocate(100 * MIB))
+    first, _ = allocator.allocate(90 * MIB), allocator.allocate(10 * MIB)
+    allocator.free(first)
+    allocator.allocate(120 * MIB)
+    assert allocator.reserved == reserved * MIB
