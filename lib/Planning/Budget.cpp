@@ -12,6 +12,8 @@ using namespace lowtide::planning;
 
 /// `auto` may take this much longer than the fastest plan, and `lean` than eager.
 static constexpr double kAutoSlowdown = 1.02, kLeanSlowdown = 1.35;
+/// `lean` spends no time on less than one part in this many of its peak.
+static constexpr int64_t kNegligible = 256;
 
 std::optional<Budget> Budget::parse(std::string_view text) {
   if (text == "auto" || text == "lean" || text == "min")
@@ -50,6 +52,8 @@ const Schedule &lowtide::planning::pickSchedule(const Frontier &frontier, Budget
   if (budget.kind == Budget::Kind::Lean)
     limit = std::max(limit, kLeanSlowdown * eager.seconds.value_or(fastest));
   auto picked = smallestWithin(limit);
+  if (budget.kind == Budget::Kind::Lean)
+    picked = fastestWithin(picked->peakBytes + picked->peakBytes / kNegligible);
   if (!eager.peakBytes || picked->peakBytes <= *eager.peakBytes)
     return *picked;
   // Eager holds less, most likely because the model checkpoints itself. Turning

@@ -10,7 +10,7 @@ config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", lor
 model = peft.get_peft_model(model, config)
 optimizer = torch.optim.AdamW([w for w in model.parameters() if w.requires_grad], lr=1e-3)
 model = torch.compile(model, backend="lowtide", options={"budget": "lean"})
-for batch in torch.utils.data.DataLoader(samples, batch_size=2):  # type: ignore[arg-type, var-annotated]
+for batch in torch.utils.data.DataLoader(samples, batch_size=2):  # type: ignore[arg-type]
     loss = model(**batch).loss
     loss.backward()
     optimizer.step()

@@ -9,7 +9,7 @@ model, samples = load(parse_arguments(__doc__), length=16)
 optimizer = torch.optim.AdamW(model.to(device).parameters(), lr=3e-5)
 scaler = torch.amp.GradScaler(device)
 model = torch.compile(model, backend="lowtide")
-for batch in torch.utils.data.DataLoader(samples, batch_size=2):  # type: ignore[arg-type, var-annotated]
+for batch in torch.utils.data.DataLoader(samples, batch_size=2):  # type: ignore[arg-type]
     with torch.autocast(device, torch.float16):
         loss = model(**{name: ids.to(device) for name, ids in batch.items()}).loss
     scaler.scale(loss).backward()

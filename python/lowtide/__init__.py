@@ -1,5 +1,6 @@
 """Train PyTorch models in less memory: `torch.compile(model, backend="lowtide")`."""
 
+from lowtide import _accelerate
 from lowtide._errors import BudgetError, UnplannedWarning
 from lowtide._plan import Plan, plans
 from lowtide._predict import plan
@@ -7,3 +8,5 @@ from lowtide._train import train_step
 
 __all__ = ["BudgetError", "Plan", "UnplannedWarning", "plan", "plans", "train_step"]
 __version__ = "0.1.0"
+
+_accelerate.register()

@@ -30,6 +30,8 @@ def backend(
     Dynamo wraps whatever a backend raises in an error of its own. So `ValueError` and `BudgetError`
     are left for the call, from where they reach the user as they are.
     """
+    if "mode" in others:  # It is all that some trainers can pass to a backend.
+        others["budget"] = others.pop("mode")
     try:
         chosen = Options.parse({**(options or {}), **others})
     except ValueError as error:

@@ -12,7 +12,7 @@ from lowtide import _diagnosis, _native, _page, _targets
 from lowtide._errors import BudgetError, UnplannableError
 from lowtide._options import Options
 from lowtide._report import Setting
-from lowtide._source import Source
+from lowtide._source import Source, attempt
 
 
 def main() -> int:
@@ -57,7 +57,7 @@ def _explain(args: argparse.Namespace) -> str:
     if budget:
         options = Options.parse({"budget": budget})
         budget = options.budget if options.budget_bytes is None else str(options.budget_bytes)
-    report = Source.of(text).at(budget).report
+    report = attempt([Source.of(text)], budget, lambda source: source.report)
     on_gpu = report.device != "host"
     setting = Setting(_targets.named_gpu(report.device).memory_bytes if on_gpu else None)
     if args.html:

@@ -9,7 +9,7 @@ _MAX_IN_FLIGHT = 2  # Each holds its operands and results.
 
 
 def is_functional(op: OpOverload) -> bool:
-    return op.namespace == "_c10d_functional"
+    return bool(op.namespace == "_c10d_functional")
 
 
 def is_wait(node: Node) -> bool:

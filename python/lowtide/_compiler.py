@@ -42,6 +42,7 @@ def run(graph: str, flags: list[str]) -> bytes:
             output, errors = _communicate(child, graph)
         except BaseException:
             child.kill()
+            child.wait()
             raise
     report = errors.decode(errors="replace").strip()
     if child.returncode == 0:

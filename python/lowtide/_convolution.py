@@ -94,5 +94,6 @@ def backward_cost(node: Node) -> tuple[Size, Size]:
         elif is_dilated or not is_depthwise(weight, groups):
             workspace += _padded(weight, groups)
     else:
-        workspace = weight.nbytes + source.nbytes + tangent.nbytes
+        is_strided = any(stride != 1 for stride in node.args[4]) and node.args[10][0]
+        workspace = weight.nbytes + source.nbytes + (source if is_strided else tangent).nbytes
     return _flops(source, weight, tangent, transposed) * sum(node.args[10][:2]), workspace

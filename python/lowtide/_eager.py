@@ -5,16 +5,18 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+import torch
+
 from lowtide import _operators
 from lowtide._graph import Graph, Node, Tensor
 from lowtide._sizes import Size, at_bounds
 
-_PROFILE_POINTS = 400
+_FORWARD_POINTS = 128
 
 
 @dataclass(frozen=True)
 class EagerStep:
-    profile: list[int]  # The most held in each of a few hundred even stretches of the step.
+    profile: list[int]  # The most held in each stretch of the step. A third are of forward.
     # Of the operators that Lowtide generates code for. Library calls cost the same either way.
     launches: int
     traffic: int
@@ -39,11 +41,14 @@ def predict(graph: Graph, generated: Collection[Node], bounds: Sequence[int]) ->
 
     nodes = [*graph.forward, None, *graph.backward]
     change = [0] * (len(nodes) + 1)
+    # On a CPU, eager's dropout saves its noise in the input's type, where a traced one has a mask.
+    dropouts = (node for node in graph.forward if node.op is torch.ops.aten.native_dropout.default)
+    noise = {node.results[1]: node.outputs[0].nbytes for node in dropouts if not node.on_gpu}
     made = {}
     for first, last, storage in _find_lifetimes(graph, nodes):
         made[storage] = first
-        change[first] += amount(storage.nbytes)
-        change[last + 1] -= amount(storage.nbytes)
+        change[first] += amount(noise.get(storage, storage.nbytes))
+        change[last + 1] -= amount(noise.get(storage, storage.nbytes))
     for index in graph.consumed & graph.gradients.keys() if graph.ranks > 1 else ():
         storage = graph.gradients[index].storage
         change[made.get(storage, 0) + 1] -= (
@@ -54,9 +59,14 @@ def predict(graph: Graph, generated: Collection[Node], bounds: Sequence[int]) ->
         + (amount(_operators.describe(node).workspace) if node and node not in generated else 0)
         for live, node in zip(itertools.accumulate(change), nodes, strict=False)
     ]
-    stride = -(-len(held) // _PROFILE_POINTS)
-    profile = [max(held[start : start + stride]) for start in range(0, len(held), stride)]
+    end = len(graph.forward)
+    profile = _sample(held[: end + 1], _FORWARD_POINTS) + _sample(held[end:], 2 * _FORWARD_POINTS)
     return EagerStep(profile, len(generated), traffic, randoms)
+
+
+def _sample(held: list[int], points: int) -> list[int]:
+    starts = [index * len(held) // points for index in range(points + 1)]
+    return [max(held[start : max(end, start + 1)]) for start, end in itertools.pairwise(starts)]
 
 
 def _find_lifetimes(graph: Graph, nodes: list[Node | None]) -> list[tuple[int, int, Tensor]]:

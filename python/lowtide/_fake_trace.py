@@ -102,7 +102,7 @@ def _fake_copy(call: Any, device: torch.device, batch: int | None) -> tuple[Any,
         fake = torch.empty_strided(sizes, strides, dtype=value.dtype, device=device)
         wrap = nn.Parameter if is_weight else Tensor.requires_grad_
         fakes[id(value)] = wrap(fake, value.requires_grad)
-    weights = [fake for fake in fakes.values() if isinstance(fake, nn.Parameter)]
+    weights: list[Tensor] = [fake for fake in fakes.values() if isinstance(fake, nn.Parameter)]
     for function in functions:
         fakes[id(function)] = _rebind(function, fakes)
     copied = copy.deepcopy(call, fakes)

@@ -17,7 +17,9 @@ from lowtide._torch import tree_map
 
 def write_graph(
     graph: Graph, bounds: Sequence[int], options: Options, target: Target, library_bytes: int
-) -> str:
+) -> list[str]:
+    """One text, and a second without the steps in sequence if the first has them so."""
+
     def is_generated(node: Node) -> bool:
         draws_as_eager = options.rng == "eager" and _operators.effect(node) == "random"
         on_host = [t for t in (*node.inputs, *node.outputs) if t.storage.on_host]
@@ -25,10 +27,6 @@ def write_graph(
         return has_lowering(node) and not draws_as_eager and can_upload
 
     steps = _steps.Steps(graph)
-    sequenced = steps.in_sequence() if options.rng == "counter" else graph
-    importer = _Importer(_channels_last.convert(sequenced, is_generated), is_generated, target)
-    importer.write_forward()
-    importer.write_backward()
     eager = _eager.predict(graph, set(filter(is_generated, graph.forward + graph.backward)), bounds)
     device = f'device = "{target.gpu.name}", ' if target.gpu else ""
     if not target.gpu and (rates := _calibration.host_rates()):
@@ -43,11 +41,9 @@ def write_graph(
         f"eager_bytes = #tide.size<{eager.traffic}>, "
         f"eager_randoms = #tide.size<{eager.randoms}>}} {{"
     )
-    builder = importer.builder
-    locations = [
-        f"{alias} = {_mlir.location(origin)}" for origin, alias in builder.locations.items()
-    ]
-    return "\n".join([head, *builder.lines, "}", *locations, ""])
+    sequenced = steps.in_sequence() if options.rng == "counter" else None
+    forms = (_channels_last.convert(form, is_generated) for form in (sequenced, graph) if form)
+    return [_Importer(form, is_generated, target).write(head) for form in forms]
 
 
 class _Importer:
@@ -68,6 +64,13 @@ class _Importer:
             and node.outputs[0] not in escaping
         }
         self.casts: dict[Hashable, Tensor] = {}
+
+    def write(self, head: str) -> str:
+        self.write_forward()
+        self.write_backward()
+        aliases = self.builder.locations.items()
+        locations = [f"{alias} = {_mlir.location(origin)}" for origin, alias in aliases]
+        return "\n".join([head, *self.builder.lines, "}", *locations, ""])
 
     def write_nodes(self, nodes: list[Node]) -> None:
         sent: dict[Tensor, list[Tensor]] = {}  # What each collective reads, by its results.

@@ -14,6 +14,7 @@ from lowtide._errors import BudgetError, UnplannableError
 from lowtide._options import Options, check_autocast
 from lowtide._plan import Plan
 from lowtide._programs import write_file
+from lowtide._source import Source, attempt
 from lowtide._step import Handover, Step
 
 _MAX_BATCH = 2**24
@@ -99,7 +100,7 @@ class _Question:
         handover = Handover(frozenset(map(id, fakes)), None) if is_sharded else Handover()
         graph, symbols = Step(captured, options, target, handover).predict(inputs)
         graph = replace(graph, ranks=self.ranks if is_sharded else 1)
-        source, retained = write_file(graph, symbols, options, target)
+        forms, retained = write_file(graph, symbols, options, target)
 
         modules = _fake_trace.find_modules((*self.call, self.loss))
         loose = [leaf for leaf in _torch.tree_leaves(self.call) if isinstance(leaf, nn.Parameter)]
@@ -109,10 +110,12 @@ class _Question:
         )
         setting = replace(setting, capacity_bytes=target.available_bytes(0))
 
-        def at(budget: int | str) -> Plan:
-            chosen = source.at(str(budget))
-            found = _plan.describe(chosen.report, options.budget, chosen, retained, setting)
+        def describe(source: Source) -> Plan:
+            found = _plan.describe(source.report, options.budget, source, retained, setting)
             return replace(found, keeps_gradients=graph.why_kept if graph.gradients else None)
+
+        def at(budget: int | str) -> Plan:
+            return attempt(forms, str(budget), describe)
 
         found = at(options.budget if options.budget_bytes is None else options.budget_bytes)
         if options.budget != "auto" or found.fits:

@@ -18,7 +18,7 @@ from lowtide._importer import write_graph
 from lowtide._options import Options
 from lowtide._report import Setting
 from lowtide._sizes import Room, Symbols
-from lowtide._source import Source
+from lowtide._source import Source, attempt
 from lowtide._targets import Target
 
 # How far a bound rises when a call outgrows it. A size as the budget would pay for so much room
@@ -33,7 +33,7 @@ class Compiled:
     def __init__(self, family: "Programs", key: Hashable, graph: Graph, bounds: list[int]) -> None:
         self.family, self.key, self.graph, self.bounds = family, key, graph, bounds
         self.number = next(_numbers)
-        self._source, self._retained = write_file(graph, bounds, family.options, family.target)
+        self._forms, self._retained = write_file(graph, bounds, family.options, family.target)
         self._programs: dict[str, tuple[Any, _plan.Plan]] = {}
         self._listed: set[str] = set()
         self.budget = ""
@@ -72,18 +72,19 @@ class Compiled:
 
     def _compile(self, budget: str) -> tuple[Any, _plan.Plan]:
         if budget not in self._programs:
-            options, target = self.family.options, self.family.target
-            source = self._source.at(budget)
-            if options.save_graphs is not None:
-                _save(source, Path(options.save_graphs))
-            with source.explaining():
-                program = compile_program(source.text, budget, target)
-            inputs = program.summary.input_bytes
-            setting = Setting(target.available_bytes(inputs) + inputs)
-            plan = _plan.describe(program.summary, options.budget, source, self._retained, setting)
-            kept = self.graph.why_kept if self.graph.gradients else None
-            self._programs[budget] = program, replace(plan, keeps_gradients=kept)
+            self._programs[budget] = attempt(self._forms, budget, self._compile_form)
         return self._programs[budget]
+
+    def _compile_form(self, source: Source) -> tuple[Any, _plan.Plan]:
+        options, target = self.family.options, self.family.target
+        if options.save_graphs is not None:
+            _save(source, Path(options.save_graphs))
+        program = compile_program(source.text, source.budget, target)
+        inputs = program.summary.input_bytes
+        setting = Setting(target.available_bytes(inputs) + inputs)
+        plan = _plan.describe(program.summary, options.budget, source, self._retained, setting)
+        kept = self.graph.why_kept if self.graph.gradients else None
+        return program, replace(plan, keeps_gradients=kept)
 
 
 class Programs:
@@ -162,11 +163,11 @@ class Programs:
 
 def write_file(
     graph: Graph, bounds: list[int], options: Options, target: Target
-) -> tuple[Source, int]:
-    """The graph file, and the bytes that libraries keep beside its plan."""
+) -> tuple[list[Source], int]:
+    """The forms of the graph file, and the bytes that libraries keep beside its plan."""
     largest = _operators.largest_product(graph.forward + graph.backward, bounds)
     retained = _blas.retained_bytes(largest, target, options.cuda_graphs)
-    return Source.of(write_graph(graph, bounds, options, target, retained)), retained
+    return list(map(Source.of, write_graph(graph, bounds, options, target, retained))), retained
 
 
 def _save(source: Source, folder: Path) -> None:

@@ -108,7 +108,8 @@ class Report:
         for block in (block for block in blocks if block.segment >= 0):
             first, last, size = segments[block.segment]
             segments[block.segment] = Segment(min(first, block.first), max(last, block.last), size)
-        return cls(**data | {"steps": steps, "blocks": blocks, "segments": segments})
+        data.update(steps=steps, blocks=blocks, segments=segments)
+        return cls(**data)
 
     @property
     def input_bytes(self) -> int:

@@ -4,14 +4,16 @@ import contextlib
 import functools
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 from lowtide import _compiler, _diagnosis
 from lowtide._errors import BudgetError
 from lowtide._report import Report, Setting
+
+Made = TypeVar("Made")
 
 
 @dataclass(frozen=True)
@@ -38,17 +40,22 @@ class Source:
     def report(self) -> Report:
         """A graph that is planned already has "" for its budget."""
         flags = [f"--budget={self.budget}"] if self.budget else []
-        with self.explaining():
-            return Report.parse(json.loads(_compiler.run(self.text, [*flags, "--report=-"])))
-
-    @contextlib.contextmanager
-    def explaining(self) -> Iterator[None]:
-        """Give a `BudgetError` the means to explain itself, which takes another search."""
-        try:
-            yield
-        except BudgetError as error:
-            error._explain = self.at("min")._explain
-            raise
+        return Report.parse(json.loads(_compiler.run(self.text, [*flags, "--report=-"])))
 
     def _explain(self) -> str:
         return _diagnosis.as_text(_diagnosis.diagnose(self.report, Setting()))
+
+
+def attempt(forms: Sequence[Source], budget: str, make: Callable[[Source], Made]) -> Made:
+    """Plan the first form of a graph that can meet the budget.
+
+    Steps in sequence are faster, but only the last form's backward can stream, so it goes lowest.
+    """
+    for form in forms[:-1] if budget != "min" else ():
+        with contextlib.suppress(BudgetError):
+            return make(form.at(budget))
+    try:
+        return make(forms[-1].at(budget))
+    except BudgetError as error:
+        error._explain = forms[-1].at("min")._explain  # That takes another search, so it waits.
+        raise

@@ -67,14 +67,14 @@ class Steps:
                 versions.update(dict.fromkeys(same, versions[read[0]]))
         return max(Counter(versions[storage] for storage in multiplied).values(), default=1)
 
-    def in_sequence(self) -> Graph:
+    def in_sequence(self) -> Graph | None:
         graph = self._graph
         if self._summed == 1 or not self._can_advance():
-            return graph
+            return None
         [tangent] = graph.tangents.values()
         one = Tensor.dense(tangent.dtype, ())
         like = graph.backward[0]
-        args = ([], one.dtype, None, "cuda" if like.on_gpu else None, None)
+        args: tuple[object, ...] = ([], one.dtype, None, "cuda" if like.on_gpu else None, None)
         forward = [Node(aten.ones.default, args, [one], on_gpu=like.on_gpu)]
 
         def rename(value: object) -> object:

@@ -3,6 +3,7 @@
 import math
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -35,3 +36,12 @@ def test_example(name, folder, monkeypatch, capsys):
     assert plan.peak_bytes < plan.eager_peak_bytes
     losses = re.findall(r"\bloss\W+(\d\.\d+)", capsys.readouterr().out)
     assert losses and all(abs(float(loss) - math.log(128)) < 0.3 for loss in losses)
+
+
+def test_accelerate_takes_the_name_if_it_is_imported_later():
+    code = (
+        "import lowtide, accelerate.utils as u; print(u.TorchDynamoPlugin('lowtide').to_kwargs())"
+    )
+    assert "'backend': 'lowtide'" in subprocess.check_output(
+        [sys.executable, "-c", code], text=True
+    )

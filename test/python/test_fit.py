@@ -107,11 +107,10 @@ def test_an_exported_program():
     assert exported.breakdown == lowtide.plan(model, [x], loss=mean_square, device="t4").breakdown
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_is_refused_with_the_line_to_write():
     x = torch.randn(4, 32)
     with pytest.raises(TypeError, match=r"write lowtide.plan\(model, args\)"):
-        lowtide.plan(torch.jit.trace(mlp(1), x), [x], device="t4")
+        lowtide.plan(torch.jit.TracedModule(mlp(1)), [x], device="t4")
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def results(
 
 
 # Dynamo would otherwise draw NumPy's random numbers from PyTorch's generator.
-@torch._dynamo.config.patch(use_numpy_random_stream=True)
+@torch._dynamo.config.patch(use_numpy_random_stream=True)  # type: ignore[untyped-decorator]
 def compare(name: str, budget: str = "auto") -> Outcome:
     torch.compiler.reset()
     torch.manual_seed(0)

@@ -20,7 +20,7 @@ import torch
 
 import allocations
 import lowtide
-from workloads import WORKLOADS
+from workloads import WORKLOADS, Workload
 
 GIB, MIB = 2**30, 2**20
 MAX_PADDING, MAX_EAGER_ERROR = 0.005, 0.05
@@ -98,15 +98,17 @@ def report_failures(names: list[str], pages: Path | None) -> bool:
     return holds
 
 
+def run_eager(work: Workload) -> None:
+    work.loss(work.model(**work.inputs)).backward()
+
+
 def report_eager(names: list[str]) -> bool:
     print("| Workload | Measured, MiB | Predicted | Error |\n|---|--:|--:|--:|")
     holds = True
     for name in names:
         work = WORKLOADS[name](False)
         model = work.model.train()
-        measured = allocations.peak(
-            allocations.record(lambda work=work: work.loss(work.model(**work.inputs)).backward())
-        )  # type: ignore[misc]
+        measured = allocations.peak(allocations.record(partial(run_eager, work)))
         plan = lowtide.plan(model, kwargs=work.inputs, device="cpu")
         predicted = plan.eager_peak_bytes - plan.library_bytes
         error = predicted / measured - 1

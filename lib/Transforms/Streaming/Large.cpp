@@ -28,6 +28,24 @@ bool tide::meetsCall(Value storage) {
          llvm::any_of(getReaders(storage), llvm::IsaPred<CallOp>);
 }
 
+/// Products that are smaller than their operands, and what is made from those alone. The partial
+/// gradients of a shared weight are such, and are live across whole layers.
+static DenseSet<Operation *> findSums(GraphOp graph, ArrayRef<Operation *> steps) {
+  DenseSet<Operation *> sums;
+  for (Operation *op : steps) {
+    SmallVector<Value> reads = getStoragesRead(op);
+    auto call = dyn_cast<CallOp>(op);
+    auto isSummed = [&](Value read) {
+      return call ? call.getAdding() &&
+                        countElements(graph, call.getResult(0)) < countElements(graph, read)
+                  : sums.contains(read.getDefiningOp());
+    };
+    if (!reads.empty() && llvm::all_of(reads, isSummed))
+      sums.insert(op);
+  }
+  return sums;
+}
+
 /// Each storage that is nearly all that `steps` have live just after they make it.
 static SmallVector<Value> findDominant(GraphOp graph, ArrayRef<Operation *> steps) {
   DenseMap<Value, Operation *> lastReads;
@@ -37,13 +55,15 @@ static SmallVector<Value> findDominant(GraphOp graph, ArrayRef<Operation *> step
         lastReads[storage] = op;
   SmallVector<Value> dominant;
   DenseSet<Value> made;
+  DenseSet<Operation *> sums = findSums(graph, steps);
   int64_t live = 0;
   for (Operation *op : steps) {
     for (Value storage : getStoragesRead(op))
       if (lastReads.lookup(storage) == op && made.contains(storage))
         live -= countElements(graph, storage);
     for (Value result : op->getResults())
-      if (lastReads.contains(result) && getReaders(result).size() <= kMaxReaders) {
+      if (lastReads.contains(result) && !sums.contains(op) &&
+          getReaders(result).size() <= kMaxReaders) {
         made.insert(result);
         live += countElements(graph, result);
       }
