@@ -13,3 +13,9 @@ target_link_libraries(LowtideBufferTable PUBLIC LowtidePlanning LLVM)
 
 add_executable(lowtide-pack lowtide-pack/lowtide-pack.cpp)
 target_link_libraries(lowtide-pack PRIVATE LowtideBufferTable)
+
+find_package(benchmark QUIET)
+if(benchmark_FOUND)
+  add_executable(lowtide-bench-kernels EXCLUDE_FROM_ALL bench/kernels.cpp)
+  target_link_libraries(lowtide-bench-kernels PRIVATE LowtideRuntime benchmark::benchmark)
+endif()

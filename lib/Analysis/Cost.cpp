@@ -105,7 +105,7 @@ planning::Work tide::getWork(GraphOp graph, Operation *op, const planning::Devic
   return work;
 }
 
-static double countTiles(GraphOp graph, StreamOp stream) {
+double tide::countTiles(GraphOp graph, StreamOp stream) {
   return static_cast<double>(graph.bound(stream.getUnits())) /
          static_cast<double>(stream.getTile());
 }

@@ -1,5 +1,6 @@
 //===- Report.cpp - Describe a plan for those who explain it --------------===//
 
+#include "lowtide/Analysis/Cost.h"
 #include "lowtide/Analysis/Liveness.h"
 #include "lowtide/Target/Compile.h"
 
@@ -16,6 +17,16 @@ namespace {
 
 std::string asText(StringRef bytes) {
   return llvm::json::isUTF8(bytes) ? bytes.str() : llvm::json::fixUTF8(bytes);
+}
+
+double countMovedBytes(GraphOp graph) {
+  double bytes = 0;
+  for (Operation &op : *graph.getBody()) {
+    auto stream = dyn_cast<StreamOp>(op);
+    bytes += stream ? countTiles(graph, stream) * countMovedBytes(stream.getGraph())
+                    : getWork(graph, &op, *getDevice(graph)).bytes;
+  }
+  return bytes;
 }
 
 class Reporter {
@@ -55,6 +66,7 @@ private:
     json.attribute("arena_bytes", summary.arenaBytes);
     json.attribute("placed_bytes", summary.placedBytes);
     json.attribute("adopted_bytes", summary.adoptedBytes);
+    json.attribute("moved_bytes", std::llround(countMovedBytes(graph)));
     json.attribute("end_of_forward", liveness.getEndOfForward());
   }
 

@@ -197,9 +197,12 @@ class _Reader:
         return tuple(self.argument(given.get(f.name, _operators.default(f))) for f in formals)
 
     def read_results(self, node: fx.Node, base: Tensor | None) -> list[Any]:
+        if isinstance(fake := node.meta.get("val"), torch.Tensor):
+            self.values[node] = self.new_tensor(fake, base)
+            return [self.values[node]]
         self.values[node] = _torch.tree_map(
             lambda leaf: self.new_tensor(leaf, base) if isinstance(leaf, torch.Tensor) else None,
-            node.meta.get("val"),
+            fake,
         )
         return _torch.tree_leaves(self.values[node])
 
@@ -217,7 +220,8 @@ def _find_device(graph: fx.Graph) -> torch.device:
     Attention's random state is traced as a meta tensor, so that device counts only in an input.
     """
     for node in graph.nodes:
-        for value in _torch.tree_leaves(node.meta.get("val")):
+        values = node.meta.get("val")
+        for value in values if isinstance(values, list | tuple) else (values,):
             if (
                 isinstance(value, torch.Tensor)
                 and not value.is_cpu

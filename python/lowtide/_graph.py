@@ -1,12 +1,13 @@
 """A traced training step as plain data. It refers to no tensor, real or fake."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
 
 from lowtide._sizes import Shape, Size, normal, product
-from lowtide._torch import OpOverload, schema, tree_leaves
+from lowtide._torch import OpOverload, schema
 
 
 @dataclass(eq=False)
@@ -119,9 +120,10 @@ class Node:
     def touches_host(self) -> bool:
         return any(tensor.storage.on_host for tensor in (*self.inputs, *self.outputs))
 
-    @property
+    @functools.cached_property
     def inputs(self) -> list[Tensor]:
-        return [leaf for leaf in tree_leaves(self.args) if isinstance(leaf, Tensor)]
+        lists = (arg if isinstance(arg, list | tuple) else (arg,) for arg in self.args)
+        return [item for items in lists for item in items if isinstance(item, Tensor)]
 
     @property
     def outputs(self) -> list[Tensor]:

@@ -94,6 +94,7 @@ class Report:
     arena_bytes: int
     placed_bytes: int
     adopted_bytes: int
+    moved_bytes: int
     steps: list[Operator]
     inputs: list[tuple[int, bool]]  # Bytes, and whether it gets a gradient.
     blocks: list[Block]

@@ -21,6 +21,7 @@ from lowtide import _backend, _updates
 from lowtide._options import Options, check_autocast
 from lowtide._step import Handover
 
+_SMALL_ELEMENTS = 2**14
 _numbers = itertools.count()
 
 
@@ -94,12 +95,13 @@ class TrainStep:
         obstacle = _updates.find_obstacle(self._optimizer)
         kept = obstacle or self._find_reason_to_keep(list(groups))
         self._handover.why_kept = kept
-        self._handover.consumed = frozenset(() if kept else map(id, groups))
+        large = {weight: group for weight, group in groups.items() if not _is_small(weight)}
+        self._handover.consumed = frozenset(() if kept else map(id, large))
         with torch.enable_grad(), contextlib.ExitStack() as stack:
             with self._casting(next(iter(groups)).device):
                 loss = _check_loss(self._forward(*args, **kwargs))
             self._has_foreign_backward |= not kept and _has_foreign_backward(loss)
-            for weight, group in groups.items():
+            for weight, group in large.items():
                 if weight.requires_grad and not kept and not self._has_foreign_backward:
                     update = functools.partial(_updates.apply, self._optimizer, group)
                     stack.callback(weight.register_post_accumulate_grad_hook(update).remove)
@@ -130,7 +132,7 @@ class TrainStep:
         return next((reason for reason, holds in reasons.items() if holds), None)
 
     def _finish(self, groups: dict[Tensor, _updates.Group], fuses: bool) -> None:
-        """The optimizer steps even if it has nothing left to do, for its schedulers and hooks."""
+        """The optimizer's own step takes the small weights together, and serves its hooks."""
         optimizer, scaler = self._optimizer, self._scaler
         if self._max_grad_norm is not None:
             if scaler:
@@ -141,10 +143,16 @@ class TrainStep:
             scaler.update()
         else:
             for weight, group in groups.items() if fuses else ():
-                _updates.apply(optimizer, group, weight)
+                if not _is_small(weight):
+                    _updates.apply(optimizer, group, weight)
             optimizer.step()
         optimizer.zero_grad()
         torch.clear_autocast_cache()
+
+
+def _is_small(weight: Tensor) -> bool:
+    """The update of a bias or a scale costs a launch, and frees next to nothing."""
+    return weight.dim() <= 1 and weight.numel() <= _SMALL_ELEMENTS
 
 
 def _loss_function(model: Callable[..., Any], loss: Callable[[Any], Tensor] | None) -> Any:

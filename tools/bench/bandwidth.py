@@ -8,13 +8,18 @@ so `--small` serves as a workload for compute-sanitizer.
 
 import argparse
 import json
+import re
+import subprocess
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+import lowtide
 
 # Each takes two matrices of the given width.
 CASES: dict[str, tuple[int, Callable[[Tensor, Tensor], Tensor]]] = {
@@ -63,12 +68,19 @@ def measure(
     return {"gb_per_s": round(rate / 1e9, 1), "of_copy": round(rate / copy_rate, 2)}
 
 
+def save_program(folder: Path, name: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    lowtide.plans()[-1].save_mlir(graph := folder / f"{name}.mlir")
+    subprocess.run(["lowtide-compile", graph, "-o", graph.with_suffix(".program")], check=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--small", action="store_true", help="too small to time, for a sanitizer")
+    parser.add_argument("--save-programs", type=Path, metavar="FOLDER", help="for kernels.cpp")
     args = parser.parse_args()
     elements, calls = (
         (2**17, 1) if args.small else (2**28, 10) if args.device == "cuda" else (2**24, 2)
@@ -78,6 +90,10 @@ def main() -> None:
             figures = measure(name, dtype, args.device, elements, calls)
             case = {"case": name, "dtype": str(dtype).removeprefix("torch.")}
             print(json.dumps(case if args.small else case | figures), flush=True)
+            if args.save_programs:
+                save_program(
+                    args.save_programs, "-".join(re.findall(r"\w+", f"{name} {case['dtype']}"))
+                )
 
 
 if __name__ == "__main__":

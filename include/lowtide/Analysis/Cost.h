@@ -25,6 +25,9 @@ double getSeconds(GraphOp graph, const planning::Device &device, mlir::Operation
 /// Call it after fusion and before tide-rematerialize changes the graph.
 std::optional<double> getEagerSeconds(GraphOp graph, const planning::Device &device);
 
+/// How many full tiles `stream` runs for, at the bounds.
+double countTiles(GraphOp graph, StreamOp stream);
+
 } // namespace lowtide::tide
 
 #endif // LOWTIDE_ANALYSIS_COST_H

@@ -1,0 +1,86 @@
+"""Where a step's time goes, by operator, in eager, Inductor and Lowtide.
+
+    tools/run python tools/bench/operators.py WORKLOAD [CONTENDER ...]
+
+Generated kernels are one row, and Lowtide's are also listed by name. Bytes are those that kernels
+and library calls read and write, as each compiler counts them.
+"""
+
+import argparse
+import re
+from collections import Counter
+
+import torch
+from torch._inductor import config, metrics
+
+import lowtide
+from contenders import forward
+from workloads import WORKLOADS
+
+PRODUCTS = re.compile(r"aten::(mm|addmm|bmm|baddbmm)$")
+GENERATED = re.compile(r"lowtide_\d|graph_\d+_cpp_fused|cpp_fused")
+ROWS = 14
+
+
+def classify(name: str) -> str:
+    if PRODUCTS.match(name):
+        return "matrix products"
+    if GENERATED.match(name):
+        return "generated kernels"
+    return next((kind for kind in ("convolution", "attention") if kind in name), name)
+
+
+def profile(workload: str, contender: str) -> tuple[Counter[str], str]:
+    """Milliseconds by operator, and a line on the traffic."""
+    torch.compiler.reset()
+    metrics.reset()
+    work = WORKLOADS[workload](False)
+    with torch.no_grad():  # A classifier changes its configuration in its first call.
+        work.model.train()(**work.inputs)
+    loss = forward(work, contender, loss_only=False)
+    loss().backward()
+    work.model.zero_grad()
+    with torch.autograd.profiler.profile() as profiler:
+        loss().backward()
+    events = profiler.key_averages()
+    times = Counter({event.key: round(event.self_cpu_time_total / 1e3) for event in events})
+    launches = sum(
+        event.count
+        for event in events
+        if classify(event.key) in ("matrix products", "generated kernels")
+    )
+    if contender == "eager":
+        return times, ""
+    moved = metrics.num_bytes_accessed if "inductor" in contender else lowtide_bytes()
+    return times, f"{contender}: {launches:,} kernels and products, {moved / 2**30:.2f} GiB moved"
+
+
+def lowtide_bytes() -> int:
+    return lowtide.plans()[-1]._require_source().report.moved_bytes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("contenders", nargs="*", default=["eager", "inductor", "lowtide"])
+    args = parser.parse_args()
+    # Inductor names its kernels and counts its bytes only on request, and not from its cache.
+    config.cpp.enable_kernel_profile, config.fx_graph_cache = True, False
+    torch._logging.set_logs(inductor_metrics=True)
+    found = {name: profile(args.workload, name) for name in args.contenders}
+
+    columns = [Counter[str]() for _ in found]
+    for column, (times, _) in zip(columns, found.values(), strict=True):
+        for name, milliseconds in times.items():
+            column[classify(name)] += milliseconds
+    print("| Milliseconds |", " | ".join(found), "|\n|---|" + "--:|" * len(found))
+    for name, _ in sum(columns, Counter[str]()).most_common(ROWS):
+        print(f"| {name} |", " | ".join(str(column[name]) for column in columns), "|")
+    print("| All |", " | ".join(str(column.total()) for column in columns), "|\n")
+    for times, traffic in found.values():
+        kernels = [f"{n} {ms}" for n, ms in times.most_common() if re.match(r"lowtide_\d", n)]
+        print(traffic, *kernels[:6], sep="\n  ", end="\n" if traffic else "")
+
+
+if __name__ == "__main__":
+    main()
