@@ -49,6 +49,7 @@ add_library(LowtideAnalysis STATIC
 target_link_libraries(LowtideAnalysis PUBLIC LowtideDialect LowtidePlanning)
 
 add_library(LowtideTransforms STATIC
+  Transforms/AccumulateProducts.cpp
   Transforms/AssignBuffers.cpp
   Transforms/AssignOffsets.cpp
   Transforms/Fuse.cpp
@@ -84,6 +85,7 @@ add_library(LowtideConversion STATIC
   Conversion/Gpu/Thread.cpp
   Conversion/Gpu/Transpose.cpp
   Conversion/HostKernel.cpp
+  Conversion/HostTranspose.cpp
   Conversion/LowerKernels.cpp
   Conversion/Philox.cpp)
 target_link_libraries(LowtideConversion PUBLIC LowtideAnalysis)

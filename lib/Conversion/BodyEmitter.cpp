@@ -147,6 +147,20 @@ Value BodyEmitter::getAddress(int buffer, const Linear &at, Type type, const Poi
   return getAddress(arguments.buffers[buffer], getMemoryType(type), evaluate(at, point));
 }
 
+void BodyEmitter::prefetch(Point point, unsigned dim, int64_t ahead) {
+  constexpr int kRead = 0, kSecondLevel = 2, kData = 1;
+  point.indices[dim] = arith::AddIOp::create(b, point.indices[dim], constant(ahead));
+  auto fetch = [&](int buffer, const Linear &at, Type type) {
+    if (at.coefficients.back() == 1 && at.coefficients[dim] != 0)
+      LLVM::Prefetch::create(b, getAddress(buffer, at, type, point), kRead, kSecondLevel, kData);
+  };
+  for (const Nest::Node &node : nest.nodes)
+    if (node.kind == Kind::Load)
+      fetch(node.id, node.at, node.type);
+  for (const Nest::Store &store : nest.stores)
+    fetch(store.buffer, store.at, nest.nodes[store.node].type);
+}
+
 Value BodyEmitter::getAllLanes(int64_t lanes) {
   return widen(arith::ConstantIntOp::create(b, 1, 1), lanes);
 }

@@ -62,6 +62,8 @@ public:
 
   /// Of the element of `type` at `at` in argument `buffer`.
   mlir::Value getAddress(int buffer, const Linear &at, mlir::Type type, const Point &point);
+  /// Asks the host's cache for the vectors that are read and written `ahead` along `dim`.
+  void prefetch(Point point, unsigned dim, int64_t ahead);
   mlir::Value toMemory(mlir::Value value);
   mlir::Value fromMemory(mlir::Value value, mlir::Type element);
 
@@ -127,6 +129,11 @@ llvm::SmallVector<int> getNodes(llvm::ArrayRef<Nest::Store> stores);
 /// The four 32-bit words of Philox4x32-10, each in an i64 as wide as `counter`.
 std::array<mlir::Value, 4> emitPhilox(mlir::ImplicitLocOpBuilder &builder, mlir::Value seed,
                                       mlir::Value stream, mlir::Value counter, bool hasNarrowWords);
+
+/// Emits the tasks from `begin` up to `end`, if `nest` is a pointwise one that transposes.
+bool tryHostTranspose(mlir::ImplicitLocOpBuilder &builder, const Nest &nest,
+                      llvm::ArrayRef<int64_t> bounds, const KernelArguments &arguments,
+                      mlir::Value begin, mlir::Value end, LoweredKernel &kernel);
 
 /// These fill `kernel.module` and set the kernel's launch sizes.
 void emitHostKernel(const Nest &nest, llvm::ArrayRef<int64_t> bounds, LoweredKernel &kernel);

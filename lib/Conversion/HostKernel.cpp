@@ -31,6 +31,8 @@ constexpr int64_t kLongSum = 1024;
 /// A row's values are kept if they cost this many additions, and fit the stack.
 constexpr double kWorthKeeping = 10, kLoadCost = 3;
 constexpr int64_t kMaxKeptBytes = 65536;
+/// The processor fetches ahead across shorter rows than this by itself.
+constexpr int64_t kLeastPrefetched = 256;
 
 class HostEmitter {
 public:
@@ -173,6 +175,10 @@ private:
     accumulators =
         alongReduced(point, body.constant(0), body.evaluate(nest.extents[last]),
                      body.getTerms(reduces), accumulators, [&](Point &inner, ValueRange values) {
+                       // The last pass works from the cache, while memory would stand idle.
+                       if (reduces.equals(body.getPasses().back()) && !taskDims.empty() &&
+                           width >= kLeastPrefetched)
+                         body.prefetch(inner, taskDims.back(), 1);
                        SmallVector<Value> next;
                        for (auto [reduce, value] : llvm::zip_equal(reduces, values))
                          next.push_back(body.accumulate(reduce, value, inner));
@@ -309,7 +315,8 @@ void tide::emitHostKernel(const Nest &nest, ArrayRef<int64_t> bounds, LoweredKer
                             .symbols = unpack(1, i64, 1, bounds.size()),
                             .streams = unpack(1, i64, 1 + bounds.size(), kernel.numStreams),
                             .seed = unpack(1, i64, 0, 1).front()};
-  HostEmitter(b, nest, bounds, std::move(arguments))
-      .emit(function.getArgument(2), function.getArgument(3), kernel);
+  Value begin = function.getArgument(2), end = function.getArgument(3);
+  if (!tryHostTranspose(b, nest, bounds, arguments, begin, end, kernel))
+    HostEmitter(b, nest, bounds, std::move(arguments)).emit(begin, end, kernel);
   func::ReturnOp::create(b);
 }

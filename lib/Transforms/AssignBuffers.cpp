@@ -50,13 +50,14 @@ DenseMap<Value, Value> chooseDonors(const Liveness &liveness) {
     if (!compute || compute.allocatesResults())
       continue;
     int step = static_cast<int>(index);
-    auto call = dyn_cast<CallOp>(op);
+    Value addend = findAddend(op);
     for (Value result : op->getResults()) {
       Value input = findUpdated(result, liveness);
-      bool addsToIt = call && call.getInPlace() && call.getInputs()[0] == input &&
-                      llvm::count(llvm::map_range(call.getInputs(), getStorage), input) == 1;
-      if (input && lastOldReads.at(input) < step + (addsToIt ? 1 : 0))
+      if (input && lastOldReads.at(input) < step + (addend == input ? 1 : 0))
         donors[result] = input;
+      else if (addend && liveness.getRange(addend).last == step &&
+               addend.getDefiningOp<ComputeOpInterface>())
+        donors[result] = addend;
     }
     auto kernel = dyn_cast<KernelOp>(op);
     if (!kernel)

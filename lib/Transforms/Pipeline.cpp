@@ -26,6 +26,7 @@ void tide::buildPlanPipeline(OpPassManager &module, const std::string &budget,
   // fusion, when it is known which values exist at all. No CSE may follow
   // either, since it would undo them. These passes run on each streamed variant.
   OpPassManager preparation(GraphOp::getOperationName());
+  preparation.addPass(createAccumulateProductsPass());
   preparation.addPass(createHoistComparisonsPass());
   preparation.addPass(createRecomputeFusiblePass());
   preparation.addPass(createNarrowSavedPass());

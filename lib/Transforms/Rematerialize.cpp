@@ -150,6 +150,8 @@ private:
         task.inputs.push_back(ids.at(storage));
       for (Value result : op->getResults())
         task.outputs.push_back(ids.at(result));
+      if (Value addend = findAddend(op))
+        task.inPlace.push_back({task.outputs.back(), ids.at(addend)});
       task.seconds += getSeconds(graph, device, op);
       task.workspace += getScratchBytes(graph, op);
       task.immediate = isa<TangentOp>(op);

@@ -45,6 +45,18 @@ void tide::eraseDeadOps(GraphOp graph) {
   }
 }
 
+Value tide::findAddend(Operation *op) {
+  auto call = dyn_cast<CallOp>(op);
+  if (!call || !call.getInPlace())
+    return {};
+  Value addend = call.getInputs()[0], storage = getStorage(addend), sum = call.getResult(0);
+  bool isWhole = getLayout(addend) == getLayout(sum) && addend.getType() == sum.getType() &&
+                 getStorageBytes(storage) == getStorageBytes(sum);
+  return isWhole && llvm::count(llvm::map_range(call.getInputs(), getStorage), storage) == 1
+             ? storage
+             : Value();
+}
+
 Value tide::viewLike(OpBuilder &builder, Value tensor, Value storage) {
   auto view = tensor.getDefiningOp<ViewOp>();
   if (!view)

@@ -49,6 +49,9 @@ private:
 llvm::SmallVector<std::pair<int, int>> findInPlacePairs(const Nest &nest,
                                                         llvm::function_ref<Size(int)> getBytes);
 
+/// The storage whose memory the result of `op` may take, if that is an `in_place` call.
+mlir::Value findAddend(mlir::Operation *op);
+
 } // namespace lowtide::tide
 
 #endif // LOWTIDE_TRANSFORMS_UTILS_H

@@ -82,8 +82,9 @@ private:
   /// Whether result `index` of `op` may replace `storage`, which `op` reads.
   static bool isElementwise(Operation *op, unsigned index, Value storage) {
     if (auto call = dyn_cast<CallOp>(op))
-      return call.getInPlace() && call.getInputs()[0] == storage &&
-             getLayout(storage) == getLayout(call.getResult(0)) &&
+      return call.getInPlace() && getStorage(call.getInputs()[0]) == storage &&
+             call.getInputs()[0].getType() == call.getResult(0).getType() &&
+             getLayout(call.getInputs()[0]) == getLayout(call.getResult(0)) &&
              llvm::count(llvm::map_range(call.getInputs(), getStorage), storage) == 1;
     auto kernel = dyn_cast<KernelOp>(op);
     if (!kernel)

@@ -247,3 +247,19 @@ def test_operators_find_storages_as_they_were_traced():
         return pooled * 2, diagonal * 2, describe_storage(hidden[1:].detach())
 
     assert_agrees(function, leaf(2, 3, 3, 4))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("sizes", [(2, 16, 32), (3, 37, 9), (1, 300, 259)])
+def test_transposes_in_squares(sizes, dynamic):
+    def function(x, y):
+        turned = x.mT * y
+        masks = (x > 0).mT.contiguous(), x.bfloat16().mT.contiguous(), x.double().mT.contiguous()
+        return turned.contiguous(), (y.mT + x).mT.contiguous(), F.pad(x.mT, (1, 2)) * 2, *masks
+
+    assert_agrees(function, leaf(*sizes), leaf(sizes[0], sizes[2], sizes[1]), dynamic=dynamic)
+
+
+def test_a_shared_weights_gradient_is_summed_in_its_products(budget):
+    layer = nn.Sequential(nn.Linear(24, 24), nn.Tanh())
+    assert_agrees(nn.Sequential(layer, layer, layer), leaf(70, 24), budget=budget)

@@ -28,6 +28,14 @@ def StreamPass : Tide_Pass<"tide-stream"> {
   ];
 }
 
+def AccumulateProductsPass : Tide_Pass<"tide-accumulate-products"> {
+  let summary = "Add each further term of a shared weight's gradient within its matrix product";
+  let description = [{
+    Runs before `tide-fuse`. Where a gradient is the sum of two whole storages in full precision, and
+    the later is a product with an `adding` form, that product adds to the earlier in place.
+  }];
+}
+
 def HoistComparisonsPass : Tide_Pass<"tide-hoist-comparisons"> {
   let summary = "Compare in forward the saved values that backward only tests";
   let description = [{
