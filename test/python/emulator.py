@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from lowtide import _compiler, _native
+from lowtide import _cache, _compiler, _native
 
 HostFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
@@ -70,15 +70,16 @@ def record(work):
 
 def plant(monkeypatch, change):
     """Apply `change`, which must keep the length, to every program that is compiled from now on."""
-    compile_file = _compiler._compile
+    run = _compiler.run
 
-    def compile_with_fault(source, flags, path):
-        intact = compile_file(source, flags, path.with_suffix(".faulty")).read_bytes()
+    def compile_with_fault(graph, flags):
+        intact = run(graph, flags)
         body, checksum = change(intact[20:]), 0xCBF29CE484222325
         assert body != intact[20:] and len(body) == len(intact) - 20
         for byte in body:
             checksum = (checksum ^ byte) * 0x100000001B3 % 2**64
-        path.with_suffix(".faulty").write_bytes(intact[:12] + struct.pack("<Q", checksum) + body)
-        return path.with_suffix(".faulty")
+        return intact[:12] + struct.pack("<Q", checksum) + body
 
-    monkeypatch.setattr(_compiler, "_compile", compile_with_fault)
+    monkeypatch.setattr(_compiler, "run", compile_with_fault)
+    monkeypatch.setattr(_cache, "read", lambda *_: None)
+    monkeypatch.setattr(_cache, "write", lambda *_: None)

@@ -29,18 +29,18 @@ class Loops:
 
     def __init__(self, monkeypatch, folder):
         self.monkeypatch, self.folder, self.count = monkeypatch, folder, 0
-        self.compile = _compiler._compile
+        self.compile = _compiler.run
 
     def above(self, limit):
-        def compile_file(source, flags, path):
-            self.compile(source, [*flags, f"--stream-limit={limit}"], path)
+        def compile_file(graph, flags):
+            program = self.compile(graph, [*flags, f"--stream-limit={limit}"])
             emulator = _compiler._find_emulator() if "--target=emulated-cuda" in flags else ""
-            self.count += _native.runtime().Program(path.read_bytes(), emulator).num_loops
-            return path
+            self.count += _native.runtime().Program(program, emulator).num_loops
+            return program
 
         torch.compiler.reset()
         self.monkeypatch.setenv("LOWTIDE_CACHE_DIR", str(self.folder / str(limit)))
-        self.monkeypatch.setattr(_compiler, "_compile", compile_file)
+        self.monkeypatch.setattr(_compiler, "run", compile_file)
 
 
 @pytest.fixture

@@ -76,7 +76,7 @@ def sweep(work: Workload, steps: int, peers: list[Row], budgets: int) -> Iterato
         row["budget"] = plan.peak_bytes if isinstance(budget, str) else budget
         row |= {"planned_bytes": plan.peak_bytes, "raw_planned_seconds": plan.seconds}
         rates = _calibration.host_rates()
-        row["planned_seconds"] = plan.seconds * (rates.flops / NOMINAL_SPEED if rates else 1)
+        row["planned_seconds"] = plan.seconds * (rates.eager_flops / NOMINAL_SPEED if rates else 1)
         rows.append(row | {"library_bytes": plan.library_bytes})
         return rows[-1]
 
