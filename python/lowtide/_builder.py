@@ -24,7 +24,6 @@ class Builder:
         self.names: dict[Tensor, str] = {}
         self.locations: dict[Origin, str] = {}
         self.origin = Origin()
-        self.streams = itertools.count()
         self._counter = itertools.count()
 
     def emit(self, text: str, results: Sequence[Tensor] = ()) -> None:

@@ -1,5 +1,6 @@
 """Reads PyTorch's joint graph into a `Graph`, after which the fake tensors can go."""
 
+import itertools
 import operator
 import re
 from dataclasses import dataclass
@@ -55,6 +56,7 @@ class _Reader:
         self.graph = Graph()
         self.device = _find_device(joint.module.graph)
         self.extras: list[Any] = []
+        self.streams = itertools.count()
         self.values: dict[fx.Node, Any] = {}
         # Where each storage starts within the fake one. An input may itself be a view.
         self.starts: dict[Tensor, Any] = {}
@@ -91,6 +93,7 @@ class _Reader:
                 graph.gradients[index] = self.argument(gradient)
         if any(t.storage.on_host for t in (*graph.tangents.values(), *graph.gradients.values())):
             raise UnplannableError(f"it differentiates a CPU tensor beside those on {self.device}")
+        graph.has_variants = len(graph.tangents) > 1 or bool(graph.writes)
         _collectives.check(graph.forward)
         _collectives.check(graph.backward)
         return Captured(graph, self.device, self.symbols, self.extras, returns)
@@ -189,6 +192,7 @@ class _Reader:
                 _find_origin(node),
                 _find_checkpoint(node),
                 self.device.type == "cuda",
+                next(self.streams) if op is aten.native_dropout.default else 0,
             )
         )
 

@@ -111,6 +111,9 @@ class Node:
     origin: Origin = Origin()
     checkpoint: int | None = None  # The region of torch.utils.checkpoint that it is in.
     on_gpu: bool = False  # Whether CUDA's libraries would run it.
+    stream: int = (
+        0  # Of a dropout's random numbers. It stays the same however the graph is ordered.
+    )
 
     def argument(self, name: str) -> Any:
         names = [formal.name for formal in schema(self.op).arguments]
@@ -142,4 +145,6 @@ class Graph:
     gradients: dict[int, Tensor] = field(default_factory=dict)  # By input.
     consumed: frozenset[int] = frozenset()  # Gradients that the caller applies and drops at once.
     why_kept: str | None = None  # Why it does not, for the plan to say.
+    # Whether a replay may run another specialization, whose library calls must draw in one order.
+    has_variants: bool = True
     ranks: int = 1  # Among which even eager PyTorch divides the consumed gradients.

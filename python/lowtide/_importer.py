@@ -18,7 +18,7 @@ from lowtide._torch import tree_map
 def write_graph(
     graph: Graph, bounds: Sequence[int], options: Options, target: Target, library_bytes: int
 ) -> list[str]:
-    """One text, and a second without the steps in sequence if the first has them so."""
+    """One text for each form of the graph."""
 
     def is_generated(node: Node) -> bool:
         draws_as_eager = options.rng == "eager" and _operators.effect(node) == "random"
@@ -41,9 +41,9 @@ def write_graph(
         f"eager_bytes = #tide.size<{eager.traffic}>, "
         f"eager_randoms = #tide.size<{eager.randoms}>}} {{"
     )
-    sequenced = steps.in_sequence() if options.rng == "counter" else None
-    forms = (_channels_last.convert(form, is_generated) for form in (sequenced, graph) if form)
-    return [_Importer(form, is_generated, target).write(head) for form in forms]
+    forms = steps.list_forms(is_generated) if options.rng == "counter" else [graph]
+    converted = (_channels_last.convert(form, is_generated) for form in forms)
+    return [_Importer(form, is_generated, target).write(head) for form in converted]
 
 
 class _Importer:

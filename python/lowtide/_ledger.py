@@ -91,7 +91,8 @@ class Ledger:
         call.position = len(self._calls)
         call.choice = self._planned.get(call.place, call.default)
         if self._bytes is None:
-            for earlier in () if call.place in self._planned else self._calls:
+            is_new = call.compiled.graph.tangents and call.place not in self._planned
+            for earlier in self._calls if is_new else ():
                 earlier.evict()
         elif self._calls:
             room = _make_room(self._calls, self._bytes - sum(call.alive.values()), call.choice.peak)
@@ -154,7 +155,9 @@ class Ledger:
             return choices
         roomy = [call for call in calls if call.compiled.bounds != call.symbols]
         if not roomy:
-            raise BudgetError(self._bytes, _sharing.least_budget(demands), graphs=len(calls))
+            error = BudgetError(self._bytes, _sharing.least_budget(demands), graphs=len(calls))
+            largest = max(calls, key=lambda call: min(choice.peak for choice in call.choices))
+            raise largest.compiled.plan._require_source().explained(error)
         exact: dict[Compiled, Compiled] = {}
         for call in roomy:
             old = call.compiled

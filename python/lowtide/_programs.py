@@ -108,13 +108,16 @@ class Programs:
         args: list[Any],
         *,
         overshoots: bool = False,
+        repeats: bool = False,
     ) -> Compiled:
         """For a call whose symbols have `values`. `key` names the specialization.
 
-        With `overshoots`, a budget that cannot be met gives the smallest plan and no error.
+        With `overshoots`, a budget that cannot be met gives the smallest plan and no error. With
+        `repeats`, the same call gets the same answer whatever is compiled in between.
         """
         with self.lock:
-            for compiled in self._compiled.setdefault(key, []):
+            known = self._compiled.setdefault(key, [])
+            for compiled in sorted(known, key=lambda each: each.number) if repeats else known:
                 if all(n <= bound for n, bound in zip(values, compiled.bounds, strict=True)):
                     return compiled
             if self._refusal is not None:

@@ -41,7 +41,8 @@ class Replays:
         """`.data` hides the call's own updates from the version check."""
         state = _get_random_states(self._device) if self._draws else []
         scalars = [None if isinstance(arg, torch.Tensor) else arg for arg in args]
-        kept = list(args)
+        # Autograd refuses to save what inference mode made.
+        kept = [a.clone() if isinstance(a, torch.Tensor) and a.is_inference() else a for a in args]
         for index, is_read in self.written.items():
             kept[index] = args[index].detach().clone() if is_read else args[index].data
         replay = functools.partial(self._run, flags, scalars, symbols, call, state, get_limit)

@@ -42,6 +42,11 @@ class Source:
         flags = [f"--budget={self.budget}"] if self.budget else []
         return Report.parse(json.loads(_compiler.run(self.text, [*flags, "--report=-"])))
 
+    def explained(self, error: BudgetError) -> BudgetError:
+        """The explanation takes another search, so it waits until it is read."""
+        error._explain = self.at("min")._explain
+        return error
+
     def _explain(self) -> str:
         return _diagnosis.as_text(_diagnosis.diagnose(self.report, Setting()))
 
@@ -57,5 +62,5 @@ def attempt(forms: Sequence[Source], budget: str, make: Callable[[Source], Made]
     try:
         return make(forms[-1].at(budget))
     except BudgetError as error:
-        error._explain = forms[-1].at("min")._explain  # That takes another search, so it waits.
+        forms[-1].explained(error)
         raise

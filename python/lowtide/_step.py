@@ -92,6 +92,7 @@ class Step:
             args,
             # Backward then raises the error, with the figure for the whole step.
             overshoots=bool(ledger and present and (self._is_part or ledger.is_in_step())),
+            repeats=not is_free,
         )
         if symbols and device.type == "cuda":
             _torch.expand_cuda_segments()
@@ -212,13 +213,14 @@ class Step:
 
 
 def _find_unsaved(graph: Graph, args: list[Any]) -> set[Tensor]:
-    """The inputs that eager would let the caller change before backward, weights aside."""
+    """The inputs that eager does not save. Weights may be saved anyway, if autograd allows it."""
     saving = [*graph.backward, *(node for node in graph.forward if node.checkpoint is not None)]
     saved = {tensor.storage for node in saving for tensor in node.inputs}
     return {
         tensor
         for index, tensor in graph.inputs.items()
-        if tensor not in saved and not isinstance(args[index], torch.nn.Parameter)
+        if tensor not in saved
+        and (not isinstance(args[index], torch.nn.Parameter) or args[index].is_inference())
     }
 
 

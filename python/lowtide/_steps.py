@@ -6,6 +6,7 @@ one as soon as it has run that step, and backward only scales the gradients.
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -67,10 +68,21 @@ class Steps:
                 versions.update(dict.fromkeys(same, versions[read[0]]))
         return max(Counter(versions[storage] for storage in multiplied).values(), default=1)
 
-    def in_sequence(self) -> Graph | None:
+    def list_forms(self, is_generated: Callable[[Node], bool]) -> list[Graph]:
+        """The graphs to plan from, in order of preference.
+
+        A replay may take another form than its forward did, and must see the same masks. A
+        library's masks depend on the order of its calls, so then only one form can be offered.
+        """
         graph = self._graph
         if self._summed == 1 or not self._can_advance():
-            return None
+            return [graph]
+        if all(is_generated(node) for node in graph.forward if _operators.effect(node) == "random"):
+            return [self._in_sequence(), graph]
+        return [graph if graph.has_variants else self._in_sequence()]
+
+    def _in_sequence(self) -> Graph:
+        graph = self._graph
         [tangent] = graph.tangents.values()
         one = Tensor.dense(tangent.dtype, ())
         like = graph.backward[0]

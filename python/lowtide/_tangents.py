@@ -85,7 +85,10 @@ def is_linear(node: Node, carries: Collection[Tensor]) -> bool:
     """Whether scaling every operand that carries a gradient scales the results alike."""
     op, count = node.op.overloadpacket, sum(t.storage in carries for t in node.inputs)
     is_sum = op in (aten.add, aten.sub, aten.cat)
-    return _keeps_zero(node, carries) and (is_sum or count == 1)
+    rounds = node.argument("rounding_mode") is not None or not all(
+        result.dtype.is_floating_point for result in node.outputs
+    )
+    return _keeps_zero(node, carries) and (is_sum or count == 1) and not rounds
 
 
 def _other_term(node: Node, zero: set[Tensor]) -> Tensor | None:

@@ -5,10 +5,11 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn, optim
 
 import lowtide
-from support import assert_same_gradients, compiled, memory_use, mlp
+from support import assert_same_gradients, compiled, leaf, memory_use, mlp
 
 
 def mean_square(output):
@@ -151,7 +152,33 @@ def test_steps_in_sequence_give_eagers_gradients(budget):
     assert_same_gradients(model, twin)
 
 
-def test_a_backward_that_is_not_linear_is_not_advanced():
+@pytest.mark.parametrize("attends", [False, True])
+def test_a_replay_of_steps_in_sequence_draws_the_same_masks(attends, budget):
+    def run(weight, batches):
+        hidden = [F.dropout(x @ weight) for x in batches]
+        if attends:
+            hidden = [F.scaled_dot_product_attention(h, h, h, dropout_p=0.5) for h in hidden]
+        return sum(map(mean_square, hidden)), hidden
+
+    weight, batches = leaf(16, 16), list(torch.randn(3, 2, 2, 8, 16) / 4)
+    function, gradients = compiled(run, budget=budget), []
+    for is_replayed in (False, True):
+        torch.manual_seed(0)
+        loss, hidden = function(weight, batches)
+        root = sum(map(mean_square, hidden)) if is_replayed else loss
+        gradients.append(torch.autograd.grad(root, weight))
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda gradient: gradient.clamp(-0.01, 0.01),
+        lambda gradient: gradient.div(0.01, rounding_mode="trunc") * 0.01,
+        lambda gradient: (gradient * 100).int().float() / 100,
+    ],
+)
+def test_a_backward_that_is_not_linear_is_not_advanced(change):
     class Clip(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -159,7 +186,7 @@ def test_a_backward_that_is_not_linear_is_not_advanced():
 
         @staticmethod
         def backward(ctx, gradient):
-            return gradient.clamp(-0.01, 0.01)
+            return change(gradient)
 
     def clipped(model, batches):
         return sum(mean_square(Clip.apply(model(x))) for x in batches)

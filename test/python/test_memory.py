@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import lowtide
-from support import compiled, memory_use, mlp
+from support import compiled, leaf, memory_use, mlp
 
 # Checking mode puts guards around each segment.
 GUARDS = 32 * 1024
@@ -88,13 +88,13 @@ def test_a_sweep_of_budgets():
 
 
 @pytest.mark.parametrize("accumulating", [False, True])
-def test_when_gradients_outweigh_activations(accumulating):
+def test_when_gradients_outweigh_activations(accumulating, budget):
     model, x = mlp(8, 256), torch.randn(64, 256)
     eager = peak_of_loss(model, x, accumulating)
-    assert peak_of_loss(model, x, accumulating, budget="auto") <= 1.03 * eager
+    assert peak_of_loss(model, x, accumulating, budget=budget) <= 1.03 * eager
 
 
-def test_a_model_that_checkpoints_itself_gets_no_larger():
+def test_a_model_that_checkpoints_itself_gets_no_larger(budget):
     class Checkpointed(nn.Sequential):
         def forward(self, x):
             for block in self:
@@ -102,26 +102,37 @@ def test_a_model_that_checkpoints_itself_gets_no_larger():
             return x
 
     model, x = Checkpointed(*mlp(8, 64)), torch.randn(2048, 64)
-    assert peak_of_loss(model, x, budget="auto") <= 1.03 * peak_of_loss(model, x)
+    assert peak_of_loss(model, x, budget=budget) <= 1.03 * peak_of_loss(model, x)
 
 
-def test_returned_logits_exist_once():
+def test_returned_logits_exist_once(budget):
     head, x, labels = nn.Linear(8, 4096), torch.randn(512, 8), torch.randint(4096, (512,))
 
     def both(x):
         logits = head(x)
         return F.cross_entropy(logits, labels), logits
 
-    function = compiled(both)
+    function = compiled(both, budget=budget)
     assert peak_of_step(head, lambda x: function(x)[0], x) < 1.1 * 512 * 4096 * 4
 
 
-def test_dropped_outputs_and_aborted_backwards_leave_nothing():
+def test_the_output_of_attention_is_saved_once(budget):
+    def attend(query, key, value):
+        mixed = F.scaled_dot_product_attention(query, key, value)
+        return project(mixed.transpose(1, 2).contiguous().flatten(2)).sum()
+
+    project, inputs = nn.Linear(128, 1), [leaf(4, 4, 256, 32) for _ in range(3)]
+    function, losses = compiled(attend, budget=budget), []
+    function(*inputs).backward()
+    assert memory_use(lambda: losses.append(function(*inputs)))[1] < 1.25 * inputs[0].nbytes
+
+
+def test_dropped_outputs_and_aborted_backwards_leave_nothing(budget):
     def abort(_):
         raise KeyError
 
     model, x = mlp(4, 256), torch.randn(64, 256)
-    function = compiled(model)
+    function = compiled(model, budget=budget)
     model[-1][-1].weight.register_hook(abort)
 
     def steps(count):
@@ -135,11 +146,11 @@ def test_dropped_outputs_and_aborted_backwards_leave_nothing():
     assert memory_use(lambda: steps(20)) == (memory_use(lambda: steps(1))[0], 0)
 
 
-def test_nothing_outlives_the_model():
+def test_nothing_outlives_the_model(budget):
     gc.disable()
     try:
         model, x = mlp(2), torch.randn(8, 32)
-        function = compiled(model)
+        function = compiled(model, budget=budget)
         for rows in (8, 5):
             y = function(x[:rows])
             y.sum().backward()
@@ -161,9 +172,9 @@ def test_an_input_that_backward_does_not_read_is_not_saved():
     assert torch.equal(x.grad, torch.full((1000,), 2.0))
 
 
-def test_a_large_buffer_is_updated_without_a_copy_even_while_compiling():
+def test_a_large_buffer_is_updated_without_a_copy_even_while_compiling(budget):
     state = torch.zeros(2**22)
-    function = compiled(lambda state, x: state.mul_(0.5).add_(x).sum())
+    function = compiled(lambda state, x: state.mul_(0.5).add_(x).sum(), budget=budget)
     assert memory_use(lambda: function(state, torch.ones(1)))[0] < state.nbytes / 16
     assert torch.equal(state, torch.ones_like(state))
 

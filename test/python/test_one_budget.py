@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import lowtide
-from lowtide import _sharing
+from lowtide import _ledger, _sharing
 from support import assert_same_gradients, compiled, memory_use, mlp
 
 GUARDS = 64 * 1024  # Checking mode puts them around each segment.
@@ -60,6 +60,7 @@ def smallest_budget(split, model, x):
         except lowtide.BudgetError as error:
             assert all(weight.grad is None for weight in model.parameters())
             if "graphs of this step" in str(error):
+                assert "Largest tensors at the peak" in error.explanation
                 return error.smallest_bytes
             budget = error.smallest_bytes
         else:
@@ -128,6 +129,27 @@ def test_an_input_that_eager_does_not_save_may_change_around_an_eviction(early):
     run(lambda function: function, model)
     run(lambda function: compiled(function, budget="min"), twin)
     assert_same_gradients(model, twin)
+
+
+def test_an_input_from_inference_mode_that_eager_does_not_save(budget):
+    with torch.inference_mode():
+        x = torch.randn(512, 32)
+    model = mlp(2)
+    twin = copy.deepcopy(model)
+    model[1](model[0](x + 1)).square().sum().backward()
+    first, second = (compiled(f, budget=budget) for f in (lambda x: twin[0](x + 1), twin[1]))
+    second(first(x)).square().sum().backward()
+    assert_same_gradients(model, twin)
+
+
+def test_evaluation_under_a_named_budget_evicts_nothing(monkeypatch):
+    monkeypatch.setattr(_ledger.Call, "evict", lambda _: pytest.fail("a call was evicted"))
+    model, x = mlp(2), torch.randn(512, 32)
+    function = compiled(lambda x: model(x).sum(), budget="lean")
+    loss = function(x)
+    with torch.no_grad():
+        function(x)
+    loss.backward()
 
 
 def test_a_summed_loss_takes_about_what_one_step_does():

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import long_run
 import lowtide
@@ -18,6 +19,16 @@ def test_changing_shapes_need_few_plans():
         x = leaf(3, length, 32)
         assert_close(*(torch.autograd.grad(f(x).sin().sum(), x) for f in (function, model)))
     assert len(lowtide.plans()) <= 4
+
+
+def test_a_checkpoint_gets_its_program_again_after_a_smaller_one_is_compiled():
+    model = mlp(2)
+    function = compiled(lambda x: model(x).sin(), dynamic=True)
+    function(leaf(250, 3, 32))
+    x = leaf(5, 3, 32)
+    y = checkpoint(function, x, use_reentrant=False)
+    function(leaf(5, 6, 32))
+    assert_close(*(torch.autograd.grad(each.sum(), x) for each in (y, model(x).sin())))
 
 
 def test_a_declared_bound_gives_one_plan():

@@ -27,6 +27,7 @@ from workloads import WORKLOADS
 
 PEERS = ["eager", "checkpoint", "inductor", "checkpoint+inductor", "inductor@0.2"]
 TIME_ERROR, LEAN_SLOWDOWN = 0.15, 1.35
+PEER_SECONDS = 420  # To compile and run. Inductor's budget search can take far longer.
 MIB = 2**20
 
 
@@ -38,7 +39,8 @@ class Results:
         rows = [row for row in rows if row["workload"] == workload]
         self.workload = workload
         self.contenders = {row["contender"] for row in rows}
-        self.peers = [row for name in PEERS for row in rows if row["contender"] == name]
+        measured = [row for row in rows if "bytes" in row]
+        self.peers = [row for name in PEERS for row in measured if row["contender"] == name]
         self.budgets = sorted((row for row in rows if "budget" in row), key=lambda r: -r["budget"])
         self.curves: Curves = next((row["curves"] for row in rows if "curves" in row), {})
         self.gradient_bytes = max((row.get("gradient_bytes", 0) for row in rows), default=0)
@@ -105,7 +107,11 @@ def collect(log: Path, workload: str, steps: int, budgets: int, meter: str) -> R
             job = {"workload": workload, "contender": contender, "steps": steps, "budgets": budgets}
             script = HERE / "frontier_worker.py"
             command = [sys.executable, str(script), json.dumps(job | {"peers": known.peers})]
-            rows = subprocess.check_output(command, env=env, text=True)
+            patience = PEER_SECONDS if contender in PEERS[1:] else None
+            try:
+                rows = subprocess.check_output(command, env=env, text=True, timeout=patience)
+            except subprocess.TimeoutExpired:
+                rows = json.dumps({"workload": workload, "contender": contender}) + "\n"
             with log.open("a") as file:
                 file.write(rows)
     return Results(log, workload)
@@ -124,8 +130,8 @@ def report(results: list[Results]) -> None:
         return f"{row['bytes'] / MIB:.0f}, {row['seconds']:.2f}"
 
     def compare(found: Results) -> list[str]:
-        pairs = (f"{cell(peer)} → {cell(found.best_against(peer))}" for peer in found.peers[1:])
-        return [found.workload, *pairs]
+        pairs = {p["contender"]: f"{cell(p)} → {cell(found.best_against(p))}" for p in found.peers}
+        return [found.workload, *(pairs.get(name, "did not finish") for name in PEERS[1:])]
 
     def describe(found: Results) -> list[str]:
         over = max(r["bytes"] + r["library_bytes"] - r["planned_bytes"] for r in found.budgets)

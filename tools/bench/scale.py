@@ -27,10 +27,11 @@ ALL_BUT_SCHEDULER = """recompute-fusible fuse stage-backward assign-buffers inse
 assign-offsets verify-plan"""
 # A process's peak starts at its parent's size, so the parent must be one without PyTorch.
 METER = """
-import resource, subprocess, sys
+import resource, subprocess, sys, time
+start = time.perf_counter()
 status = subprocess.call(sys.argv[1:])
 usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-print(status, usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
+print(status, time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
 """
 
 
@@ -221,15 +222,15 @@ def describe_arena(plan: Path) -> list[str]:
 
 
 def measure(graph: Path, budget: str, output: Path) -> list[str]:
-    """Return the cells for the arena, the CPU seconds and the most memory held."""
+    """Return the cells for the arena, the elapsed and the CPU seconds, and the most memory held."""
     passes = [f"--tide-plan=budget={budget}"]
     if budget == "none":
         passes = [f"--tide-{name}" for name in ALL_BUT_SCHEDULER.split()]
     command = ["lowtide-opt", str(graph), *passes, "-o", str(output)]
     report = subprocess.check_output([sys.executable, "-c", METER, *command], text=True)
-    status, seconds, kib = map(float, report.split())
+    status, elapsed, seconds, kib = map(float, report.split())
     arena = describe_arena(output) if status == 0 else ["failed", ""]
-    return [*arena, f"{seconds:.1f}", f"{kib / 1024:,.0f}"]
+    return [*arena, f"{elapsed:.1f}", f"{seconds:.1f}", f"{kib / 1024:,.0f}"]
 
 
 def generate(names: list[str], operators: list[int], folder: Path) -> Iterator[Path]:
@@ -260,8 +261,8 @@ def main() -> None:
         if not graph.is_file():
             parser.error(f"{graph} is not a file")
 
-    print("| Graph | Operators | Budget | Segments | Waste | CPU s | MiB |")
-    print("|---|--:|---|--:|--:|--:|--:|")
+    print("| Graph | Operators | Budget | Segments | Waste | Seconds | CPU s | MiB |")
+    print("|---|--:|---|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.keep or Path(scratch)
         for graph in args.graphs or generate(args.models, args.operators, folder):

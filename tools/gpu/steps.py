@@ -75,11 +75,12 @@ def _list_build_steps() -> list[Step]:
         return []
     folder = ROOT / "build" / "runtime"
     options = ["-DLOWTIDE_BUILD_COMPILER=OFF", "-DLOWTIDE_BUILD_TESTS=OFF", "-DCMAKE_CXX_FLAGS=-O1"]
+    built = [folder / "bin" / name for name in (module, "torch-version")]
     jobs = len(os.sched_getaffinity(0))
     return [
         Step(
             "configure", ["cmake", "-B", folder, f"-DPython_EXECUTABLE={sys.executable}", *options]
         ),
         Step("build", ["cmake", "--build", folder, "--target", "_runtime", f"-j{jobs}"]),
-        Step("install", ["cmake", "-E", "copy", folder / "bin" / module, BIN]),
+        Step("install", ["cmake", "-E", "copy", *built, BIN]),
     ]
