@@ -27,7 +27,7 @@ class Context:
 
     builder: Builder
     results: list[Any]
-    stream: int
+    stream: int = 0
 
     @property
     def result(self) -> Tensor:
