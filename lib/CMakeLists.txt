@@ -6,6 +6,7 @@ add_library(LowtideSupport STATIC Support/Size.cpp)
 add_subdirectory(Planning)
 
 add_library(LowtideRuntime STATIC
+  Runtime/Attention.cpp
   Runtime/Binding.cpp
   Runtime/CudaCode.cpp
   Runtime/Driver.cpp

@@ -39,6 +39,7 @@ std::optional<planning::Device> tide::getCostModel(GraphOp graph) {
                        .Case("convolution_flops", &device.convolutionFlopsPerSecond)
                        .Case("attention_flops", &device.attentionFlopsPerSecond)
                        .Case("eager_flops", &device.eagerFlopsPerSecond)
+                       .Case("eager_attention_flops", &device.eagerAttentionFlopsPerSecond)
                        .Case("eager_randoms", &eagerRandoms)
                        .Default(nullptr);
     auto number = dyn_cast<FloatAttr>(given.getValue());
@@ -47,8 +48,8 @@ std::optional<planning::Device> tide::getCostModel(GraphOp graph) {
       emitError(graph.getLoc(), "invalid rate ")
           << given.getName()
           << "; give bytes, scalar_ops, flops, half_flops, "
-             "convolution_flops, attention_flops, eager_flops or eager_randoms as a float of at "
-             "least 1.0";
+             "convolution_flops, attention_flops, eager_flops, eager_attention_flops or "
+             "eager_randoms as a float of at least 1.0";
       return std::nullopt;
     }
     *rate = number.getValueAsDouble();
@@ -149,6 +150,8 @@ std::optional<double> tide::getEagerSeconds(GraphOp graph, const planning::Devic
   planning::Device library = device;
   if (device.eagerFlopsPerSecond > 0)
     library.flopsPerSecond = device.eagerFlopsPerSecond;
+  if (device.eagerAttentionFlopsPerSecond > 0)
+    library.attentionFlopsPerSecond = device.eagerAttentionFlopsPerSecond;
   for (Operation &op : *graph.getBody())
     if (isa<CallOp, StreamOp>(op))
       seconds += getSeconds(graph, library, &op);

@@ -13,15 +13,11 @@
 #include <memory>
 #include <utility>
 
-#ifdef __x86_64__
-#include <immintrin.h>
-#endif
-
 using namespace lowtide::runtime;
 
 namespace {
 
-constexpr int64_t kLanes = 16, kTileRows = 6, kTileVectors = 4, kStrip = kLanes * kTileVectors;
+constexpr int64_t kTileRows = 6, kStrip = 64;
 constexpr int64_t kBlockRows = 48, kBlockColumns = 384, kBlockDepth = 256;
 
 int64_t divideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -51,17 +47,15 @@ int64_t Product::countTasks(int64_t threads) const {
 }
 
 #ifdef __x86_64__
-#define LOWTIDE_AVX512 __attribute__((target("avx512f")))
+#include "Avx512.h"
 
 namespace {
+
+constexpr int64_t kTileVectors = kStrip / kLanes;
 
 struct alignas(64) Scratch {
   float right[kBlockDepth * kBlockColumns], left[kBlockDepth * kBlockRows];
 };
-
-__mmask16 firstLanes(int64_t count) {
-  return static_cast<__mmask16>((1U << std::clamp<int64_t>(count, 0, kLanes)) - 1);
-}
 
 /// Each round interleaves the upper half of the rows with the lower.
 LOWTIDE_AVX512 inline void transpose(__m512 (&rows)[kLanes]) {
@@ -137,7 +131,8 @@ multiplyTile(const Matrices<const float> &left, const float *strip, int64_t dept
 
 constexpr auto kTiles = []<int64_t... N>(std::integer_sequence<int64_t, N...>) {
   return std::array{&multiplyTile<N / kTileVectors + 1, N % kTileVectors + 1>...};
-}(std::make_integer_sequence<int64_t, kTileRows * kTileVectors>());
+}
+(std::make_integer_sequence<int64_t, kTileRows * kTileVectors>());
 
 /// A single matrix of at most `kBlockColumns`.
 void multiplyPanel(const Product &panel) {
@@ -174,7 +169,7 @@ void multiplyPanel(const Product &panel) {
 
 bool Product::isSupported() const {
   auto isDense = [](const Matrices<const float> &m) { return m.row == 1 || m.column == 1; };
-  return __builtin_cpu_supports("avx512f") && std::min({rows, columns, depth, batches}) > 0 &&
+  return hasAvx512() && std::min({rows, columns, depth, batches}) > 0 &&
          isDense(left) && isDense(right) && addend.column == 1 && result.column == 1;
 }
 
@@ -190,14 +185,14 @@ void Product::run(int64_t threads, int64_t begin, int64_t end) const {
   }
 }
 
-bool lowtide::runtime::outrunsBlas() {
-  return __builtin_cpu_supports("avx512f") && !__builtin_cpu_is("intel");
-}
+bool lowtide::runtime::hasAvx512() { return __builtin_cpu_supports("avx512f"); }
+bool lowtide::runtime::outrunsBlas() { return hasAvx512() && !__builtin_cpu_is("intel"); }
 
 #else
 
 bool Product::isSupported() const { return false; }
 void Product::run(int64_t, int64_t, int64_t) const {}
+bool lowtide::runtime::hasAvx512() { return false; }
 bool lowtide::runtime::outrunsBlas() { return false; }
 
 #endif

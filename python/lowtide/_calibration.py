@@ -51,6 +51,18 @@ tide.graph version 1 attributes {rates = {flops = 1.0, bytes = 1.0e30}} {
   tide.end_forward %c : tensor<512x512xf32>
 }
 """
+# Two products, and a softmax that counts as a third.
+_ATTENTION_SIZES, _ATTENTION_FLOPS = [1, 4, 512, 64], 6 * 4 * 512 * 64 * 512
+_ATTENTION = f"""
+!heads = tensor<1x4x512x64xf32>
+tide.graph version 1 attributes {{rates = {{flops = 1.0, bytes = 1.0e30}}}} {{
+  %x = tide.input 0 <{_ATTENTION_SIZES}> : !heads
+  %y = tide.call pure "aten::_scaled_dot_product_flash_attention_for_cpu"(%x, %x, %x)
+      layouts [#tide.layout<{_ATTENTION_SIZES}>] {{flops = #tide.size<{_ATTENTION_FLOPS}>}}
+      : (!heads, !heads, !heads) -> !heads
+  tide.end_forward %y : !heads
+}}
+"""
 
 Probe = tuple[float, Callable[[], object]]  # An amount of work, and what does it.
 
@@ -66,6 +78,7 @@ class Rates:
     convolution_flops: float
     attention_flops: float
     eager_flops: float
+    eager_attention_flops: float
     eager_randoms: float
 
     def __post_init__(self) -> None:
@@ -110,8 +123,9 @@ def _measure() -> Rates:
         _program(_PRODUCT, [512, 1024], [1024, 512]),
         product(torch.bfloat16, 256, 256),
         _convolution(),
-        _attention(),
+        _program(_ATTENTION, _ATTENTION_SIZES),
         product(torch.float32, 1024, 512),
+        _attention(),
         _draw(),
     ]
     turns: list[list[float]] = []
@@ -160,9 +174,8 @@ def _convolution() -> Probe:
 
 
 def _attention() -> Probe:
-    """Two products, and a softmax that counts as a third."""
-    x = _ones(torch.float32, 1, 4, 512, 64)
-    return 6 * x.numel() * 512, lambda: F.scaled_dot_product_attention(x, x, x)
+    x = _ones(torch.float32, *_ATTENTION_SIZES)
+    return _ATTENTION_FLOPS, lambda: F.scaled_dot_product_attention(x, x, x)
 
 
 def _draw() -> Probe:

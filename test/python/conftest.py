@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import support
-from lowtide import _ledger, _plan
+from lowtide import _ledger, _native, _plan
 
 
 def pytest_addoption(parser):
@@ -60,3 +60,11 @@ def target(request, monkeypatch):
 @pytest.fixture(params=["auto", "lean", "min"])
 def budget(request):
     return request.param
+
+
+@pytest.fixture(params=["own", "library"])
+def products(request):
+    """Who does the host's products and attention, which otherwise depends on the processor."""
+    before = _native.runtime().choose_own_products(request.param == "own")
+    yield
+    _native.runtime().choose_own_products(before)

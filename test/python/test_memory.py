@@ -116,15 +116,20 @@ def test_returned_logits_exist_once(budget):
     assert peak_of_step(head, lambda x: function(x)[0], x) < 1.1 * 512 * 4096 * 4
 
 
-def test_the_output_of_attention_is_saved_once(budget):
-    def attend(query, key, value):
-        mixed = F.scaled_dot_product_attention(query, key, value)
-        return project(mixed.transpose(1, 2).contiguous().flatten(2)).sum()
+@pytest.mark.parametrize("heads_outermost", [False, True])
+def test_the_output_of_attention_is_saved_once(budget, heads_outermost):
+    def attend(x):
+        for layer in layers:
+            x = x.view(4, 4, 256, 32) if heads_outermost else x.view(4, 256, 4, 32).transpose(1, 2)
+            x = F.scaled_dot_product_attention(x, x, x)
+            x = layer(x.transpose(1, 2).contiguous().flatten(2))
+        return x.sum()
 
-    project, inputs = nn.Linear(128, 1), [leaf(4, 4, 256, 32) for _ in range(3)]
+    layers, x = nn.ModuleList(nn.Linear(128, 128) for _ in range(8)), leaf(4, 256, 128)
     function, losses = compiled(attend, budget=budget), []
-    function(*inputs).backward()
-    assert memory_use(lambda: losses.append(function(*inputs)))[1] < 1.25 * inputs[0].nbytes
+    function(x).backward()
+    # Each layer saves its input, too.
+    assert memory_use(lambda: losses.append(function(x)))[1] < 2.2 * len(layers) * x.nbytes
 
 
 def test_dropped_outputs_and_aborted_backwards_leave_nothing(budget):

@@ -28,7 +28,8 @@ def Tide_GraphOp : Tide_Op<"graph", [IsolatedFromAbove, NoTerminator, SingleBloc
     `version` is the version of the graph format. `bounds` gives the largest value of each symbol
     `s0`, `s1`, ...; the least is 1. `device` names the cost model and the target. `rates` replaces
     some of that device's rates by measured ones: `bytes`, `scalar_ops`, `flops`, `half_flops`,
-    `convolution_flops`, `attention_flops`, `eager_flops` and `eager_randoms`, each per second.
+    `convolution_flops`, `attention_flops`, `eager_flops`, `eager_attention_flops` and
+    `eager_randoms`, each per second.
     `library_bytes` is what libraries hold outside the plan. It
     counts against a budget, and is no part of `peak_bytes`.
 

@@ -30,7 +30,8 @@ struct Device {
   int architecture = 0;
   int64_t memoryBytes = 0;
   /// In full precision, where they differ from `flopsPerSecond`. Otherwise zero.
-  double convolutionFlopsPerSecond = 0, attentionFlopsPerSecond = 0, eagerFlopsPerSecond = 0;
+  double convolutionFlopsPerSecond = 0, attentionFlopsPerSecond = 0;
+  double eagerFlopsPerSecond = 0, eagerAttentionFlopsPerSecond = 0;
 
   double seconds(const Work &work) const;
 };

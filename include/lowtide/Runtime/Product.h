@@ -38,6 +38,7 @@ struct Product {
   void run(int64_t threads = 1, int64_t begin = 0, int64_t end = INT64_MAX) const;
 };
 
+bool hasAvx512();
 /// Whether `Product` is faster than PyTorch's BLAS on this processor.
 bool outrunsBlas();
 

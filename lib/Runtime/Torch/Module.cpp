@@ -1,6 +1,7 @@
 //===- Module.cpp - The Python extension ----------------------------------===//
 
 #include "Autograd.h"
+#include "Products.h"
 
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
@@ -34,6 +35,8 @@ static bool savesOutputs(const LoadedProgram &program) {
 }
 
 PYBIND11_MODULE(_runtime, module) {
+  module.def("choose_own_products", &chooseOwnProducts);
+
   py::class_<Summary>(module, "Summary")
       .def_readonly("peak_bytes", &Summary::peakBytes)
       .def_readonly("arena_bytes", &Summary::arenaBytes)

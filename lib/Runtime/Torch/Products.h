@@ -12,6 +12,12 @@ namespace lowtide::runtime {
 /// Runs `call` on its arguments `stack` if it is a product that `Product` does faster than BLAS.
 bool tryProduct(const Call &call, const torch::jit::Stack &stack, Host &host);
 
+/// The same for fused attention and its backward. Its results then replace the arguments.
+bool tryAttention(const Call &call, torch::jit::Stack &stack, const Frame &frame, Host &host);
+
+/// Overrides the choice by processor, so that one machine can test both. Returns the last choice.
+bool chooseOwnProducts(bool own);
+
 } // namespace lowtide::runtime
 
 #endif // LOWTIDE_RUNTIME_TORCH_PRODUCTS_H

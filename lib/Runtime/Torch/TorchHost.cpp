@@ -240,7 +240,8 @@ public:
     // PyTorch 2.11 returns several `out=` tensors through references to the arguments after it
     // has dropped those, so they must have another owner.
     torch::jit::Stack kept = call.writesResults ? stack : torch::jit::Stack();
-    program.operators[index].callBoxed(stack);
+    if (!tryAttention(call, stack, frame, *this))
+      program.operators[index].callBoxed(stack);
     std::ranges::move(std::exchange(changed, {}), std::back_inserter(stack));
     std::vector<at::Tensor> results = flatten(std::move(stack));
     if (results.size() < call.results.size())
