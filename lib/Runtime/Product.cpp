@@ -131,8 +131,7 @@ multiplyTile(const Matrices<const float> &left, const float *strip, int64_t dept
 
 constexpr auto kTiles = []<int64_t... N>(std::integer_sequence<int64_t, N...>) {
   return std::array{&multiplyTile<N / kTileVectors + 1, N % kTileVectors + 1>...};
-}
-(std::make_integer_sequence<int64_t, kTileRows * kTileVectors>());
+}(std::make_integer_sequence<int64_t, kTileRows * kTileVectors>());
 
 /// A single matrix of at most `kBlockColumns`.
 void multiplyPanel(const Product &panel) {
@@ -169,8 +168,8 @@ void multiplyPanel(const Product &panel) {
 
 bool Product::isSupported() const {
   auto isDense = [](const Matrices<const float> &m) { return m.row == 1 || m.column == 1; };
-  return hasAvx512() && std::min({rows, columns, depth, batches}) > 0 &&
-         isDense(left) && isDense(right) && addend.column == 1 && result.column == 1;
+  return hasAvx512() && std::min({rows, columns, depth, batches}) > 0 && isDense(left) &&
+         isDense(right) && addend.column == 1 && result.column == 1;
 }
 
 void Product::run(int64_t threads, int64_t begin, int64_t end) const {
