@@ -81,12 +81,13 @@ def test_work_goes_to_the_current_stream(unchecked):
     cuLaunchKernel cuMemsetD8Async cuMemcpyDtoHAsync_v2 cuStreamSynchronize""".split(),  # noqa: SIM905
 )
 def test_every_driver_error_surfaces_and_the_next_call_works(name):
-    factor, x = sum(name.encode()), torch.randn(8, 8)
+    # Small whole numbers make the product exact in any order of summation.
+    factor, x = sum(name.encode()), torch.randint(-8, 8, (8, 8)).float()
     function = compiled(lambda x: (x * factor) @ x)
     emulator.driver().lowtideFailNext(name.encode())
     with pytest.raises(RuntimeError, match=f"a planted failure of {name}"):
         function(x)
-    assert_close(function(x), (x * factor) @ x)
+    assert torch.equal(function(x), (x * factor) @ x)
 
 
 def test_tensors_that_start_off_a_vector():
