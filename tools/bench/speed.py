@@ -1,0 +1,98 @@
+"""Step time and compile time at the default budget, beside eager and Inductor.
+
+    tools/run python tools/bench/speed.py [WORKLOAD ...]
+
+Each contender takes its first step with empty caches, and then they take steps in turn. Lowtide
+then starts again with its cache warm. What it adds to PyTorch's own tracing is how much longer its
+first step takes than its later ones, less the same for the backend `aot_eager`, which only traces.
+The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from measure import CACHING_MALLOC, Worker, timings
+from workloads import WORKLOADS
+
+MEAN_RATIO, COLD_RATIO, WARM_SECONDS = 0.85, 0.5, 1.0
+
+
+class Times(NamedTuple):
+    eager: float
+    inductor: float
+    lowtide: float
+    cold_inductor: float
+    cold_lowtide: float
+    warm_extra: float
+
+    @property
+    def ratio(self) -> float:
+        return self.lowtide / min(self.eager, self.inductor)
+
+
+def measure(workload: str, steps: int, caches: str) -> Times:
+    job = argparse.Namespace(
+        workload=workload, module="workloads", device="cpu", full=False, loss_only=False
+    )
+    env = CACHING_MALLOC | {
+        name: f"{caches}/{name}" for name in ("TORCHINDUCTOR_CACHE_DIR", "LOWTIDE_CACHE_DIR")
+    }
+
+    def start_up(contender: str) -> float:
+        with Worker(job, contender, env) as worker:
+            return float(worker.ask("time") - worker.ask("time"))
+
+    workers, cold = [], []
+    with ExitStack() as stack:
+        for contender in ("eager", "inductor", "lowtide"):
+            workers.append(stack.enter_context(Worker(job, contender, env)))
+            cold.append(workers[-1].ask("time"))
+        eager, inductor, lowtide = (row["step_s"] for row in timings(workers, steps).values())
+    extra = start_up("lowtide") - start_up("aot_eager")
+    return Times(eager, inductor, lowtide, cold[1], cold[2], extra)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("workloads", nargs="*", help=f"by default, {', '.join(WORKLOADS)}")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps")
+    args = parser.parse_args()
+    if unknown := set(args.workloads) - WORKLOADS.keys():
+        parser.error(f"no workload {unknown.pop()}; there are {', '.join(WORKLOADS)}")
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
+
+    print("| Workload | eager | inductor | lowtide | Ratio | Cold inductor | Cold lowtide | Warm |")
+    print("|---|" + "--:|" * 7)
+    ratios, missed = [], []
+    for workload in args.workloads or WORKLOADS:
+        with tempfile.TemporaryDirectory() as caches:
+            t = measure(workload, args.steps, caches)
+        print(
+            f"| {workload} | {t.eager:.2f} | {t.inductor:.2f} | {t.lowtide:.2f} | {t.ratio:.2f} | "
+            f"{t.cold_inductor:.1f} | {t.cold_lowtide:.1f} | {t.warm_extra:+.1f} |",
+            flush=True,
+        )
+        ratios.append(t.ratio)
+        verdicts = {
+            "the step is no slower than a peer's": t.ratio <= 1,
+            "a cold start takes half of Inductor's": t.cold_lowtide <= COLD_RATIO * t.cold_inductor,
+            f"a warm start adds under {WARM_SECONDS} s": t.warm_extra < WARM_SECONDS,
+        }
+        missed += [f"{workload}: {target}" for target, holds in verdicts.items() if not holds]
+    mean = statistics.geometric_mean(ratios)
+    print(f"\nThe geometric mean of the ratio is {mean:.2f}.")
+    if mean > MEAN_RATIO:
+        missed.append(f"the mean ratio is at most {MEAN_RATIO}")
+    print("\n".join(f"MISSED {target}" for target in missed) or "Every target holds.")
+    return int(bool(missed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
