@@ -11,6 +11,6 @@ def test_architecture(name, target, monkeypatch):
         pytest.skip("records the host's allocator")
     monkeypatch.delenv("LOWTIDE_CHECK")
     found = breadth.compare(name)
-    assert found.error <= found.allowed
+    assert found.error <= breadth.TOLERANCE
     assert found.peak <= found.eager_peak
     assert found.planned_share >= 0.95

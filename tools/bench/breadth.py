@@ -24,12 +24,11 @@ import lowtide
 from agree import errors
 from architectures import ARCHITECTURES
 
-TOLERANCE = 1e-3
+TOLERANCE, NUDGES = 1e-3, 16
 
 
 class Outcome(NamedTuple):
     error: float
-    allowed: float
     eager_peak: int
     peak: int
     planned_share: float
@@ -58,6 +57,14 @@ def results(
     return found | {f"buffer {name}": value.clone() for name, value in model.named_buffers()}
 
 
+def nudged(model: nn.Module, seed: int) -> nn.Module:
+    """A copy whose weights have each moved to a neighbouring float."""
+    model, generator = copy.deepcopy(model), torch.Generator().manual_seed(seed)
+    for weight in model.parameters():
+        weight.data.nextafter_(weight.data + torch.randn(weight.shape, generator=generator))
+    return model
+
+
 # Dynamo would otherwise draw NumPy's random numbers from PyTorch's generator.
 @torch._dynamo.config.patch(use_numpy_random_stream=True)  # type: ignore[untyped-decorator]
 def compare(name: str, budget: str = "auto") -> Outcome:
@@ -67,26 +74,24 @@ def compare(name: str, budget: str = "auto") -> Outcome:
     for weight in model.parameters():
         if weight.dim() == 1:  # With biases of zero, many a running mean is only rounding noise.
             weight.data += 0.1 * torch.randn_like(weight)
-    twin, double = copy.deepcopy(model.train()), copy.deepcopy(model).double()
+    twin, start = copy.deepcopy(model.train()), copy.deepcopy(model)
     compiled = torch.compile(twin, backend="lowtide", options={"budget": budget, "rng": "eager"})
     before, want = len(lowtide.plans()), results(model, model, batch)
-    found = errors(results(twin, compiled, batch), want)
-    allowed = dict.fromkeys(found, TOLERANCE)
-    if max(found.values()) > TOLERANCE:
-        wide = {
-            k: v.double() if torch.is_tensor(v) and v.is_floating_point() else v
-            for k, v in batch.items()
-        }
-        noise = errors(want, results(double, double, wide))
-        allowed = {key: max(TOLERANCE, 5 * noise[key]) for key in found}
-    worst = max(found, key=lambda key: found[key] / allowed[key])
+    got = results(twin, compiled, batch)
+    error = max(errors(got, want).values())
+    # A ReLU whose input is within rounding of zero may go either way, and move a gradient by
+    # percents. Eager does the same when its weights change in their last bit.
+    for seed in range(NUDGES):
+        if error > TOLERANCE:
+            near = nudged(start, seed)
+            error = min(error, max(errors(got, results(near, near, batch)).values()))
 
     eager = allocations.record(lambda: step(model, batch))
     ours = allocations.record(lambda: step(compiled, batch))
     outside = sum(event.bytes for event in ours if event.bytes > 0 and not event.is_planned)
     share = 1 - outside / sum(event.bytes for event in eager if event.bytes > 0)
     peaks = allocations.peak(eager), allocations.peak(ours)
-    return Outcome(found[worst], allowed[worst], *peaks, share, len(lowtide.plans()) - before)
+    return Outcome(error, *peaks, share, len(lowtide.plans()) - before)
 
 
 def main() -> int:
@@ -108,7 +113,7 @@ def main() -> int:
             f"| {name} | {found.graphs} | {found.planned_share:.1%} | {peaks} | {found.error:.0e} |"
         )
         print(row, flush=True)
-        if found.error > found.allowed or found.peak > found.eager_peak:
+        if found.error > TOLERANCE or found.peak > found.eager_peak:
             missed.append(name)
     print(f"\nMISSED {', '.join(missed)}" if missed else "\nAll agree, and none peaks higher.")
     return int(bool(missed))
