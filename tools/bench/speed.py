@@ -3,19 +3,20 @@
     tools/run python tools/bench/speed.py [WORKLOAD ...]
 
 Each contender takes its first step with empty caches, and then they take steps in turn. Lowtide
-then starts again with its cache warm. What it adds to PyTorch's own tracing is how much longer its
-first step takes than its later ones, less the same for the backend `aot_eager`, which only traces.
+then starts again with its cache warm, and speed_warm.py times what it adds to PyTorch's tracing.
 The exit status is 1 if a target is missed.
 """
 
 import argparse
+import os
 import statistics
+import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from measure import CACHING_MALLOC, Worker, timings
+from measure import CACHING_MALLOC, HERE, Worker, timings
 from workloads import WORKLOADS
 
 MEAN_RATIO, COLD_RATIO, WARM_SECONDS = 0.85, 0.5, 1.0
@@ -42,17 +43,14 @@ def measure(workload: str, steps: int, caches: str) -> Times:
         name: f"{caches}/{name}" for name in ("TORCHINDUCTOR_CACHE_DIR", "LOWTIDE_CACHE_DIR")
     }
 
-    def start_up(contender: str) -> float:
-        with Worker(job, contender, env) as worker:
-            return float(worker.ask("time") - worker.ask("time"))
-
     workers, cold = [], []
     with ExitStack() as stack:
         for contender in ("eager", "inductor", "lowtide"):
             workers.append(stack.enter_context(Worker(job, contender, env)))
             cold.append(workers[-1].ask("time"))
         eager, inductor, lowtide = (row["step_s"] for row in timings(workers, steps).values())
-    extra = start_up("lowtide") - start_up("aot_eager")
+    warm = [sys.executable, str(HERE / "speed_warm.py"), workload]
+    extra = float(subprocess.check_output(warm, env=os.environ | env))
     return Times(eager, inductor, lowtide, cold[1], cold[2], extra)
 
 
@@ -76,7 +74,7 @@ def main() -> int:
             t = measure(workload, args.steps, caches)
         print(
             f"| {workload} | {t.eager:.2f} | {t.inductor:.2f} | {t.lowtide:.2f} | {t.ratio:.2f} | "
-            f"{t.cold_inductor:.1f} | {t.cold_lowtide:.1f} | {t.warm_extra:+.1f} |",
+            f"{t.cold_inductor:.1f} | {t.cold_lowtide:.1f} | {t.warm_extra:.2f} |",
             flush=True,
         )
         ratios.append(t.ratio)
