@@ -76,9 +76,11 @@ def draw_legend(panel: Panel, colors: dict[str, str]) -> Iterator[str]:
 
 
 def draw(panels: list[Panel]) -> str:
-    names = dict.fromkeys([*panels[0].measured, *panels[0].predicted])
+    # A peer that did not finish is missing from its panel.
+    fullest = max(panels, key=lambda panel: len(panel.measured))
+    names = dict.fromkeys(n for p in (fullest, *panels) for n in (*p.measured, *p.predicted))
     colors = dict(zip(names, itertools.cycle(COLORS)))
-    cells = [*(draw_panel(panel, colors) for panel in panels), draw_legend(panels[0], colors)]
+    cells = [*(draw_panel(panel, colors) for panel in panels), draw_legend(fullest, colors)]
     size = f'width="{COLUMNS * WIDTH}" height="{math.ceil(len(cells) / COLUMNS) * HEIGHT}"'
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">',
