@@ -116,6 +116,30 @@ def test_returned_logits_exist_once(budget):
     assert peak_of_step(head, lambda x: function(x)[0], x) < 1.1 * 512 * 4096 * 4
 
 
+@pytest.mark.parametrize("budget", ["auto", "1GiB"])
+def test_a_saved_output_is_copied_only_while_its_storage_is_held(budget):
+    head, x, labels = nn.Linear(64, 4096), torch.randn(512, 64), torch.randint(4096, (512,))
+
+    def both(x):
+        logits = head(x)
+        return F.cross_entropy(logits, labels), logits
+
+    def look_at_storage(x):
+        loss, logits = function(x)
+        logits.untyped_storage()  # From now on the storage has a Python object.
+        return loss
+
+    function = compiled(both, budget=budget)
+    assert peak_of_step(head, look_at_storage, x) <= planned_for_allocator() + GUARDS
+    assert lowtide.plans()[-1].saved_bytes >= 512 * 4096 * 4
+
+    loss, logits = function(x)
+    storage, want = logits.untyped_storage(), logits.detach().clone()
+    del logits
+    loss.backward()
+    assert torch.equal(torch.empty(0).set_(storage).view_as(want), want)
+
+
 @pytest.mark.parametrize("heads_outermost", [False, True])
 def test_the_output_of_attention_is_saved_once(budget, heads_outermost):
     def attend(x):

@@ -143,8 +143,10 @@ at::Tensor runtime::claim(at::Tensor tensor) {
   at::Tensor fresh = wrap(tensor.storage(), tensor.dtype(), tensor.sizes(), tensor.strides(),
                           tensor.storage_offset());
   tensor.reset();
-  bool isShared =
-      fresh.storage().use_count() > 1 || fresh.storage().data_ptr().get_deleter() == endLoan;
+  // After `untyped_storage()`, a Python object holds the storage for good, reachable or not.
+  const c10::Storage &storage = fresh.storage();
+  size_t idle = storage.unsafeGetStorageImpl()->pyobj_slot()->has_unique_reference();
+  bool isShared = storage.use_count() > 1 + idle || storage.data_ptr().get_deleter() == endLoan;
   return isShared ? fresh.clone() : fresh;
 }
 
