@@ -13,7 +13,7 @@ def is_functional(op: OpOverload) -> bool:
 
 
 def is_wait(node: Node) -> bool:
-    return node.op.name() == _WAIT
+    return bool(node.op.name() == _WAIT)
 
 
 def is_start(node: Node) -> bool:

@@ -66,7 +66,7 @@ def main() -> None:
     args = parser.parse_args()
     # Inductor names its kernels and counts its bytes only on request, and not from its cache.
     config.cpp.enable_kernel_profile, config.fx_graph_cache = True, False
-    torch._logging.set_logs(inductor_metrics=True)
+    torch._logging.set_logs(inductor_metrics=True)  # type: ignore[attr-defined]
     found = {name: profile(args.workload, name) for name in args.contenders}
 
     columns = [Counter[str]() for _ in found]
