@@ -113,7 +113,7 @@ class Layer:
 
     @staticmethod
     def parse(graph: str) -> "Layer":
-        header, rest = graph.split("\n", 1)
+        header, rest = graph[graph.index("tide.graph") :].split("\n", 1)
         body, footer = rest.split("\n}", 1)
         layer, names = Layer(header + "\n", "}" + footer), {}
         for line in (body + "\n").splitlines(keepends=True):
