@@ -82,9 +82,10 @@ def compare(name: str, budget: str = "auto") -> Outcome:
     # A ReLU whose input is within rounding of zero may go either way, and move a gradient by
     # percents. Eager does the same when its weights change in their last bit.
     for seed in range(NUDGES):
-        if error > TOLERANCE:
-            near = nudged(start, seed)
-            error = min(error, max(errors(got, results(near, near, batch)).values()))
+        if error <= TOLERANCE:
+            break
+        near = nudged(start, seed)
+        error = min(error, max(errors(got, results(near, near, batch)).values()))
 
     eager = allocations.record(lambda: step(model, batch))
     ours = allocations.record(lambda: step(compiled, batch))

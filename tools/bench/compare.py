@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from workloads import WORKLOADS
+from workloads import WORKLOADS, check_names
 
 CONTENDERS = ["eager", "checkpoint", "inductor", "lowtide", "lowtide@lean"]
 COLUMNS = ["peak_mib", "first_mib", "working_mib", "step_mib", "predicted_mib", "step_s"]
@@ -50,8 +50,7 @@ def main() -> int:
     parser.add_argument("workloads", nargs="*", help=f"by default, {', '.join(WORKLOADS)}")
     parser.add_argument("--steps", type=int, default=5, help="timed steps; 0 for memory alone")
     args = parser.parse_args()
-    if unknown := set(args.workloads) - WORKLOADS.keys():
-        parser.error(f"no workload {unknown.pop()}; there are {', '.join(WORKLOADS)}")
+    check_names(parser, args.workloads)
 
     print(f"| workload | contender | {' | '.join(COLUMNS)} |\n|---|---|{'---:|' * len(COLUMNS)}")
     results = {}

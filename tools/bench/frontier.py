@@ -23,7 +23,7 @@ from frontier_baselines import Curves
 from frontier_plot import Panel, draw
 from frontier_worker import Row, beats
 from measure import CACHING_MALLOC, HERE, build_meter
-from workloads import WORKLOADS
+from workloads import WORKLOADS, check_names
 
 PEERS = ["eager", "checkpoint", "inductor", "checkpoint+inductor", "inductor@0.2"]
 TIME_ERROR, LEAN_SLOWDOWN = 0.15, 1.35
@@ -167,8 +167,7 @@ def main() -> int:
     parser.add_argument("--steps", type=int, default=1, help="timed steps for each point")
     parser.add_argument("--budgets", type=int, default=10, help="how many from auto to min")
     args = parser.parse_args()
-    if unknown := set(args.workloads) - WORKLOADS.keys():
-        parser.error(f"no workload {unknown.pop()}; there are {', '.join(WORKLOADS)}")
+    check_names(parser, args.workloads)
     if args.steps < 1:
         parser.error("--steps must be at least 1")
     log = args.folder / "frontier.jsonl"

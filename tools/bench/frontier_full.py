@@ -19,7 +19,7 @@ import torch
 
 import lowtide
 from frontier_baselines import Point, Problem, baselines
-from workloads import WORKLOADS
+from workloads import WORKLOADS, check_names
 
 TRANSFORMERS = ["bert_pretrain", "bert_classify", "bert_squad", "pythia", "llama"]
 MEAN_TARGET, WORST_TARGET = 1.12, 1.18
@@ -71,8 +71,7 @@ def main() -> int:
     parser.add_argument("--device", default="a100-80gb")
     parser.add_argument("--keep", type=Path, help="a folder in which to leave the graph files")
     args = parser.parse_args()
-    if unknown := set(args.workloads) - WORKLOADS.keys():
-        parser.error(f"no workload {unknown.pop()}; there are {', '.join(WORKLOADS)}")
+    check_names(parser, args.workloads)
     if args.keep and not args.keep.is_dir():
         parser.error(f"{args.keep} is not a folder")
 

@@ -26,7 +26,7 @@ import torch
 
 import lowtide
 from lowtide._targets import find_libdevice
-from workloads import WORKLOADS
+from workloads import WORKLOADS, check_names
 
 # For each architecture: a GPU of it, and the shared memory of a multiprocessor.
 GPUS = {"sm_80": ("a100-80gb", 164 * 1024), "sm_90": ("h100", 228 * 1024)}
@@ -116,8 +116,7 @@ def main() -> None:
     parser.add_argument("--each", action="store_true", help="add a row for each kernel")
     parser.add_argument("--keep", type=Path, help="a folder for the graph files and the PTX")
     args = parser.parse_args()
-    if unknown := set(args.workloads) - set(WORKLOADS):
-        parser.error(f"no workload {unknown.pop()}; there are {', '.join(WORKLOADS)}")
+    check_names(parser, args.workloads)
     print("| Workload | GPU | Kernels | Registers | Spilled | Occupancy | GiB moved | Over least |")
     print("|---|---|---:|---:|---:|---:|---:|---:|")
     spills = False

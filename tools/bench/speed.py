@@ -17,7 +17,7 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from measure import CACHING_MALLOC, HERE, Worker, timings
-from workloads import WORKLOADS
+from workloads import WORKLOADS, check_names
 
 MEAN_RATIO, COLD_RATIO, WARM_SECONDS = 0.85, 0.5, 1.0
 
@@ -61,8 +61,7 @@ def main() -> int:
     parser.add_argument("workloads", nargs="*", help=f"by default, {', '.join(WORKLOADS)}")
     parser.add_argument("--steps", type=int, default=3, help="timed steps")
     args = parser.parse_args()
-    if unknown := set(args.workloads) - WORKLOADS.keys():
-        parser.error(f"no workload {unknown.pop()}; there are {', '.join(WORKLOADS)}")
+    check_names(parser, args.workloads)
     if args.steps < 1:
         parser.error("--steps must be at least 1")
 
