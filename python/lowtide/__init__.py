@@ -5,8 +5,9 @@ from lowtide._errors import BudgetError, UnplannedWarning
 from lowtide._explain.plan import Plan, plans
 from lowtide._predict import plan
 from lowtide._train import train_step
+from lowtide._trainers.attach import attach
 
-__all__ = ["BudgetError", "Plan", "UnplannedWarning", "plan", "plans", "train_step"]
+__all__ = ["BudgetError", "Plan", "UnplannedWarning", "attach", "plan", "plans", "train_step"]
 __version__ = "0.1.0"
 
 _accelerate.register()

@@ -1,19 +1,23 @@
 """The entry point of `torch.compile(..., backend="lowtide")`."""
 
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
+import torch
 from torch.fx import GraphModule
 
 from lowtide._emit.lowerings import has_lowering
 from lowtide._errors import UnplannableError, UnplannedWarning
 from lowtide._explain.plan import Plan, record_plan
+from lowtide._ops import quantized
 from lowtide._options import Options
 from lowtide._run.step import Handover, Step
 from lowtide._toolchain import targets
-from lowtide._torch import aot, distributed, dynamo
+from lowtide._torch import aot, distributed, dynamo, tracer
 from lowtide._trace.capture import capture
+from lowtide._trainers import input_hooks
 
 _RECOMPILE_LIMIT = (
     "PyTorch has compiled this function as often as torch._dynamo.config.recompile_limit allows, "
@@ -22,6 +26,7 @@ _RECOMPILE_LIMIT = (
 )
 
 
+@tracer.adjusted
 def backend(
     module: GraphModule,
     inputs: Sequence[Any],
@@ -42,6 +47,14 @@ def backend(
     return compile_module(module, inputs, options=chosen)
 
 
+def compile_function(
+    function: Callable[..., Any], options: Options, handover: Handover
+) -> Callable[..., Any]:
+    """`torch.compile`, for a caller that knows more of the step than the backend is told."""
+    chosen = functools.partial(compile_module, options=options, handover=handover)
+    return torch.compile(dynamo.with_own_cache(function), backend=tracer.adjusted(chosen))
+
+
 def compile_module(
     module: GraphModule,
     inputs: Sequence[Any],
@@ -49,8 +62,10 @@ def compile_module(
     options: Options,
     handover: Handover | None = None,
 ) -> Callable[..., Any]:
+    input_hooks.drop_copies()
     reasons: set[str] = set()
     is_part = dynamo.ends_at_graph_break(module) or distributed.is_in_ddp()
+    grad_mode = torch.is_grad_enabled()
     warnings_due = [_RECOMPILE_LIMIT] if dynamo.is_last_recompile() else []
 
     def note(error: UnplannableError) -> None:
@@ -61,10 +76,10 @@ def compile_module(
     def prepare(joint: aot.Joint) -> Step:
         captured = capture(joint, has_lowering)
         target = targets.for_device(captured.device, options.target == "emulated-cuda")
-        return Step(captured, options, target, handover, is_part=is_part)
+        return Step(captured, options, target, handover, is_part=is_part, grad_mode=grad_mode)
 
     try:
-        planned = aot.trace(module, inputs, prepare)
+        planned = aot.trace(module, inputs, prepare, quantized.list_decompositions())
     except UnplannableError as error:
         note(error)
         return module.forward

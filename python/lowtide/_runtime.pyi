@@ -13,6 +13,7 @@ class Module(Protocol):
 
     CallOptions: type[CallOptions]
     Differentiation: type[Differentiation]
+    Gauge: type[Gauge]
     Limit: type[Limit]
     Meter: type[Meter]
     Pause: type[Pause]
@@ -52,6 +53,10 @@ class Meter:
     peak: int
     held: int
     def reset(self) -> None: ...
+
+class Gauge:
+    peak: int
+    held: int
 
 class CallOptions:
     shortage: Shortage | None

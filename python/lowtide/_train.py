@@ -6,10 +6,8 @@ drops it, and the plan is told so: it counts a gradient only until its stage end
 
 import contextlib
 import functools
-import itertools
 import math
 import numbers
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -17,14 +15,21 @@ import torch
 from torch import Tensor, optim
 
 from lowtide import _backend
+from lowtide._errors import BudgetError
 from lowtide._options import Options, check_autocast
 from lowtide._run import updates
+from lowtide._run.clipping import Rehearsal, find_factor, sparing_others
 from lowtide._run.readers import Readers
 from lowtide._run.step import Handover
+from lowtide._torch import distributed
+from lowtide._trace.fake_trace import find_modules
+
+_Groups = dict[Tensor, updates.Group]  # That of each weight.
 
 _SMALL_ELEMENTS = 2**14
 _READ_LATER = "backward reads some weights detached or through an alias, and those are updated last"
-_numbers = itertools.count()
+_CLIPPED = "they are clipped by their global norm"
+_GATHERED_TWICE = "a sharded module runs more than once in a step"
 
 
 def train_step(
@@ -64,11 +69,10 @@ def train_step(
         raise TypeError(f"scaler must be a torch.amp.GradScaler, not a {type(scaler).__name__}")
     handover = Handover()
     chosen = Options.parse({"budget": budget, **options})
-    forward = torch.compile(
-        _own_copy(_loss_function(model, loss)),
-        backend=functools.partial(_backend.compile_module, options=chosen, handover=handover),
-    )
-    return TrainStep(forward, handover, optimizer, accumulate, max_grad_norm, autocast, scaler)
+    forward = _backend.compile_function(_loss_function(model, loss), chosen, handover)
+    step = TrainStep(forward, handover, optimizer, accumulate, max_grad_norm, autocast, scaler)
+    step._modules, step._rehearses = find_modules((model, loss)), chosen.budget == "min"
+    return step
 
 
 class TrainStep:
@@ -91,19 +95,82 @@ class TrainStep:
         # What forwards have shown: the weights, by `id`, whose update must wait, or why all must.
         self._read_later: set[int] = set()
         self._why_all_wait: str | None = None
+        self._modules: list[torch.nn.Module] = []
+        self._rehearses = False  # Whether a first backward finds the norm to clip by.
         self.grad_norm: Tensor | None = None
         """With `max_grad_norm`, the norm of the last update's gradients before clipping."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         groups = {w: group for group in self._optimizer.param_groups for w in group["params"]}
         obstacle = updates.find_obstacle(self._optimizer)
-        kept = obstacle or self._find_reason_to_keep(list(groups))
+        kept, device = obstacle or self._find_reason_to_keep(list(groups)), _find_device(groups)
+        if kept == _CLIPPED:
+            buffers = (buffer for module in self._modules for buffer in module.buffers())
+            return self._clip(groups, Rehearsal(device, buffers), args, kwargs)
+        loss = self._differentiate(groups, kept, self._update, args, kwargs)
+        self._waiting = (self._waiting + 1) % self._accumulate
+        if self._waiting == 0:
+            self._finish(groups, fuses=obstacle is None)
+        return loss
+
+    def _update(self, group: updates.Group, weight: Tensor) -> None:
+        updates.apply(self._optimizer, group, weight)
+
+    def _clip(self, groups: _Groups, rehearsal: Rehearsal, args: Any, kwargs: Any) -> Tensor:
+        """In one backward if all the gradients fit the budget, and otherwise in two."""
+        handover = self._handover
+        handover.before_write, handover.must_fit = rehearsal.remember, not self._rehearses
+        try:
+            if not self._rehearses:
+                try:
+                    loss = self._differentiate(groups, _CLIPPED, self._update, args, kwargs)
+                except BudgetError:
+                    self._rehearses, handover.must_fit = True, False
+                    self._optimizer.zero_grad()
+                    rehearsal.undo()
+                else:
+                    self._finish(groups, fuses=True)
+                    return loss
+            self._differentiate(groups, None, lambda _, w: rehearsal.measure(w), args, kwargs, True)
+        finally:
+            handover.before_write, handover.must_fit = None, False
+        for weight in groups:
+            rehearsal.measure(weight)
+        assert self._max_grad_norm is not None
+        self.grad_norm = rehearsal.find_norm()
+        factor = find_factor(self.grad_norm, self._max_grad_norm)
+        rehearsal.undo()
+
+        def scale(weight: Tensor) -> None:
+            if weight.grad is not None:
+                weight.grad.mul_(factor)
+
+        def update(group: updates.Group, weight: Tensor) -> None:
+            scale(weight)
+            self._update(group, weight)
+
+        loss = self._differentiate(groups, None, update, args, kwargs)
+        for weight in groups:
+            scale(weight)
+        self._step(groups, fuses=True)
+        return loss
+
+    def _differentiate(
+        self,
+        groups: _Groups,
+        kept: str | None,
+        take: Callable[[updates.Group, Tensor], None],
+        args: Any,
+        kwargs: Any,
+        is_rehearsal: bool = False,
+    ) -> Tensor:
+        """Run forward and backward. Unless they are `kept`, `take` each gradient as it arrives."""
         early = [
             weight
             for weight in (() if kept else groups)
             if weight.requires_grad and not _is_small(weight) and id(weight) not in self._read_later
         ]
-        handover, device = self._handover, next(iter(groups)).device
+        handover, device = self._handover, _find_device(groups)
         handover.why_kept = kept or (_READ_LATER if self._read_later else None)
         handover.consumed = frozenset(map(id, early))
         with torch.enable_grad(), contextlib.ExitStack() as stack:
@@ -111,21 +178,27 @@ class TrainStep:
                 loss = self._find_loss(early, args, kwargs)
             for weight in early:
                 if id(weight) in handover.consumed:
-                    update = functools.partial(updates.apply, self._optimizer, groups[weight])
-                    stack.callback(weight.register_post_accumulate_grad_hook(update).remove)
+                    hook = functools.partial(take, groups[weight])
+                    stack.callback(weight.register_post_accumulate_grad_hook(hook).remove)
             # Under the caller's autocast, backward would leave no region in full precision.
             stack.enter_context(torch.autocast(device.type, enabled=False))
             share = loss / self._accumulate if self._accumulate > 1 else loss
+            if is_rehearsal:
+                stack.enter_context(sparing_others(loss, groups))
             (self._scaler.scale(share) if self._scaler else share).backward()
-        self._waiting = (self._waiting + 1) % self._accumulate
-        if self._waiting == 0:
-            self._finish(groups, fuses=obstacle is None)
         return loss.detach()
 
     def _find_loss(self, early: list[Tensor], args: Any, kwargs: Any) -> Tensor:
         """Run forward, and take from the handover those of `early` that backward still needs."""
         if not early:
             return _check_loss(self._forward(*args, **kwargs))
+        if id(early[0]) in distributed.find_shards():
+            # Backward reads gathered copies, and gathers again only for a module that ran again.
+            before = distributed.count_forwards()
+            loss = _check_loss(self._forward(*args, **kwargs))
+            if max((distributed.count_forwards() - before).values(), default=0) > 1:
+                self._keep_all(_GATHERED_TWICE)
+            return loss
         readers = Readers(early, self._keep, self._keep_all)
         with readers.following():
             loss = _check_loss(self._forward(*args, **kwargs))
@@ -148,34 +221,49 @@ class TrainStep:
         return torch.autocast(device.type, self._autocast)
 
     def _find_reason_to_keep(self, weights: list[Tensor]) -> str | None:
-        storages = [weight.untyped_storage().data_ptr() for weight in weights if weight.numel()]
+        """Clipping comes last, since it is the one reason that a second backward can remove."""
         is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        shards = distributed.find_shards() if is_distributed else set()
+        whole = [weight for weight in weights if id(weight) not in shards]
+        storages = [weight.untyped_storage().data_ptr() for weight in whole if weight.numel()]
+        clips = self._max_grad_norm is not None
         reasons = {
-            "they are clipped by their global norm": self._max_grad_norm is not None,
             f"they are accumulated over {self._accumulate} calls": self._accumulate > 1,
             "the scaler checks them all before any update": self._scaler is not None,
-            "other ranks may add to them": is_distributed,
+            "other ranks may add to them": is_distributed and bool(whole),
             "two weights share a storage": len(set(storages)) < len(storages),
+            self._why_all_wait: self._why_all_wait is not None,
+            "some exist before the step": clips
+            and any(weight.grad is not None for weight in weights),
+            _CLIPPED: clips,
         }
-        return next((reason for reason, holds in reasons.items() if holds), self._why_all_wait)
+        found = next((reason for reason, holds in reasons.items() if holds), None)
+        return f"{_CLIPPED}, and {found}" if clips and found != _CLIPPED else found
 
-    def _finish(self, groups: dict[Tensor, updates.Group], fuses: bool) -> None:
+    def _finish(self, groups: _Groups, fuses: bool) -> None:
+        if self._max_grad_norm is not None:
+            if self._scaler:
+                self._scaler.unscale_(self._optimizer)
+            self.grad_norm = torch.nn.utils.clip_grad_norm_(list(groups), self._max_grad_norm)
+        self._step(groups, fuses)
+
+    def _step(self, groups: _Groups, fuses: bool) -> None:
         """The optimizer's own step takes the small weights together, and serves its hooks."""
         optimizer, scaler = self._optimizer, self._scaler
-        if self._max_grad_norm is not None:
-            if scaler:
-                scaler.unscale_(optimizer)
-            self.grad_norm = torch.nn.utils.clip_grad_norm_(list(groups), self._max_grad_norm)
         if scaler:
             scaler.step(optimizer)
             scaler.update()
         else:
             for weight, group in groups.items() if fuses else ():
                 if not _is_small(weight):
-                    updates.apply(optimizer, group, weight)
+                    self._update(group, weight)
             optimizer.step()
         optimizer.zero_grad()
         torch.clear_autocast_cache()
+
+
+def _find_device(groups: _Groups) -> torch.device:
+    return next(iter(groups)).device
 
 
 def _is_small(weight: Tensor) -> bool:
@@ -184,17 +272,11 @@ def _is_small(weight: Tensor) -> bool:
 
 
 def _loss_function(model: Callable[..., Any], loss: Callable[[Any], Tensor] | None) -> Any:
-    def step(*args: Any, **kwargs: Any) -> Any:
+    def train_step(*args: Any, **kwargs: Any) -> Any:
         output = model(*args, **kwargs)
         return getattr(output, "loss", output) if loss is None else loss(output)
 
-    return step
-
-
-def _own_copy(function: types.FunctionType) -> types.FunctionType:
-    """Dynamo counts recompiles and changes of shape by code object, so each step has its own."""
-    code = function.__code__.replace(co_name=f"train_step_{next(_numbers)}")
-    return types.FunctionType(code, function.__globals__, closure=function.__closure__)
+    return train_step
 
 
 def _check_loss(loss: object) -> Tensor:

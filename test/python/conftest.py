@@ -6,7 +6,8 @@ import torch
 import support
 from lowtide import _native
 from lowtide._explain import plan
-from lowtide._run import ledger
+from lowtide._run import ledger, outside
+from lowtide._torch import tracer
 
 
 def pytest_addoption(parser):
@@ -46,6 +47,8 @@ def fresh_process(cache_folder, monkeypatch):
     monkeypatch.setenv("LOWTIDE_CACHE_DIR", str(cache_folder))
     monkeypatch.setattr(plan, "_plans", [])
     monkeypatch.setattr(ledger, "_threads", threading.local())
+    monkeypatch.setattr(outside, "_threads", threading.local())
+    tracer.breaks.clear()
     torch.compiler.reset()
     torch.manual_seed(0)
 

@@ -12,6 +12,7 @@ import torch.distributed._functional_collectives as collectives
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import lowtide
@@ -79,9 +80,7 @@ def train(wrap, options):
         optimizer.step()
         optimizer.zero_grad()
         peaks.append(memory_use(lambda x=x: function(x).backward())[0])
-    local = (getattr(w.grad, "to_local", w.grad.clone)().clone() for w in model.parameters())
-    gradients = {f"parameter {index}": gradient for index, gradient in enumerate(local)}
-    return gradients, peaks, list_transfers(function(x).backward)
+    return list_local(model, "grad"), peaks, list_transfers(function(x).backward)
 
 
 def compare(wrap, budget):
@@ -115,11 +114,65 @@ def run_collectives(budget):
     return {"eager": eager, "order": order}
 
 
+def run_tensor_parallel():
+    def train(options):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        model, x = Model(), torch.randn(4096, 128)
+        styles = {"inner.0.1": ColwiseParallel(), "inner.0.4": RowwiseParallel()}
+        for block in model.blocks:
+            parallelize_module(block, init_device_mesh("cpu", (2,)), styles)
+        function = compiled(model, **options) if options else model
+        function(x).backward()
+        model.zero_grad()
+        return memory_use(lambda: function(x).backward())[0], list_local(model, "grad")
+
+    (eager, want), (peak, got) = train(None), train({"budget": "lean"})
+    assert_same(got, want)
+    return {"eager": eager, "peak": peak}
+
+
+def list_local(model, attribute):
+    tensors = (getattr(weight, attribute) for weight in model.parameters())
+    local = (getattr(tensor, "to_local", tensor.clone)().clone() for tensor in tensors)
+    return {f"parameter {index}": tensor for index, tensor in enumerate(local)}
+
+
+def run_train_step(repeats):
+    """How many weights held a gradient as backward neared its end."""
+
+    def make():
+        torch.manual_seed(0)
+        model = Model()
+        fsdp(reshards=True, by_block=False)(model, None)
+        model.blocks.extend([model.blocks[1]] * repeats)
+        return model, torch.optim.Adam(model.parameters(), lr=0.01, eps=1e-4)
+
+    torch.compiler.reset()
+    (model, optimizer), (twin, other), waiting = make(), make(), []
+    step = lowtide.train_step(twin, other)
+    twin.blocks[0].inner[0][1].weight.register_post_accumulate_grad_hook(
+        lambda _: waiting.append(
+            sum(w.grad is not None and w.dim() == 2 for w in twin.parameters())
+        )
+    )
+    torch.manual_seed(dist.get_rank())
+    for x in torch.randn(2, 256, 128):
+        model(x).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        step(x)
+    assert_same(list_local(twin, "data"), list_local(model, "data"), 1e-3)
+    return max(waiting)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("error", lowtide.UnplannedWarning)
     dist.init_process_group("gloo")
     found = {
         "collectives": run_collectives("min"),
+        "tensor parallel": run_tensor_parallel(),
+        "waiting": [run_train_step(repeats) for repeats in (0, 1)],
         "ddp": compare(ddp, "auto"),
         "ddp within a size": compare(ddp, "20MiB"),
         "fsdp": compare(fsdp(reshards=True, by_block=False), "auto"),

@@ -60,6 +60,8 @@ OPTIMIZERS = {
     "amsgrad": functools.partial(adamw, amsgrad=True, betas=(0.5, 0.6), maximize=True),
     "fused adamw": functools.partial(adamw, fused=True),
     "rmsprop": functools.partial(optim.RMSprop, eps=1e-3),
+    "adagrad": functools.partial(optim.Adagrad, eps=1e-3, initial_accumulator_value=0.1),
+    "adafactor": optim.Adafactor,
 }
 
 
@@ -70,8 +72,7 @@ def test_optimizer(name):
     for x in torch.randn(4, 8, 32):
         assert_close(step(x), eager_step(model, optimizer, x))
     assert_same_state(model, optimizer, twin, other)
-    reason = lowtide.plans()[0].keeps_gradients
-    assert reason == ("RMSprop is not SGD, Adam or AdamW" if name == "rmsprop" else None)
+    assert lowtide.plans()[0].keeps_gradients is None
 
 
 @pytest.mark.parametrize("make", [momentum, adamw])

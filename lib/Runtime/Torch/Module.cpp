@@ -1,6 +1,7 @@
 //===- Module.cpp - The Python extension ----------------------------------===//
 
 #include "Autograd.h"
+#include "Gauge.h"
 #include "Products.h"
 #include "lowtide/Planning/Arena.h"
 #include "lowtide/Planning/Budget.h"
@@ -76,6 +77,11 @@ PYBIND11_MODULE(_runtime, module) {
     Meter meter(device.type());
     return work(py::cast(meter, py::return_value_policy::reference));
   });
+
+  py::class_<Gauge>(module, "Gauge")
+      .def(py::init<>())
+      .def_property_readonly("peak", &Gauge::getPeak)
+      .def_property_readonly("held", &Gauge::getHeld);
 
   py::class_<CallOptions>(module, "CallOptions")
       .def(py::init<std::vector<int64_t>, at::Device, std::optional<at::Tensor>, bool, Recorder>(),

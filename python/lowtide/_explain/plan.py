@@ -21,6 +21,13 @@ class Point(NamedTuple):
     seconds: float
 
 
+@dataclass
+class _Coverage:
+    """What running a step has shown of the memory outside its plans."""
+
+    share: float = 1.0
+
+
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """The memory plan of one graph. With symbolic sizes, its figures are for their bounds."""
@@ -49,12 +56,13 @@ class Plan:
     _saved: tuple[int, ...] = field(default=(), repr=False)  # By point of the frontier.
     _source: Source | None = field(default=None, repr=False)
     _setting: Setting = field(default=Setting(), repr=False)
+    _coverage: _Coverage = field(default_factory=_Coverage, repr=False, compare=False)
     _find_batch: Callable[[], int] | None = field(default=None, repr=False, compare=False)
 
     @property
     def planned_share(self) -> float:
-        """The share of bytes that the plan controls. A graph is planned whole or not at all."""
-        return float(self.unplanned_reason is None)
+        """The share of the step's peak that plans control, as its first backward has measured."""
+        return self._coverage.share if self.unplanned_reason is None else 0.0
 
     @property
     def capacity_bytes(self) -> int:

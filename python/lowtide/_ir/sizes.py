@@ -17,6 +17,7 @@ Room: TypeAlias = dict[sympy.Expr, int]  # A bound for each of PyTorch's own sym
 
 # A declared bound further than this above the traced size is taken for no bound at all.
 _PLAUSIBLE_GROWTH = 64
+_EXPECTED = "_lowtide_expected_sizes"
 
 
 def normal(size: Size) -> Size:
@@ -70,6 +71,7 @@ class Symbols:
         self._sources: dict[sympy.Expr, _Source] = {}
         self._symbols: dict[sympy.Expr, sympy.Symbol] = {}
         self._converted: dict[sympy.Expr, Size] = {}
+        self._places: dict[sympy.Expr, list[tuple[int, int]]] = {}  # Arguments, and dimensions.
         self.offsets: dict[int, int] = {}
         """The arguments that must start where they were traced to in their storages."""
         for argument, value in enumerate(inputs):
@@ -86,6 +88,13 @@ class Symbols:
                 argument, reader, position, _torch.declared_bound(value), _torch.traced_value(value)
             )
             self._sources.setdefault(_torch.expression(value), source)
+            if reader == "size":
+                self._places.setdefault(_torch.expression(value), []).append((argument, *position))  # type: ignore[arg-type]
+
+    def _find_expected(self, key: sympy.Expr, args: Sequence[Any]) -> int | None:
+        """The bound that `expect_growth` has given to a symbol."""
+        places = ((getattr(args[i], _EXPECTED, ()), dim) for i, dim in self._places.get(key, ()))
+        return max((bounds[dim] for bounds, dim in places if dim < len(bounds)), default=None)
 
     def check(self, value: torch.SymInt | torch.SymFloat) -> None:
         if not _torch.expression(value).free_symbols <= self._sources.keys():
@@ -145,7 +154,8 @@ class Symbols:
         sizes = self._read(args)
         roomiest, rounded = {}, {}
         for key, value in sizes.items():
-            declared, last = self._sources[key].bound, earlier.get(key, 0)
+            declared = self._find_expected(key, args) or self._sources[key].bound
+            last = earlier.get(key, 0)
             rounded[key] = min(1 << max(value - 1, 0).bit_length(), declared or 2**62)
             roomiest[key] = max(rounded[key], last if value <= last else growth * last)
             if declared is not None and declared <= _PLAUSIBLE_GROWTH * value:
@@ -156,6 +166,11 @@ class Symbols:
             (room, list(map(max, self._evaluate(room), values)))
             for room in (roomiest, rounded, snug, sizes)
         ]
+
+
+def expect_growth(tensor: torch.Tensor, bounds: Sequence[int]) -> None:
+    """Say how large the first dimensions of an argument may be in later calls. It binds nobody."""
+    setattr(tensor, _EXPECTED, tuple(bounds))
 
 
 def _numbers(values: dict[sympy.Expr, int]) -> dict[sympy.Expr, sympy.Expr]:

@@ -10,7 +10,7 @@ import torch
 from lowtide._errors import UnplannableError
 from lowtide._ir.graph import Node, Tensor
 from lowtide._ir.sizes import Size, at_bounds, product
-from lowtide._ops import attention, collectives, convolution
+from lowtide._ops import attention, collectives, convolution, enclosed, quantized
 from lowtide._torch import OpOverload, schema
 
 aten = torch.ops.aten
@@ -78,12 +78,21 @@ def check_supported(op: OpOverload, args: tuple[Any, ...]) -> None:
 
 
 def effect(node: Node) -> str:
+    if enclosed.is_enclosed(node) and node.outputs:
+        return str(node.argument("effect"))
     if not node.outputs or collectives.is_functional(node.op):
         return "ordered"
     if torch.Tag.nondeterministic_seeded in node.op.tags and node.argument("dropout_p") != 0:
         return "random"
     # Nothing promises that a custom operator is cheap, or gives the same answer twice.
-    return "pure" if node.op.namespace in ("aten", "prims") or is_product(node) else "opaque"
+    is_known = node.op.namespace in ("aten", "prims") or quantized.is_repeatable(node.op)
+    return "pure" if is_known or is_product(node) else "opaque"
+
+
+def acts_outside(node: Node) -> bool:
+    """Whether running it twice would show, as for a collective or a print, and not a check."""
+    is_ordered = enclosed.is_enclosed(node) and node.argument("effect") == "ordered"
+    return is_ordered or collectives.is_start(node)
 
 
 def list_gradients_taken(node: Node) -> list[Tensor]:
@@ -139,6 +148,8 @@ def largest_product(nodes: Iterable[Node], bounds: Sequence[int]) -> int:
 
 def _unknown(node: Node) -> tuple[Size, Size]:
     """Most operators that are not pointwise first make their inputs contiguous."""
+    if enclosed.is_enclosed(node):
+        return 0, node.argument("workspace")
     if node.on_gpu and node.op.overloadpacket in _SORTING:
         return 0, _SORTING[node.op.overloadpacket](node)
     if node.op.overloadpacket in _COPY_STORAGE:

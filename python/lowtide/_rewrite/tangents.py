@@ -21,10 +21,13 @@ _LINEAR = {
 }
 
 
-def guess(graph: Graph) -> frozenset[int]:
-    """The outputs likely to be differentiated: a model that returns its loss is trained on it."""
-    scalars = frozenset(index for index, tangent in graph.tangents.items() if tangent.rank == 0)
-    return scalars or frozenset(graph.tangents)
+def guess(graph: Graph, rank: int = 0) -> frozenset[int]:
+    """The outputs likely to be differentiated: a model that returns its loss is trained on it.
+
+    With a `rank`, the caller makes the loss from the first output of that rank.
+    """
+    alike = [index for index, tangent in graph.tangents.items() if tangent.rank == rank]
+    return frozenset((alike[:1] if rank else alike) or graph.tangents)
 
 
 def specialize(graph: Graph, present: Collection[int]) -> Graph:

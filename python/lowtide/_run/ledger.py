@@ -9,7 +9,7 @@ import functools
 import math
 import threading
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -22,7 +22,11 @@ from lowtide._run.programs import Compiled
 from lowtide._run.sharing import Choice, Demand
 from lowtide._torch import distributed
 
+if TYPE_CHECKING:
+    from lowtide._runtime import Pause
+
 _FORWARD_SHARE = 1 / 3  # Of a step's time.
+_NEGLIGIBLE_BYTES = 2**16  # Of eager code between the graphs.
 _MAX_PROGRAMS = 6  # That one graph is compiled to, however often a step calls it.
 
 
@@ -30,13 +34,14 @@ class Call:
     """A call of one graph, from its forward until its backward. It keeps no tensor alive."""
 
     def __init__(
-        self, compiled: Compiled, symbols: list[int], args: list[Any], reruns: bool
+        self, compiled: Compiled, symbols: list[int], args: list[Any], pause: "Pause", reruns: bool
     ) -> None:
         self.compiled, self.symbols, self.can_rerun = compiled, symbols, reruns
-        self.pause = _native.runtime().Pause()
+        self.pause = pause
         graph = compiled.graph
         tensors = {index: args[index] for index in graph.inputs}
-        self.activations = _follow(t for t in tensors.values() if not t.is_leaf)
+        computed = (t for t in tensors.values() if not t.is_leaf)
+        self.activations = _follow(t for t in computed if not isinstance(t, torch.nn.Parameter))
         # By storage for an activation, and by `id` for a weight.
         self.gradients = {
             (id(t) if t.is_leaf else _torch.StorageWeakRef(t.untyped_storage())): t.nbytes
@@ -80,24 +85,30 @@ class Ledger:
         self._calls: list[Call] = []
         self._planned: dict[Hashable, Choice] = {}  # By place in the step.
         self._steps: dict[Hashable, tuple[list[int], Sequence[Choice]]] = {}
+        self._outside: dict[Hashable, int] = {}  # The room for eager code, by place.
+        self._last: tuple[list[Call], list[int]] = [], []  # The latest step, as `_plan` takes it.
 
     def is_in_step(self) -> bool:
         self._calls = [call for call in self._calls if call.pause.is_held()]
         return bool(self._calls)
 
-    def begin(self, call: Call) -> None:
-        """Choose the call's program, and make room for it."""
+    def begin(self, call: Call, outside: int) -> None:
+        """Choose the call's program, and make room for it. Eager code holds `outside` bytes."""
         self.is_in_step()
         for each in (*self._calls, call):
             call.alive |= {ref: n for ref, n in each.activations.items() if not ref.expired()}
         call.position = len(self._calls)
         call.choice = self._planned.get(call.place, call.default)
+        if outside > self._outside.get(call.place, _NEGLIGIBLE_BYTES):
+            self._outside[call.place] = outside
+            self._steps.clear()
         if self._bytes is None:
             is_new = call.compiled.graph.tangents and call.place not in self._planned
             for earlier in self._calls if is_new else ():
                 earlier.evict()
         elif self._calls:
-            room = _make_room(self._calls, self._bytes - sum(call.alive.values()), call.choice.peak)
+            beside = sum(call.alive.values()) + self._outside.get(call.place, 0)
+            room = _make_room(self._calls, self._bytes - beside, call.choice.peak)
             if call.choice.peak > room:
                 call.fit(room, reruns=False)
 
@@ -116,13 +127,26 @@ class Ledger:
         if not calls:
             return
         beside = _count_beside(calls)
+        self._last = calls, beside
         choices = self._plan(calls, beside)
         earlier = [each for each in held if each not in calls]
         for each, bytes_beside, choice in zip(calls, beside, choices, strict=True):
             self._planned[each.place], each.is_prepared = choice, True
             if self._bytes is not None:
-                self._enforce(each, earlier, self._bytes - bytes_beside)
+                room = self._bytes - bytes_beside - self._outside.get(each.place, 0)
+                self._enforce(each, earlier, room)
             earlier.append(each)
+
+    def leave_room(self, missing: int) -> bool:
+        """The latest step passed the budget by `missing` bytes. Say if the next will hold less."""
+        calls, beside = self._last
+        before = [self._planned[call.place] for call in calls]
+        for call in calls:
+            self._outside[call.place] = self._outside.get(call.place, 0) + missing
+        self._steps.clear()
+        after = list(self._plan(calls, beside))
+        self._planned.update(zip((call.place for call in calls), after, strict=True))
+        return after != before
 
     def _enforce(self, call: Call, earlier: list[Call], room: int) -> None:
         """The forward has run already, so only eviction and a rerun can still save memory."""
@@ -135,7 +159,7 @@ class Ledger:
 
     def _plan(self, calls: list[Call], beside: list[int]) -> Sequence[Choice]:
         first = calls[0]
-        if len(calls) == 1 and first.default.peak <= (
+        if len(calls) == 1 and first.default.peak + self._outside.get(first.place, 0) <= (
             math.inf if self._bytes is None else self._bytes
         ):
             return [first.default]
@@ -154,8 +178,12 @@ class Ledger:
                 demands,
                 _native.runtime().LEAN_SLOWDOWN * eager if self._name == "lean" else math.inf,
             )
-        if choices := sharing.fastest(demands, self._bytes):
-            return choices
+        # What eager code holds is no reason to refuse a budget. It gets the smallest plans.
+        if sharing.fastest(demands, self._bytes):
+            pairs = zip(calls, demands, strict=True)
+            demands = [Demand(c, n + self._outside.get(call.place, 0)) for call, (c, n) in pairs]
+            choices = sharing.fastest(demands, self._bytes)
+            return choices or sharing.smallest(demands, math.inf)
         roomy = [call for call in calls if call.compiled.bounds != call.symbols]
         if not roomy:
             error = BudgetError(self._bytes, sharing.least_budget(demands), graphs=len(calls))

@@ -61,6 +61,7 @@ class Compiled:
         self._programs: dict[str, tuple[Program, Plan]] = {}
         self._listed: set[str] = set()
         self.budget = ""
+        self.loaded = Plan(budget="")  # That of the program that `load` gave last.
 
     def choose(self, budget: str, *, must_fit: bool) -> None:
         """With `must_fit`, `auto` fails instead of giving up time to fit the device."""
@@ -90,10 +91,10 @@ class Compiled:
         with self.family.lock:
             same = limit is None or limit == self.plan.peak_bytes
             budget = self.budget if same or limit is None else self._reachable(limit)
-            program, plan = self._programs[budget]
+            program, self.loaded = self._programs[budget]
             if self.family.listed and budget not in self._listed:
                 self._listed.add(budget)
-                record_plan(plan)
+                record_plan(self.loaded)
             return program
 
     def _reachable(self, limit: int) -> str:

@@ -69,9 +69,11 @@ def _cannot_fit(compiled: Compiled, symbols: list[int]) -> bool:
 class Recovery:
     """Runs a graph's calls, and lowers its plan after one has run short."""
 
-    def __init__(self, options: Options, target: Target, written: Sequence[int]) -> None:
+    def __init__(
+        self, options: Options, target: Target, written: Sequence[int], may_repeat: bool
+    ) -> None:
         """`written` are the arguments that forward changes, such as a batch norm's statistics."""
-        self._written = written
+        self._written, self._may_repeat = written, may_repeat
         self._applies = options.budget == "auto" and target.name != "host"
         self._device = target.device
         self._has_warned = False
@@ -94,7 +96,7 @@ class Recovery:
         args.clear()
         changing = [kept[index] for index in self._written]
         is_small = sum(tensor.nbytes for tensor in changing) <= _MOST_COPIED
-        restore = _torch.back_up(changing) if is_small else None
+        restore = _torch.back_up(changing) if is_small and self._may_repeat else None
         while True:
             attempt = Attempt(self)
             try:

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lowtide._ir.graph import Graph
-from lowtide._ops import collectives, operators
+from lowtide._ops import operators
 from lowtide._rewrite.ignored_rows import Skip
 from lowtide._rewrite.masks import Flags, Masks
 from lowtide._rewrite.pipeline import Request
 from lowtide._rewrite.tangents import without_dead_nodes
+from lowtide._run import random_state
 from lowtide._run.programs import Programs
 
 if TYPE_CHECKING:
@@ -26,8 +27,8 @@ class Reruns:
         self._graph, self._masks, self._programs = graph, masks, programs
         self._device = programs.target.device
         self._draws = any(operators.effect(node) == "random" for node in graph.forward)
-        self.are_possible = not any(map(collectives.is_start, graph.forward))
-        """The other ranks would not take part in a second run."""
+        self.are_possible = not any(map(operators.acts_outside, graph.forward))
+        """An effect must happen once, and the other ranks would not take part in a second run."""
         live = without_dead_nodes(replace(graph, writes=[]))
         read = {tensor.storage for node in live.forward + live.backward for tensor in node.inputs}
         written = {target for target, _ in graph.writes} | graph.transient
@@ -48,7 +49,7 @@ class Reruns:
         get_limit: Callable[[], int | None],
     ) -> None:
         """`.data` hides the call's own updates from the version check."""
-        state = _get_random_states(self._device) if self._draws else []
+        state = random_state.get(self._device) if self._draws else []
         scalars = [None if isinstance(arg, torch.Tensor) else arg for arg in args]
         # Autograd refuses to save what inference mode made.
         kept = [a.clone() if isinstance(a, torch.Tensor) and a.is_inference() else a for a in args]
@@ -80,21 +81,9 @@ class Reruns:
             key, make_request, symbols, args, overshoots=limit is not None
         )
         program = compiled.load(limit)
-        later = _get_random_states(self._device) if state else []
-        _set_random_states(self._device, state)
+        later = random_state.get(self._device) if state else []
+        random_state.put(self._device, state)
         try:
             return program.gradients(args, call, tangents)
         finally:
-            _set_random_states(self._device, later)
-
-
-def _get_random_states(device: torch.device) -> list[torch.Tensor]:
-    on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
-    return [torch.get_rng_state(), *on_gpu]
-
-
-def _set_random_states(device: torch.device, states: list[torch.Tensor]) -> None:
-    if states:
-        torch.set_rng_state(states[0])
-    if states[1:]:
-        torch.cuda.set_rng_state(states[1], device)
+            random_state.put(self._device, later)

@@ -3,14 +3,14 @@
 import functools
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from lowtide import _native, _torch
-from lowtide._errors import UnplannableError, describe_bytes
+from lowtide._errors import BudgetError, UnplannableError, describe_bytes
 from lowtide._ir.graph import Tensor
 from lowtide._ir.sizes import at_bounds
 from lowtide._options import Options
@@ -18,9 +18,9 @@ from lowtide._rewrite import tangents
 from lowtide._rewrite.ignored_rows import Skip
 from lowtide._rewrite.masks import Flags, Masks
 from lowtide._rewrite.pipeline import Request
-from lowtide._run import cuda_graphs, readers
+from lowtide._run import cuda_graphs, outside, readers
 from lowtide._run.label_counts import LabelCounter
-from lowtide._run.ledger import Call, find_ledger
+from lowtide._run.ledger import Call, Ledger, find_ledger
 from lowtide._run.mask_flags import MaskReader
 from lowtide._run.overshoot import Overshoots
 from lowtide._run.programs import Compiled, Programs
@@ -31,7 +31,7 @@ from lowtide._toolchain.targets import Target
 from lowtide._trace.capture import Captured
 
 if TYPE_CHECKING:
-    from lowtide._runtime import Differentiation, Pause
+    from lowtide._runtime import Pause
 
 _MANY_LOSSES = 4
 _LEAST_GAIN = 16  # The bytes that an eviction must free, for each that it makes every call copy.
@@ -39,10 +39,14 @@ _LEAST_GAIN = 16  # The bytes that an eviction must free, for each that it makes
 
 @dataclass
 class Handover:
-    """What becomes of the gradients once backward hands them over."""
+    """What the caller knows of the step, and mainly what becomes of the gradients."""
 
     consumed: frozenset[int] = frozenset()  # The `id` of each weight that is updated at once.
     why_kept: str | None = "the optimizer runs after backward"
+    trained_rank: int = 0  # That of the output that the loss will be made from.
+    # Whether the caller has another way to run the step, and wants an error if this does not fit.
+    must_fit: bool = False
+    before_write: Callable[[list[torch.Tensor]], None] | None = None  # Told of inputs that change.
 
 
 class Step:
@@ -61,8 +65,13 @@ class Step:
         handover: Handover | None = None,
         *,
         is_part: bool = False,
+        grad_mode: bool = True,
     ) -> None:
-        """`is_part` says that other graphs will follow this one in each step."""
+        """`is_part` says that other graphs will follow this one in each step.
+
+        `grad_mode` is that of the caller, for which Dynamo has compiled it.
+        """
+        self._grad_mode = grad_mode
         self._captured, self._options, self._target = captured, options, target
         self._handover, self._is_part = handover or Handover(), is_part
         graph, symbols = captured.graph, captured.symbols
@@ -72,13 +81,14 @@ class Step:
         self._label_counter = LabelCounter(graph, symbols, target)
         targets = {tensor for tensor, _ in graph.writes}
         written = [index for index, tensor in graph.inputs.items() if tensor in targets]
-        self._overshoots, self._recovery = Overshoots(options), Recovery(options, target, written)
         self._reruns = Reruns(graph, self._masks, Programs(symbols, options, target, listed=False))
+        self._overshoots = Overshoots(options)
+        self._recovery = Recovery(options, target, written, self._reruns.are_possible)
         self._unsaved = Unsaved(graph)
         self._recorder = cuda_graphs.find_recorder(target.device) if options.cuda_graphs else None
-        self._guess = (
-            tangents.guess(graph) if self._reruns.are_possible else frozenset(graph.tangents)
-        )
+        self._guess = frozenset(graph.tangents)
+        if self._reruns.are_possible:
+            self._guess = tangents.guess(graph, self._handover.trained_rank)
         self._observed: frozenset[int] = frozenset()
         self._losses: list[Pause] | None = (
             [] if any(t.rank == 0 for t in graph.tangents.values()) else None
@@ -96,6 +106,8 @@ class Step:
         self._add_extras(args)
         self._check_aliases(args)
         readers.announce_call(self._captured.graph, args)
+        if self._handover.before_write:
+            self._handover.before_write([args[index] for index in self._reruns.written])
         if self._target.device.type == "cuda":
             _torch.expand_cuda_segments()
         return self._recovery.run(self._call, args)
@@ -118,6 +130,8 @@ class Step:
             overshoots=bool(ledger and present and (self._is_part or ledger.is_in_step())),
             repeats=not is_free,
         )
+        if self._handover.must_fit and self._options.budget == "auto" and not compiled.plan.fits:
+            raise BudgetError(max(compiled.plan._room, 0), compiled.plan.peak_bytes)
         shortage = attempt.begin(compiled, symbols) if attempt else None
         differentiation = runtime.Differentiation()
         differentiation.outputs, differentiation.inputs = (
@@ -125,17 +139,18 @@ class Step:
             list(captured.graph.gradients),
         )
         differentiation.unsaved = self._unsaved.find_watched(args)
-        differentiation.observe = self._observe
+        differentiation.observe, differentiation.pause = self._observe, runtime.Pause()
+        watch = outside.find_watch(compiled, symbols, self._grad_mode) if is_free else None
+        held_outside = watch.begin_call(differentiation.pause) if watch else 0
         entry = None
         if ledger:
-            entry = Call(compiled, symbols, args, self._is_worth_evicting(compiled, args))
-            ledger.begin(entry)
-            differentiation.pause, differentiation.prepare = (
-                entry.pause,
-                functools.partial(ledger.prepare, entry),
-            )
+            reruns = self._is_worth_evicting(compiled, args)
+            entry = Call(compiled, symbols, args, differentiation.pause, reruns)
+            ledger.begin(entry, held_outside)
         elif is_free:
-            self._watch_losses(differentiation, compiled)
+            self._watch_losses(differentiation.pause, compiled)
+        if ledger or watch:
+            differentiation.prepare = functools.partial(_prepare, ledger, entry, watch)
         program = compiled.load(entry.choice.limit if entry else None)
 
         seed = (
@@ -163,6 +178,8 @@ class Step:
         call.limit = None  # It is this program's, and a rerun runs another.
         if ledger and entry:
             ledger.end(entry, outputs)
+        if watch:
+            watch.end_call(compiled, symbols, outputs)
         remaining = iter(outputs)
         return [
             next(remaining) if isinstance(v, Tensor) else _evaluate(v, symbols)
@@ -174,13 +191,10 @@ class Step:
         copied = self._reruns.count_copied_bytes(args)
         return self._reruns.are_possible and _LEAST_GAIN * copied < compiled.plan.saved_bytes
 
-    def _watch_losses(self, differentiation: "Differentiation", compiled: Compiled) -> None:
+    def _watch_losses(self, pause: "Pause", compiled: Compiled) -> None:
         if self._losses is None:
             return
-        differentiation.pause = _native.runtime().Pause()
-        self._losses = [pause for pause in self._losses if pause.is_held()] + [
-            differentiation.pause
-        ]
+        self._losses = [*(each for each in self._losses if each.is_held()), pause]
         if len(self._losses) == _MANY_LOSSES:
             self._losses = None
             warnings.warn(
@@ -232,6 +246,14 @@ class Step:
 
     def _observe(self, present: list[int]) -> None:
         self._observed |= frozenset(present)
+
+
+def _prepare(ledger: Ledger | None, entry: Call | None, watch: outside.Watch | None) -> None:
+    """Backward has reached a call."""
+    if ledger and entry:
+        ledger.prepare(entry)
+    if watch:
+        watch.follow_backward(ledger.leave_room if ledger else None)
 
 
 def _evaluate(value: Any, symbols: list[int]) -> Any:

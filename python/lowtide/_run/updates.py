@@ -1,4 +1,4 @@
-"""Updates one weight as its `torch.optim` optimizer would, in that optimizer's own state."""
+"""Updates one weight as its optimizer would, in that optimizer's own state."""
 
 import types
 from collections.abc import Callable
@@ -9,7 +9,8 @@ from torch import Tensor, nn, optim
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
-from lowtide._torch import optimizers
+from lowtide._run import apart
+from lowtide._torch import distributed, optimizers
 
 Group = dict[str, Any]
 State = dict[str, Any]
@@ -19,25 +20,28 @@ _TORCH_FOLDER = torch.__path__[0] + "/"
 
 def find_obstacle(optimizer: optim.Optimizer) -> str | None:
     """Why the optimizer has to take its step by itself, after backward."""
-    if type(optimizer) not in _RULES:
-        return f"{type(optimizer).__name__} is not SGD, Adam or AdamW"
     if optimizers.has_step_pre_hooks(optimizer):
         return "the optimizer has a hook that runs before its step"
     if optimizers.has_step_post_hooks(optimizer):
         return "the optimizer has a hook that runs after its step"
     for name in ("step", "zero_grad"):
-        if not _is_original(getattr(optimizer, name)):
+        if not _is_original(getattr(optimizer, name), type(optimizer)):
             return f"the optimizer's {name} has been wrapped or replaced"
-    if any(group["differentiable"] for group in optimizer.param_groups):
+    if any(group.get("differentiable") for group in optimizer.param_groups):
         return "the optimizer is differentiable"
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-    if any(type(w) not in (Tensor, nn.Parameter) or w.layout != torch.strided for w in weights):
+    others = {id(w) for w in weights if not _is_plain(w)}
+    if others and not others <= distributed.find_shards():
         return "a weight is sparse or a tensor subclass"
-    return None
+    return None if type(optimizer) in _RULES else apart.find_coupling(optimizer)
 
 
-def _is_original(method: Any) -> bool:
-    """Whether all its layers are PyTorch's own, as those of the profiler and a scheduler are.
+def _is_plain(weight: Tensor) -> bool:
+    return type(weight) in (Tensor, nn.Parameter) and weight.layout == torch.strided
+
+
+def _is_original(method: Any, kind: type) -> bool:
+    """Whether it is the class's own, in no layers but PyTorch's, such as a scheduler's.
 
     A wrapper copies the attributes of what it wraps, so only its code tells whose it is.
     """
@@ -46,10 +50,11 @@ def _is_original(method: Any) -> bool:
         if not isinstance(function, types.FunctionType):
             return False
         file = function.__code__.co_filename
+        if (method := getattr(function, "__wrapped__", None)) is None:
+            names = {f"{owner.__qualname__}.{function.__name__}" for owner in kind.__mro__}
+            return function.__code__.co_qualname in names
         if not file.startswith(_TORCH_FOLDER):
             return False
-        if (method := getattr(function, "__wrapped__", None)) is None:
-            return file.startswith(_TORCH_FOLDER + "optim/")
 
 
 @torch.no_grad()
@@ -57,7 +62,10 @@ def apply(optimizer: optim.Optimizer, group: Group, weight: Tensor) -> None:
     """Update `weight` and drop its gradient. A sparse one is left to the optimizer."""
     if weight.grad is None or weight.grad.layout != torch.strided:
         return
-    _RULES[type(optimizer)](optimizer.state, group, weight, weight.grad)
+    if type(optimizer) in _RULES and _is_plain(weight):
+        _RULES[type(optimizer)](optimizer.state, group, weight, weight.grad)
+    else:
+        optimizers.step_alone(optimizer, weight)
     torch.autograd.graph.increment_version(weight)
     weight.grad = None
 
@@ -133,6 +141,7 @@ _ADAM_SETTINGS = (
     "maximize",
     "capturable",
 )
+# These optimizers are applied by their fused kernels, which need no temporaries.
 _RULES: dict[type, Callable[[dict[Tensor, State], Group, Tensor, Tensor], None]] = {
     optim.SGD: _sgd,
     optim.Adam: _adam,

@@ -19,10 +19,9 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from lowtide._errors import UnplannableError
+from lowtide._torch.subclasses import Boxed, Subclasses
 
 AUTO_FUNCTIONALIZED = auto_functionalized_v2
-# A function that empties the list of its arguments.
-Boxed = Callable[[list[Any]], Sequence[Any]]
 
 
 @dataclass
@@ -41,7 +40,10 @@ class Joint:
 
 
 def trace(
-    module: GraphModule, inputs: Sequence[Any], compile_joint: Callable[[Joint], Boxed]
+    module: GraphModule,
+    inputs: Sequence[Any],
+    compile_joint: Callable[[Joint], Boxed],
+    decompositions: dict[OpOverload, Callable[..., Any]] | None = None,
 ) -> Callable[..., Any]:
     """Trace with AOTAutograd, and let `compile_joint` take over from the joint graph.
 
@@ -57,7 +59,8 @@ def trace(
         if marker not in (*args, *kwargs.values()):
             return original(state, capture, *args, **kwargs)
         metadata, config = state.fw_metadata, state.aot_config
-        compiled = compile_joint(_describe(state, capture))
+        joint, subclasses = _describe(state, capture)
+        compiled = subclasses.wrap(compile_joint(joint)) if subclasses else compile_joint(joint)
         metadata.make_runtime_safe()
         # The function connects its outputs to autograd itself, whatever the grad mode.
         wrapper = runtime_wrappers.RuntimeWrapper([], trace_joint=False, disable_amp=False)
@@ -83,14 +86,18 @@ def trace(
     with keep_draws, backward_casts, mock.patch.object(aot, "aot_stage2_compile", second_stage):
         # Not through Dynamo's `aot_autograd`, after which DDP would call the result on fakes.
         return aot.aot_module_simplified(
-            module, inputs, marker, keep_inference_input_mutations=True
+            module,
+            inputs,
+            marker,
+            decompositions=decompositions,
+            keep_inference_input_mutations=True,
         )
 
 
-def _describe(state: Any, capture: Any) -> Joint:
+def _describe(state: Any, capture: Any) -> tuple[Joint, Subclasses | None]:
     metadata, module = state.fw_metadata, capture.graph_module
-    if capture.maybe_subclass_meta is not None:
-        raise UnplannableError("it has tensor subclasses")
+    if getattr(metadata, "act_input_paths", None):
+        raise UnplannableError("an input is the result of a collective that nothing has waited for")
     if metadata.indices_of_inputs_that_requires_grad_with_mutations_in_bw:
         raise UnplannableError("backward changes an input")
     # Turns Python floats that Dynamo left symbolic into tensors, or has it trace again without.
@@ -108,38 +115,45 @@ def _describe(state: Any, capture: Any) -> Joint:
         for info in metadata.output_info
     ]
     mask += [True] * metadata.num_intermediate_bases
-    differentiable = [index for index, wanted in enumerate(mask) if wanted and state.needs_autograd]
-    placeholders = module.graph.find_nodes(op="placeholder")
-    return Joint(
-        module,
-        len(placeholders) - len(differentiable),
-        len(mask),
-        differentiable,
-        list(metadata.mutated_inp_runtime_indices),
-    )
+    mask = [wanted and state.needs_autograd for wanted in mask]
+    if flat := capture.maybe_subclass_meta:
+        subclasses = Subclasses(metadata, flat, module.graph, mask)
+        counts = subclasses.num_inputs, subclasses.num_outputs
+        changed = list(flat.fw_metadata.mutated_inp_runtime_indices)
+        return Joint(module, *counts, subclasses.differentiable, changed), subclasses
+    differentiable = [index for index, wanted in enumerate(mask) if wanted]
+    num_inputs = len(module.graph.find_nodes(op="placeholder")) - len(differentiable)
+    changed = list(metadata.mutated_inp_runtime_indices)
+    return Joint(module, num_inputs, len(mask), differentiable, changed), None
 
 
 def _remove_tokens(graph: Graph) -> None:
-    """PyTorch orders effects by tokens. A plan keeps a call without results in order anyway.
+    """PyTorch orders effects by tokens. A plan keeps such calls in order without them.
 
-    A step may run twice, so the only effect that it can have is a check, which at most raises.
+    A check at most raises, so it becomes a plain call, and its step may still run twice.
     """
     calls = graph.find_nodes(op="call_function", target=with_effects)
-    if any(call.args[1] is not torch.ops.aten._linalg_check_errors.default for call in calls):
-        raise UnplannableError("it has operators with side effects")
     made = [user for call in calls for user in call.users]
     tokens = {call.args[0] for call in calls} | {user for user in made if user.args[1] == 0}
     output = graph.output_node()
     output.args = ([value for value in tree_leaves(output.args[0]) if value not in tokens],)
     for call in calls:
-        call.target, call.args, call.meta["val"] = call.args[1], call.args[2:], None
-    for node in tokens.union(made):
-        graph.erase_node(node)
+        if call.args[1] is torch.ops.aten._linalg_check_errors.default:
+            call.target, call.args, call.meta["val"] = call.args[1], call.args[2:], None
+            tokens.update(call.users)
+        else:
+            call.args, call.meta["val"] = (None, *call.args[1:]), (None, *call.meta["val"][1:])
+    if not calls or any(token.users for token in tokens):
+        raise UnplannableError("it has side effects inside a higher-order operator")
+    for token in tokens:
+        graph.erase_node(token)
 
 
-def unwrap_mutation(node: Node) -> tuple[OpOverload, dict[str, Any]]:
-    """The operator inside `AUTO_FUNCTIONALIZED`, and its arguments by name."""
+def unwrap_mutation(node: Node) -> tuple[OpOverload, dict[str, Any]] | None:
+    """The operator inside `AUTO_FUNCTIONALIZED` and its arguments, if it changes whole tensors."""
     op: Any = node.args[0]
+    if not isinstance(op, OpOverload):
+        return None
     given: dict[str, Any] = dict(node.kwargs)
     bases = list(given["_all_bases"])
     changed = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
@@ -147,5 +161,5 @@ def unwrap_mutation(node: Node) -> tuple[OpOverload, dict[str, Any]]:
     indices = [given.pop(f"_{name}_base_index", None) for name in changed]
     is_view = any(key.startswith(f"_{name}_") for name in changed for key in given)
     if is_view or indices != list(range(len(bases))):
-        raise UnplannableError(f"{op} changes a view or a list of tensors in place")
+        return None
     return op, given | dict(zip(changed, bases, strict=True))

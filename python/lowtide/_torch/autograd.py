@@ -1,7 +1,7 @@
 """Looks into autograd's graph, and at what its nodes have saved."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,6 +18,11 @@ def walk(root: Tensor) -> Iterator[Any]:
             seen.add(node)
             pending += (following for following, _ in node.next_functions)
             yield node
+
+
+def after_backward(action: Callable[[], None]) -> None:
+    """Run `action` when the backward that this thread is in has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)
 
 
 def runs_python(node: Any) -> bool:

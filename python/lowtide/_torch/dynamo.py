@@ -1,10 +1,14 @@
 """What Lowtide asks of Dynamo, the part of `torch.compile` that cuts Python into graphs."""
 
-from collections.abc import Callable
+import itertools
+import types
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
+
+_numbers = itertools.count()
 
 
 def ends_at_graph_break(module: GraphModule) -> bool:
@@ -20,6 +24,17 @@ def is_last_recompile() -> bool:
 
 def uncompiled(model: Any) -> Any:
     return model._orig_mod if isinstance(model, torch._dynamo.OptimizedModule) else model
+
+
+def trace_symbolically(tensor: torch.Tensor, dims: Iterable[int]) -> None:
+    """From the first call on. A model that needs one of them to be constant may still have that."""
+    torch._dynamo.maybe_mark_dynamic(tensor, list(dims))
+
+
+def with_own_cache(function: Any) -> Callable[..., Any]:
+    """Dynamo counts recompiles and changes of shape by code object, so this copies the code."""
+    code = function.__code__.replace(co_name=f"{function.__name__}_{next(_numbers)}")
+    return types.FunctionType(code, function.__globals__, closure=function.__closure__)
 
 
 def without_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,7 +4,7 @@ import itertools
 import operator
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,8 +16,10 @@ from lowtide._ir.dtypes import ELEMENT_TYPES
 from lowtide._ir.graph import Graph, Node, Number, Origin, Tensor
 from lowtide._ir.sizes import Symbols
 from lowtide._ops import collectives, operators
-from lowtide._torch import aot
+from lowtide._ops.enclosed import Enclosed
+from lowtide._torch import aot, higher_order
 from lowtide._trace import guards
+from lowtide._trace.enclose import read_enclosed
 from lowtide._trace.lazy_signs import LazySigns
 from lowtide._trace.parts import read_parts
 
@@ -48,6 +50,7 @@ class Captured:
     extras: list[Any]
     # For each result of the call: a tensor of `graph.outputs`, or a plain value.
     returns: list[Any]
+    enclosed: list[Enclosed]  # The functions that its nodes call, which this keeps alive.
 
 
 def capture(joint: aot.Joint, is_core: Callable[[_torch.OpOverload], bool]) -> Captured:
@@ -68,6 +71,7 @@ class Reader:
         self.graph = Graph()
         self.device = _find_device(joint.module.graph)
         self.extras: list[Any] = []
+        self.enclosed: list[Enclosed] = []
         self.sequences = itertools.count()
         self.values: dict[fx.Node, Any] = {}
         # Where each storage starts within the fake one. An input may itself be a view.
@@ -112,7 +116,7 @@ class Reader:
         graph.has_variants = len(graph.tangents) > 1 or bool(graph.writes)
         collectives.check(graph.forward)
         collectives.check(graph.backward)
-        return Captured(graph, self.device, self.symbols, self.extras, returns)
+        return Captured(graph, self.device, self.symbols, self.extras, returns, self.enclosed)
 
     def find_forward(self, outputs: list[Any]) -> set[fx.Node]:
         """Forward is what was traced as such, and whatever that needs."""
@@ -152,6 +156,7 @@ class Reader:
         value = operator.attrgetter(str(node.target))(self.joint.module)
         if type(value) in (torch.Tensor, torch.nn.Parameter):
             self.values[node] = self.add_extra(self.new_tensor(value), value)
+            node.meta.setdefault("val", value)
 
     def add_extra(self, tensor: Tensor, value: object) -> Tensor:
         self.graph.inputs[self.joint.num_inputs + len(self.extras)] = tensor
@@ -189,8 +194,13 @@ class Reader:
             self.symbols.check(fake)
         if isinstance(fake, torch.SymInt | torch.SymFloat | torch.SymBool | int | float):
             return
-        if op is aot.AUTO_FUNCTIONALIZED:
-            self.read_mutation(node, phase)
+        if op is aot.AUTO_FUNCTIONALIZED and (mutation := aot.unwrap_mutation(node)):
+            self.read_mutation(node, *mutation, phase)
+            return
+        if higher_order.is_higher_order(op):
+            made, enclosed = read_enclosed(self, node, _find_origin(node))
+            phase.append(replace(made, checkpoint=_find_checkpoint(node)))
+            self.enclosed.append(enclosed)
             return
         if not isinstance(op, _torch.OpOverload):
             raise UnplannableError(f"it calls {op}, which is not a plain operator")
@@ -278,9 +288,10 @@ class Reader:
         )
         return _torch.tree_leaves(self.values[node])
 
-    def read_mutation(self, node: fx.Node, phase: list[Node]) -> None:
+    def read_mutation(
+        self, node: fx.Node, op: _torch.OpOverload, given: dict[str, Any], phase: list[Node]
+    ) -> None:
         """A custom operator that changes arguments. The executor passes it copies as results."""
-        op, given = aot.unwrap_mutation(node)
         # Where the operator returns nothing, a None stands ahead of the changed arguments.
         results = self.read_results(node, None)[0 if _torch.schema(op).returns else 1 :]
         origin = _find_origin(node)

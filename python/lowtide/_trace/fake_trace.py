@@ -14,8 +14,9 @@ from torch.fx import GraphModule
 
 from lowtide import _torch
 from lowtide._errors import UnplannableError
+from lowtide._ops import quantized
 from lowtide._toolchain import targets
-from lowtide._torch import aot, dynamo, tracing
+from lowtide._torch import aot, dynamo, tracer, tracing
 from lowtide._trace import absent_gpu
 from lowtide._trace.capture import Captured, capture
 
@@ -40,9 +41,15 @@ def trace(
         output = model(*args, **kwargs)
         return output if loss is None else loss(output)
 
+    @tracer.adjusted
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         try:
-            return aot.trace(module, inputs, lambda joint: _stop_with(capture(joint, is_core)))
+            return aot.trace(
+                module,
+                inputs,
+                lambda joint: _stop_with(capture(joint, is_core)),
+                quantized.list_decompositions(),
+            )
         except UnplannableError as error:
             return _stop_with(error)
 

@@ -1,0 +1,1 @@
+"""Plans the steps of other libraries' trainers. None of those libraries is imported here."""

@@ -1,0 +1,112 @@
+"""`train_step` with optimizers that it has no rule for, and with clipping in two backwards."""
+
+import copy
+
+import bitsandbytes as bnb
+import pytest
+import torch
+from torch import nn, optim
+from torch.testing import assert_close
+
+import lowtide
+import support
+from support import memory_use
+
+LOG = []
+
+
+class Signs(optim.Optimizer):
+    def __init__(self, weights):
+        super().__init__(weights, {"lr": 0.01})
+
+    def find_scale(self, gradients):
+        return 1
+
+    @torch.no_grad()
+    def step(self):
+        weights = [w for w in self.param_groups[0]["params"] if w.grad is not None]
+        scale = self.find_scale([weight.grad for weight in weights])
+        for weight in weights:
+            mean = self.state[weight].setdefault("mean", torch.zeros_like(weight))
+            weight.sub_(mean.lerp_(weight.grad * scale, 0.5).tanh(), alpha=0.01)
+
+
+class Clips(Signs):
+    def find_scale(self, gradients):
+        return min(1, 100 / nn.utils.get_total_norm(gradients))
+
+
+class Counts(Signs):
+    def find_scale(self, gradients):
+        self.param_groups[0]["calls"] = self.param_groups[0].get("calls", 0) + 1
+        return 1
+
+
+class Logs(Signs):
+    def step(self):
+        LOG.append(self)
+        super().step()
+
+
+def wide(layers=8):
+    return nn.Sequential(
+        *(part for _ in range(layers) for part in (nn.Linear(256, 256, bias=False), nn.Tanh()))
+    )
+
+
+def train_both(model, make, clip=None, rows=16, **options):
+    twin = copy.deepcopy(model)
+    optimizer, other = make(model.parameters()), make(twin.parameters())
+    options = support.DEFAULTS | options | {"max_grad_norm": clip, "rng": "eager"}
+    step = lowtide.train_step(twin, other, loss=lambda y: y.square().sum(), **options)
+    for seed, x in enumerate(torch.randn(3, rows, 256)):
+        inputs = [x.clone().requires_grad_() for _ in range(2)]
+        torch.manual_seed(seed)
+        model(inputs[0]).square().sum().backward()
+        norm = clip and nn.utils.clip_grad_norm_(model.parameters(), clip)
+        optimizer.step()
+        optimizer.zero_grad()
+        state = torch.get_rng_state()
+        torch.manual_seed(seed)
+        step(inputs[1])
+        assert torch.equal(state, torch.get_rng_state())
+        assert_close(step.grad_norm, norm, rtol=1e-4, atol=0)
+        assert_close(inputs[1].grad, inputs[0].grad, rtol=1e-2, atol=2e-3)
+    assert_close(twin.state_dict(), model.state_dict(), rtol=0, atol=1e-3)
+    return lambda: step(x)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Signs,
+        lambda w: optim.Muon(w, lr=1e-4, ns_steps=1),
+        lambda w: bnb.optim.AdamW8bit(w, lr=1e-4),
+    ],
+    ids=["own", "muon", "8-bit"],
+)
+def test_gradients_are_applied_as_they_arrive(make):
+    step = train_both(wide(16), make, budget="min")
+    assert lowtide.plans()[0].keeps_gradients is None
+    assert memory_use(step)[0] < 16 * 256 * 256 * 4 * 0.6
+
+
+@pytest.mark.parametrize(("kind", "reason"), [(Clips, "apart"), (Counts, "apart"), (Logs, "LOG")])
+def test_an_optimizer_that_ties_its_weights_together_takes_one_step(kind, reason):
+    LOG.clear()
+    train_both(wide(2), kind)
+    assert reason in lowtide.plans()[0].keeps_gradients
+    assert len(LOG) == (6 if kind is Logs else 0)
+
+
+@pytest.mark.parametrize("budget", ["min", "size"])
+def test_clipping_without_room_for_all_the_gradients(budget, monkeypatch):
+    model = nn.Sequential(nn.BatchNorm1d(256), nn.Dropout(0.2), wide(32))
+    for layer in model[2][::2]:
+        nn.init.orthogonal_(layer.weight)
+    gradients = 32 * 256 * 256 * 4
+    budget = 3 * gradients // 4 if budget == "size" else budget
+    step = train_both(model, lambda w: optim.SGD(w, lr=0.1), clip=0.05, budget=budget)
+    assert lowtide.plans()[-1].keeps_gradients is None
+    monkeypatch.delenv("LOWTIDE_CHECK")
+    assert memory_use(step)[0] < gradients / 2

@@ -1,0 +1,113 @@
+"""`lowtide.attach` against the same trainer without it."""
+
+import copy
+import math
+import pickle
+
+import peft
+import pytest
+import tokenizers
+import torch
+import torch.nn.functional as F
+import transformers as hf
+
+import lowtide
+import support
+from bench.harness.trainers import list_losses, make_trainer
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({chr(c): c for c in range(128)}, []))
+    special = {"eos_token": chr(1), "pad_token": chr(0)}
+    hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    config = hf.LlamaConfig(vocab_size=2048, num_hidden_layers=1, initializer_range=0.3, **sizes)
+    hf.LlamaForCausalLM(config).save_pretrained(folder)
+    return str(folder)
+
+
+def attach(trainer, budget="lean"):
+    return lowtide.attach(trainer, budget=budget, **support.DEFAULTS)
+
+
+def weights(trainer):
+    return {f"parameter {n}": w.detach() for n, w in trainer.model.named_parameters()}
+
+
+@pytest.mark.parametrize(("kind", "lora"), [("sft", False), ("dpo", True), ("grpo", False)])
+def test_trl_trains_the_same(kind, lora, folder, tmp_path):
+    def train(prepare):
+        torch.manual_seed(0)
+        adapters = peft.LoraConfig(target_modules="all-linear") if lora else None
+        settings = {"bf16": False, "optim": "sgd", "learning_rate": 0.05, "peft_config": adapters}
+        trainer = prepare(make_trainer(kind, folder, str(tmp_path), 6, 96, **settings))
+        trainer.train()
+        return trainer
+
+    want, got = train(lambda trainer: trainer), train(attach)
+    support.assert_same(weights(got), weights(want))
+    for theirs, ours in zip(want.state.log_history[:-1], got.state.log_history, strict=False):
+        timeless = {name: value for name, value in theirs.items() if "time" not in name}
+        assert {name: ours[name] for name in timeless} == pytest.approx(timeless, 1e-3, 1e-4, True)
+    assert 1 <= len(lowtide.plans()) <= (1 if kind == "sft" else 2)
+    assert lowtide.plans()[0].peak_bytes < lowtide.plans()[0].eager_peak_bytes / 4
+
+
+def test_the_reference_scores_as_the_policy_does_in_bf16(folder, tmp_path):
+    trainer = attach(make_trainer("dpo", folder, str(tmp_path), 1, 96))
+    trainer.train()
+    assert list_losses(trainer)[0] == pytest.approx(math.log(2), abs=1e-6)
+
+
+class OwnLoss(hf.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(input_ids=inputs["input_ids"])
+        logits = outputs.logits[:, :-1]
+        loss = F.cross_entropy(logits.flatten(0, 1), inputs["labels"][:, 1:].flatten())
+        loss = loss + 1e-3 * logits.logsumexp(-1).square().mean()
+        return (loss, outputs) if return_outputs else loss
+
+
+def make_plain(kind, folder, output):
+    ids = torch.randint(2048, (32, 256), generator=torch.Generator().manual_seed(0))
+    samples = [{"input_ids": row, "labels": row} for row in ids]
+    arguments = hf.TrainingArguments(
+        output, max_steps=4, save_steps=2, optim="sgd", learning_rate=0.05, report_to="none"
+    )
+    model = hf.AutoModelForCausalLM.from_pretrained(folder)
+    return kind(model, arguments, train_dataset=samples, eval_dataset=samples[:4])
+
+
+@pytest.mark.parametrize("kind", [hf.Trainer, OwnLoss])
+def test_no_logits_are_built_and_the_rest_works_as_before(kind, folder, tmp_path):
+    want = make_plain(kind, folder, tmp_path / "eager")
+    got = attach(attach(make_plain(kind, folder, tmp_path / "planned"), "auto"))
+    want.train()
+    got.train()
+    support.assert_same(weights(got), weights(want))
+    [plan] = lowtide.plans()
+    assert plan.budget == "lean" and plan.peak_bytes < 8 * 256 * 2048 * 4 / 2
+
+    assert got.evaluate()["eval_loss"] == pytest.approx(want.evaluate()["eval_loss"], 1e-5)
+    prompt = torch.tensor([[5, 6, 7]])
+    texts = [t.model.generate(prompt, max_new_tokens=4, do_sample=False) for t in (got, want)]
+    assert torch.equal(*texts) and len(lowtide.plans()) == 1
+    assert "forward" not in vars(pickle.loads(pickle.dumps(copy.deepcopy(got.model))))
+
+    resumed = attach(make_plain(kind, folder, tmp_path / "resumed"))
+    resumed.train(resume_from_checkpoint=str(tmp_path / "planned" / "checkpoint-2"))
+    support.assert_same(weights(resumed), weights(want))
+
+
+def test_errors(folder, tmp_path):
+    with pytest.raises(TypeError, match="not a Linear"):
+        lowtide.attach(torch.nn.Linear(1, 1))
+    trainer = make_plain(hf.Trainer, folder, tmp_path)
+    with pytest.raises(ValueError, match="invalid budget"):
+        lowtide.attach(trainer, budget="plenty")
+    with pytest.raises(lowtide.BudgetError):
+        attach(trainer, "4KiB").train()
+    assert "forward" not in vars(trainer.model)

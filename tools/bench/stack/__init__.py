@@ -1,0 +1,1 @@
+"""Lowtide under the libraries that people fine-tune with."""
