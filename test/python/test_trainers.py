@@ -111,3 +111,13 @@ def test_errors(folder, tmp_path):
     with pytest.raises(lowtide.BudgetError):
         attach(trainer, "4KiB").train()
     assert "forward" not in vars(trainer.model)
+
+
+def test_outputs_are_the_same_with_and_without_gradients(budget):
+    model, x = support.mlp(2, 256), torch.randn(64, 256)
+    planned = support.compiled(
+        torch.autocast("cpu", torch.bfloat16)(lambda x: model(x)), budget=budget
+    )
+    with torch.no_grad():
+        without = planned(x)
+    assert torch.equal(planned(x), without)

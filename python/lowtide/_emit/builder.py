@@ -29,6 +29,7 @@ class Builder:
         self.names: dict[Tensor, str] = {}
         self.locations: dict[Origin, str] = {}
         self.origin = Origin()
+        self.is_in_forward = True
         self._counter = itertools.count()
 
     def emit(self, text: str, results: Sequence[Tensor] = ()) -> None:
@@ -172,7 +173,7 @@ class Builder:
             attributes.append(f"index_limit = {_spell_size(facts.index_limit)}")
         effect = "opaque" if facts.effect == "pure" and races.may_race(node) else facts.effect
         if effect == "pure" and not node.in_place:
-            attributes += _spell_loops(node, facts, [*operands, *results])
+            attributes += _spell_loops(node, facts, [*operands, *results], self.is_in_forward)
         layouts = ", ".join(f"#tide.layout{mlir.layout(result)}" for result in results)
         types = [", ".join(map(mlir.tensor_type, tensors)) for tensors in (operands, results)]
         self.emit(
@@ -213,8 +214,16 @@ def _broadcast(sizes: Shape, loops: Shape) -> list[str]:
     return indices
 
 
-def _spell_loops(node: Node, facts: operators.Facts, tensors: list[Tensor]) -> list[str]:
-    if not (loops := find_loops(node)):
+def _spell_loops(
+    node: Node, facts: operators.Facts, tensors: list[Tensor], is_in_forward: bool
+) -> list[str]:
+    """Forward never sums a result over tiles. Each part would be rounded, so the outputs would
+    depend on the plan, and so on whether gradients are wanted.
+    """
+    loops = find_loops(node)
+    if is_in_forward and operators.is_product(node):
+        loops = [loop for loop in loops if all(result in loop for result in node.outputs)]
+    if not loops:
         return []
     dims = (", ".join(str(loop.get(tensor, -1)) for tensor in tensors) for loop in loops)
     attributes = [f"loops = [{', '.join(f'array<i32: {each}>' for each in dims)}]"]

@@ -184,6 +184,7 @@ class _Importer:
 
     def write_backward(self) -> None:
         graph, builder = self.graph, self.builder
+        builder.is_in_forward = False
         relaid = {tangent: "relaid " for tangent in graph.tangents.values() if tangent.rank > 0}
         self.write_parameters("tangent", graph.tangents, relaid)
         self.write_nodes(graph.backward)

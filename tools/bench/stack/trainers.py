@@ -23,9 +23,11 @@ from bench.harness.processes import CACHING_MALLOC
 MIB = 2**20
 
 
-def measure(kind: str, budget: str | None, model: str, steps: int, longest: int) -> dict[str, Any]:
+def measure(
+    kind: str, budget: str | None, model: str, steps: int, longest: int, bf16: bool
+) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        trainer = trainers.make_trainer(kind, model, folder, steps, longest)
+        trainer = trainers.make_trainer(kind, model, folder, steps, longest, bf16=bf16)
         if budget:
             lowtide.attach(trainer, budget=budget)
         times, peaks, step = [], [], trainer.training_step
@@ -67,6 +69,7 @@ def main() -> int:
     parser.add_argument("--budget", default="auto")
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--longest", type=int, default=600, help="the characters of a sample")
+    parser.add_argument("--fp32", action="store_true", help="for a CPU that is slow in bf16")
     parser.add_argument("--worker", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker:
@@ -79,7 +82,7 @@ def main() -> int:
     print("|---|--:|--:|--:|--:|--:|--:|")
     holds = True
     for kind in args.kinds or trainers.KINDS:
-        job = args.model, args.steps, args.longest
+        job = args.model, args.steps, args.longest, not args.fp32
         theirs, ours = ask(kind, None, *job), ask(kind, args.budget, *job)
         gap = max(abs(a - b) for a, b in zip(ours["losses"], theirs["losses"], strict=True))
         slowdown = ours["seconds"] / theirs["seconds"]
