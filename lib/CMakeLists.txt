@@ -12,6 +12,7 @@ add_library(LowtideRuntime STATIC
   Runtime/Cpu/Product.cpp
   Runtime/Cuda/CudaCode.cpp
   Runtime/Cuda/Driver.cpp
+  Runtime/Cuda/Link.cpp
   Runtime/Cuda/Replay.cpp
   Runtime/Executable.cpp
   Runtime/Format/ProgramChecker.cpp
@@ -83,6 +84,7 @@ add_library(LowtideTransforms STATIC
   Transforms/Rewrite/Streaming/Tiling.cpp
   Transforms/Rewrite/Streaming/WidenRows.cpp
   Transforms/Schedule/MergeRecomputation.cpp
+  Transforms/Schedule/OverlapCopies.cpp
   Transforms/Schedule/ProblemFile.cpp
   Transforms/Schedule/RecomputeFusible.cpp
   Transforms/Schedule/Rematerialize.cpp

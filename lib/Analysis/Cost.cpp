@@ -41,6 +41,7 @@ std::optional<planning::Device> tide::getCostModel(GraphOp graph) {
                        .Case("attention_flops", &device.attentionFlopsPerSecond)
                        .Case("eager_flops", &device.eagerFlopsPerSecond)
                        .Case("eager_attention_flops", &device.eagerAttentionFlopsPerSecond)
+                       .Case("link_bytes", &device.linkBytesPerSecond)
                        .Case("eager_randoms", &eagerRandoms)
                        .Default(nullptr);
     auto number = dyn_cast<FloatAttr>(given.getValue());
@@ -48,7 +49,7 @@ std::optional<planning::Device> tide::getCostModel(GraphOp graph) {
         number.getValueAsDouble() < 1) {
       emitError(graph.getLoc(), "invalid rate ")
           << given.getName()
-          << "; give bytes, scalar_ops, flops, tf32_flops, half_flops, "
+          << "; give bytes, link_bytes, scalar_ops, flops, tf32_flops, half_flops, "
              "convolution_flops, attention_flops, eager_flops, eager_attention_flops or "
              "eager_randoms as a float of at least 1.0";
       return std::nullopt;
@@ -154,7 +155,15 @@ double tide::countTiles(GraphOp graph, StreamOp stream) {
          static_cast<double>(stream.getTile());
 }
 
+double tide::getCopySeconds(const planning::Device &device, int64_t bytes) {
+  constexpr double kCallsOfACopy = 4; // Besides the copy itself, there are events and waits.
+  return kCallsOfACopy * device.launchSeconds +
+         static_cast<double>(bytes) / std::max(device.linkBytesPerSecond, 1.0);
+}
+
 double tide::getSeconds(GraphOp graph, const planning::Device &device, Operation *op) {
+  if (auto copy = dyn_cast<CopyOp>(op))
+    return getCopySeconds(device, graph.bound(getStorageBytes(copy)));
   auto stream = dyn_cast<StreamOp>(op);
   if (!stream)
     return device.seconds(getWork(graph, op, device));

@@ -2,6 +2,8 @@
 
 #include "lowtide/Analysis/Liveness.h"
 
+#include <numeric>
+
 using namespace mlir;
 using namespace lowtide;
 using namespace lowtide::tide;
@@ -66,6 +68,26 @@ Value tide::getBuffer(Value storage) {
 
 int64_t tide::getPlannedBytes(GraphOp graph, Value storage) {
   return alignUp(graph.bound(getStorageBytes(storage)));
+}
+
+std::vector<int64_t> tide::getHeldBytes(GraphOp graph, const Liveness &liveness) {
+  std::vector<int64_t> held(liveness.getSteps().size() + 1);
+  auto hold = [&](const Liveness::Range &range, int64_t bytes) {
+    held[range.first] += bytes;
+    held[std::max(range.last, range.kept) + 1] -= bytes;
+  };
+  for (auto [step, op] : llvm::enumerate(liveness.getSteps())) {
+    hold({static_cast<int>(step), static_cast<int>(step)}, getScratchBytes(graph, op));
+    if (auto tangent = dyn_cast<TangentOp>(op))
+      hold(liveness.getRange(tangent), getPlannedBytes(graph, tangent));
+  }
+  for (auto &[value, range] : liveness.getBuffers())
+    if (auto buffer = value.getDefiningOp<BufferOp>();
+        buffer && buffer.getOwnership() != Ownership::Host)
+      hold(range, alignUp(std::max<int64_t>(graph.bound(buffer.getBytes()), 0)));
+  std::partial_sum(held.begin(), held.end(), held.begin());
+  held.pop_back();
+  return held;
 }
 
 int64_t tide::getScratchBytes(GraphOp graph, Operation *op) {

@@ -53,6 +53,8 @@ public:
           failed(verifyOperands(&op)) || failed(verifyResults(&op)) || failed(verifyReads(&op)) ||
           failed(verifyOrder(&op)) || failed(verifyLoops(graph, &op)))
         return failure();
+    if (failed(verifyNothingInFlight()))
+      return failure();
     return phase == Phase::Forward ? graph.emitOpError("has no tide.end_forward") : success();
   }
 
@@ -182,11 +184,39 @@ private:
     return success();
   }
 
+  LogicalResult verifyCopy(CopyOp copy) {
+    Value source = copy.getInputs().size() == 1 ? copy.getInputs()[0] : Value();
+    if (!source || findStorage(source) != source || source.getType() != copy.getType() ||
+        getLayout(source) != getLayout(copy))
+      return copy.emitOpError("must take one whole storage, and keep its type and layout");
+    if (isOnHost(source) == copy.isToHost())
+      return copy.emitOpError("copies a storage to where it is already");
+    inFlight.insert(copy);
+    return success();
+  }
+
+  LogicalResult verifyWait(WaitOp wait) {
+    if (!inFlight.remove(wait.getCopied()) ||
+        wait.getCopied().getDefiningOp<CopyOp>().getInputs()[0] != wait.getSource())
+      return wait.emitOpError("must name both ends of a copy that is in flight");
+    return success();
+  }
+
+  LogicalResult verifyNothingInFlight() {
+    if (inFlight.empty())
+      return success();
+    return inFlight.front().getDefiningOp()->emitOpError("is not waited for within its phase");
+  }
+
   LogicalResult verifyReads(Operation *op) {
     if (isa<ViewOp, ReleaseOp, DonateOp>(op))
       return success();
     for (Value operand : op->getOperands()) {
       Value storage = findStorage(operand);
+      if (inFlight.contains(storage) && !(isa<WaitOp>(op) && operand == op->getOperand(0)))
+        return op->emitOpError("reads a copy before the wait for it");
+      if (storage.getDefiningOp<CopyOp>() && isOnHost(storage) && !isa<CopyOp, WaitOp>(op))
+        return op->emitOpError("reads a value that has been moved to the host");
       if (written.contains(storage) && !isa<EndForwardOp>(op))
         return op->emitOpError("uses an input after a tide.write to it");
       if (auto input = storage.getDefiningOp<InputOp>();
@@ -211,12 +241,14 @@ private:
           if (std::exchange(phase, Phase::Tangents) != Phase::Forward)
             return end.emitOpError("appears twice");
           endForward = end;
-          return success();
+          return verifyNothingInFlight();
         })
         .Case([&](EndStageOp end) {
           return phase == Phase::Backward ? success() : end.emitOpError("must be in backward");
         })
         .Case([&](CallOp call) { return verifyCallLoops(call); })
+        .Case([&](CopyOp copy) { return verifyCopy(copy); })
+        .Case([&](WaitOp wait) { return verifyWait(wait); })
         .Case([&](WriteOp write) { return verifyWrite(write); })
         .Case([&](TangentOp tangent) { return verifyTangent(tangent); })
         .Case([&](GradientOp gradient) { return verifyGradient(gradient); })
@@ -230,6 +262,7 @@ private:
   DenseMap<Value, Value> viewed; // The storage of each view.
   DenseSet<uint32_t> tangents;
   DenseSet<Value> written, differentiated, backwardValues;
+  llvm::SetVector<Value> inFlight;
 };
 
 } // namespace

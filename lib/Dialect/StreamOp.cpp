@@ -70,7 +70,7 @@ LogicalResult tide::verifyStream(GraphOp graph, StreamOp stream) {
   for (Operation &op : *body.getBody()) {
     auto call = dyn_cast<CallOp>(op);
     auto end = dyn_cast<EndForwardOp>(op);
-    if ((call && !call.isRepeatable()) || (end && !end.getOutputs().empty()) ||
+    if ((call && !call.isRepeatable()) || isa<CopyOp>(op) || (end && !end.getOutputs().empty()) ||
         (inBackward && !isa<ReleaseOp>(op)))
       return op.emitOpError("cannot be in a stream, which has no effects, outputs or backward");
     inBackward |= end != nullptr;

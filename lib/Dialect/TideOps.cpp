@@ -178,6 +178,12 @@ bool tide::isForwardOnly(Value storage) {
   return input && (input.getTransient() || isWritten(storage));
 }
 
+bool tide::isOnHost(Value storage) {
+  auto input = storage.getDefiningOp<InputOp>();
+  auto copy = storage.getDefiningOp<CopyOp>();
+  return input ? input.getHost() : copy && copy.isToHost();
+}
+
 std::optional<Combiner> tide::matchCombiner(Operation *op) {
   if (isa_and_present<arith::AddFOp, arith::AddIOp>(op))
     return Combiner::Add;

@@ -54,6 +54,11 @@ constexpr double kOlderInstructionFlopsPerSecond = 5.2e14;
 /// The speed of the memory-efficient kernel in halves, relative to FlashAttention 2.
 constexpr double kEfficientAttentionShare = 0.5;
 
+/// Three quarters of what sixteen lanes of the card's generation of PCIe carry. It is not fitted.
+constexpr double getLinkBytesPerSecond(int architecture) {
+  return architecture < 80 ? 12e9 : architecture < 90 ? 24e9 : 48e9;
+}
+
 constexpr Device describe(const Card &card) {
   constexpr int64_t kMiB = int64_t{1} << 20;
   bool hasTf32 = card.architecture >= 80;
@@ -71,7 +76,8 @@ constexpr Device describe(const Card &card) {
           .multiprocessors = card.multiprocessors,
           .memoryBytes = card.memoryMib * kMiB,
           .cacheBytes = card.cacheMib * kMiB,
-          .productSeconds = card.productMicroseconds * 1e-6};
+          .productSeconds = card.productMicroseconds * 1e-6,
+          .linkBytesPerSecond = getLinkBytesPerSecond(card.architecture)};
 }
 
 // docs/planner.md says which rates are fitted. The others are the data sheet's, times the share

@@ -30,7 +30,13 @@ char *Frame::getAddress(uint32_t buffer) const {
 
 void Frame::allocate(uint32_t block, Host &host) {
   int64_t bytes = binding->blockBytes[block] + 2 * getMargin(block);
-  blocks[block] = host.allocate(bytes);
+  if (const Block &planned = getProgram().blocks[block]; planned.kind == Block::Kind::Host) {
+    // As much as the bounds need, so that calls of any size share it.
+    Link &link = executable->getCode().getLink(host);
+    blocks[block] = host.adoptPinned(link.borrow(host.stream, planned.bytes), planned.bytes);
+  } else {
+    blocks[block] = host.allocate(bytes);
+  }
   if (checking)
     executable->getCode().fill(host, blocks[block].data, bytes, kPoison);
 }
@@ -47,6 +53,17 @@ void Frame::launch(const Instruction &instruction, Host &host) {
   }
   Launch launch{kernel, instruction, buffers, bytes, binding->symbols, seed.data};
   host.profile(kernel, [&] { executable->getCode().launch(host, launch); });
+}
+
+void Frame::startCopy(const Instruction &instruction, Host &host) {
+  uint32_t target = instruction.subject, source = instruction.operands[0];
+  const std::vector<Buffer> &buffers = getProgram().buffers;
+  auto ends = std::make_shared<std::pair<Memory, Memory>>(blocks[buffers[target].block],
+                                                          blocks[buffers[source].block]);
+  transfers[target] = executable->getCode().getLink(host).start(
+      host.stream, instruction.opcode == Opcode::Send ? Direction::ToHost : Direction::ToDevice,
+      getAddress(target), getAddress(source),
+      std::min(binding->bufferBytes[target], binding->bufferBytes[source]), std::move(ends));
 }
 
 void Frame::execute(const Instruction &instruction, Host &host) {
@@ -67,6 +84,13 @@ void Frame::execute(const Instruction &instruction, Host &host) {
     return host.call(*this, instruction.subject);
   case Opcode::Loop:
     return host.loop(*this, instruction.subject);
+  case Opcode::Send:
+  case Opcode::Fetch:
+    return startCopy(instruction, host);
+  case Opcode::Wait:
+    transfers.at(instruction.subject)->wait(host.stream);
+    transfers.erase(instruction.subject);
+    return;
   case Opcode::Output:
   case Opcode::Gradient:
     return host.deliver(*this, instruction.subject, instruction.operands[0]);
@@ -87,6 +111,8 @@ std::vector<uint32_t> runtime::getBuffersWritten(const Program &program,
     for (const Loop::Edge &edge : program.loops[instruction.subject].edges)
       if (edge.isResult)
         written.push_back(program.tensors[edge.tensor].buffer);
+  if (instruction.opcode == Opcode::Send || instruction.opcode == Opcode::Fetch)
+    written.push_back(instruction.subject);
   return written;
 }
 
@@ -99,15 +125,16 @@ static void forEachTensor(const std::vector<Argument> &arguments,
   }
 }
 
-std::set<uint32_t> runtime::getBlocksUsed(const Program &program, const Instruction &instruction) {
-  std::set<uint32_t> blocks;
+std::set<uint32_t> runtime::getBuffersUsed(const Program &program, const Instruction &instruction) {
+  std::set<uint32_t> buffers;
   auto addTensor = [&](int64_t tensor) {
     if (tensor >= 0)
-      blocks.insert(program.buffers[program.tensors[tensor].buffer].block);
+      buffers.insert(program.tensors[tensor].buffer);
   };
   if (instruction.opcode == Opcode::Launch)
-    for (uint32_t buffer : instruction.operands)
-      blocks.insert(program.buffers[buffer].block);
+    buffers.insert(instruction.operands.begin(), instruction.operands.end());
+  if (instruction.opcode == Opcode::Send || instruction.opcode == Opcode::Fetch)
+    buffers = {instruction.subject, instruction.operands[0]};
   if (instruction.opcode == Opcode::Call) {
     forEachTensor(program.calls[instruction.subject].arguments, addTensor);
     std::ranges::for_each(program.calls[instruction.subject].results, addTensor);
@@ -117,6 +144,13 @@ std::set<uint32_t> runtime::getBlocksUsed(const Program &program, const Instruct
       addTensor(edge.tensor);
   if (instruction.opcode == Opcode::Output || instruction.opcode == Opcode::Gradient)
     addTensor(instruction.subject);
+  return buffers;
+}
+
+std::set<uint32_t> runtime::getBlocksUsed(const Program &program, const Instruction &instruction) {
+  std::set<uint32_t> blocks;
+  for (uint32_t buffer : getBuffersUsed(program, instruction))
+    blocks.insert(program.buffers[buffer].block);
   return blocks;
 }
 
@@ -156,7 +190,10 @@ void Frame::executeGuarded(const Instruction &instruction, Host &host) {
 
 void Frame::executeSupervised(size_t index, Host &host) {
   const Instruction &instruction = getProgram().instructions[index];
-  auto work = [&] { checking ? executeGuarded(instruction, host) : execute(instruction, host); };
+  // A neighbour that is being fetched changes at any moment, so it cannot serve as a guard.
+  bool isGuarded = checking && instruction.opcode != Opcode::Fetch &&
+                   (transfers.empty() || getProgram().target != "cuda");
+  auto work = [&] { isGuarded ? executeGuarded(instruction, host) : execute(instruction, host); };
   host.supervise(*this, index, std::ref(work));
 }
 

@@ -42,7 +42,7 @@ private:
   uint32_t addBlock(Value handle, BlockKind kind, const Size &bytes) {
     program.blocks.push_back({kind, graph.bound(bytes)});
     uint32_t block = blocks[handle] = program.blocks.size() - 1;
-    if (kind == BlockKind::Segment || kind == BlockKind::Owned)
+    if (kind == BlockKind::Segment || kind == BlockKind::Owned || kind == BlockKind::Host)
       add(Opcode::Allocate, block);
     return block;
   }
@@ -190,7 +190,8 @@ private:
           addBuffer(op, block, 0, op.getBytes());
         })
         .Case([&](SegmentOp op) {
-          addBlock(op, BlockKind::Segment, static_cast<int64_t>(op.getBytes()));
+          addBlock(op, op.getHost() ? BlockKind::Host : BlockKind::Segment,
+                   static_cast<int64_t>(op.getBytes()));
         })
         .Case([&](SlotOp op) {
           addBuffer(op, blocks.at(op.getSegment()), static_cast<int64_t>(op.getOffset()),
@@ -201,6 +202,13 @@ private:
         .Case([&](KernelOp op) { emitLaunch(op); })
         .Case([&](CallOp op) { emitCall(op); })
         .Case([&](StreamOp op) { emitLoop(op); })
+        .Case([&](CopyOp op) {
+          add(op.isToHost() ? Opcode::Send : Opcode::Fetch, getBufferOf(op)).operands = {
+              getBufferOf(op.getInputs()[0])};
+        })
+        .Case([&](WaitOp op) {
+          add(Opcode::Wait, getBufferOf(op.getCopied())).operands = {getBufferOf(op.getSource())};
+        })
         .Case([&](WriteOp op) { emitWrite(op); })
         .Case([&](EndForwardOp op) {
           for (auto [index, output] : llvm::enumerate(op.getOutputs()))

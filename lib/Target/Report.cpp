@@ -42,6 +42,7 @@ public:
       json.attributeArray("inputs", [&] { writeInputs(); });
       json.attributeArray("blocks", [&] { writeBlocks(); });
       json.attributeArray("segments", [&] { writeSegments(); });
+      json.attributeArray("copies", [&] { writeCopies(); });
       json.attributeArray("origins", [&] { writeOrigins(); });
     });
   }
@@ -68,6 +69,8 @@ private:
     json.attribute("arena_bytes", summary.arenaBytes);
     json.attribute("placed_bytes", summary.placedBytes);
     json.attribute("adopted_bytes", summary.adoptedBytes);
+    json.attribute("host_bytes", summary.hostBytes);
+    json.attribute("link_bytes_per_second", getDevice(graph)->linkBytesPerSecond);
     json.attribute("moved_bytes", std::llround(countMovedBytes(graph)));
     json.attribute("end_of_forward", liveness.getEndOfForward());
   }
@@ -83,13 +86,14 @@ private:
     }
   }
 
-  /// Each is its bytes, and whether it gets a gradient.
+  /// Each is its bytes on the device, and whether it gets a gradient.
   void writeInputs() {
     DenseSet<uint32_t> differentiated;
     for (GradientOp gradient : graph.getOps<GradientOp>())
       differentiated.insert(gradient.getIndex());
     for (InputOp input : graph.getOps<InputOp>())
-      json.value({graph.bound(getStorageBytes(input)), differentiated.contains(input.getIndex())});
+      json.value({input.getHost() ? 0 : graph.bound(getStorageBytes(input)),
+                  differentiated.contains(input.getIndex())});
   }
 
   /// Notes for each storage the first call around it that cannot run in tiles.
@@ -120,7 +124,8 @@ private:
   void writeBlocks() {
     llvm::MapVector<Value, Array> values;
     for (Value storage : liveness.getStorages().keys())
-      if (Value buffer = getBuffer(storage); buffer && !buffer.getDefiningOp<DonateOp>())
+      if (Value buffer = getBuffer(storage);
+          buffer && !buffer.getDefiningOp<DonateOp>() && !isOnHost(storage))
         values[buffer].push_back(describeValue(storage));
       else if (storage.getDefiningOp<TangentOp>())
         values[storage].push_back(describeValue(storage));
@@ -137,6 +142,16 @@ private:
       }
       json.value({graph.bound(bytes), segment, offset, std::move(held)});
     }
+  }
+
+  /// Each is the steps of its start and its wait, its bytes, whether it goes to the host, and
+  /// whether it is of an input.
+  void writeCopies() {
+    for (auto [step, op] : llvm::enumerate(liveness.getSteps()))
+      if (auto wait = dyn_cast<WaitOp>(op))
+        json.value({liveness.getRange(wait.getCopied()).first, step,
+                    graph.bound(getStorageBytes(wait.getCopied())), isOnHost(wait.getCopied()),
+                    isa<InputOp>(wait.getSource().getDefiningOp())});
   }
 
   void writeSegments() {
@@ -172,19 +187,24 @@ runtime::Summary tide::summarizePlan(GraphOp graph) {
                            .frontierSaved = graph.getFrontierSaved().value_or(ArrayRef<int64_t>()),
                            .frontierSeconds =
                                graph.getFrontierSeconds().value_or(ArrayRef<double>()),
-                           .eagerSeconds = number(graph.getEagerSeconds())};
+                           .eagerSeconds = number(graph.getEagerSeconds()),
+                           .hostBytes = static_cast<int64_t>(graph.getHostBytes().value_or(0))};
   int64_t arena = 0;
   for (Operation &operation : *graph.getBody()) {
     TypeSwitch<Operation *>(&operation)
-        .Case([&](InputOp op) { summary.inputBytes += graph.bound(getStorageBytes(op)); })
+        .Case([&](InputOp op) {
+          summary.inputBytes += op.getHost() ? 0 : graph.bound(getStorageBytes(op));
+        })
         .Case([&](BufferOp op) {
           (op.getOwnership() == Ownership::Adopted ? summary.adoptedBytes : summary.placedBytes) +=
               graph.bound(op.getBytes());
         })
         .Case([&](SlotOp op) { summary.placedBytes += graph.bound(op.getBytes()); })
-        .Case([&](SegmentOp op) { arena += static_cast<int64_t>(op.getBytes()); })
+        .Case(
+            [&](SegmentOp op) { arena += op.getHost() ? 0 : static_cast<int64_t>(op.getBytes()); })
         .Case([&](ReleaseOp op) {
-          if (auto segment = op.getSubject().getDefiningOp<SegmentOp>())
+          if (auto segment = op.getSubject().getDefiningOp<SegmentOp>();
+              segment && !segment.getHost())
             arena -= static_cast<int64_t>(segment.getBytes());
         })
         .Case([&](StreamOp op) {

@@ -43,6 +43,7 @@ static void buildMergingAlternative(OpPassManager &graph) {
 void tide::buildPlacementPhase(OpPassManager &graph) {
   graph.addPass(createStageBackwardPass());
   graph.addPass(createAssignBuffersPass());
+  graph.addPass(createOverlapCopiesPass());
   graph.addPass(createInsertReleasesPass());
   graph.addPass(createAssignOffsetsPass());
   graph.addPass(createVerifyPlanPass());

@@ -104,6 +104,9 @@ private:
     if (!device || failed(requireValues(graph, getArgument())))
       return failure();
 
+    for (CopyOp copy : graph.getOps<CopyOp>())
+      return copy.emitError() << getArgument() << " must run before copies are added";
+
     Variants variants(graph, getAnalysisManager(),
                       [this](OpPassManager &pipeline, GraphOp variant) {
                         return runPipeline(pipeline, variant);

@@ -14,12 +14,13 @@ from lowtide._errors import BudgetError, CompilerError
 from lowtide._explain import diagnosis, page
 from lowtide._explain.report import Setting
 from lowtide._explain.source import Source, attempt
+from lowtide._fit import command
 from lowtide._options import Options
 from lowtide._toolchain import targets
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="lowtide", description="Explains memory plans.")
+    parser = argparse.ArgumentParser(prog="lowtide", description="Plans the memory of training.")
     parser.add_argument("--version", action="version", version=f"lowtide {lowtide.__version__}")
     commands = parser.add_subparsers(required=True, dest="command")
     explain = commands.add_parser("explain", help="say what a step holds at its peak, and why")
@@ -27,7 +28,18 @@ def main() -> int:
     explain.add_argument("--budget", help="by default, the one that the file was saved with")
     explain.add_argument("--json", action="store_true", help="print JSON instead of a table")
     explain.add_argument("--html", type=Path, metavar="FILE", help="also write a page of charts")
+    command.add_arguments(
+        commands.add_parser("fit", help="say whether a model will train on a GPU")
+    )
     args = parser.parse_args()
+    if args.command == "fit":
+        try:
+            return command.run(args)
+        except KeyboardInterrupt:
+            return 130
+        except Exception as error:  # Status 1 is an answer, so no error may end with it.
+            kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
+            parser.exit(2, f"lowtide: {kind}{error}\n")
     try:
         print(_explain(args), flush=True)
     except BrokenPipeError:

@@ -29,6 +29,17 @@ class BudgetError(RuntimeError):
         ).rstrip()
 
 
+class HostBudgetError(BudgetError):
+    """What is to live on the host does not fit `host_budget`."""
+
+    def __str__(self) -> str:
+        return (
+            f"a host_budget of {self.budget_bytes} bytes ({describe_bytes(self.budget_bytes)}) "
+            f"cannot hold what offload names, which takes {self.smallest_bytes} bytes "
+            f"({describe_bytes(self.smallest_bytes)})"
+        )
+
+
 class UnplannedWarning(UserWarning):
     """A graph runs as eager PyTorch would run it, with no plan and no budget."""
 

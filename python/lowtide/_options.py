@@ -1,8 +1,12 @@
 """The `options` of `torch.compile(..., backend="lowtide")`."""
 
+import math
+import numbers
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -10,6 +14,7 @@ import torch
 from lowtide import _native
 
 _NAMED_BUDGETS = ("auto", "lean", "min")
+_OFFLOADED = ("optimizer", "weights")
 _CHOICES = {
     "rng": ("counter", "eager"),
     "target": ("auto", "emulated-cuda"),
@@ -26,6 +31,7 @@ class Options:
     target: str = "auto"
     cuda_graphs: bool = False
     save_graphs: str | os.PathLike[str] | None = None
+    host_budget: int = 0
 
     @property
     def budget_bytes(self) -> int | None:
@@ -44,7 +50,9 @@ class Options:
                 )
         if not isinstance(folder := given.get("save_graphs"), str | os.PathLike | None):
             raise ValueError(f"invalid save_graphs {folder!r}; Lowtide accepts a folder's path")
-        return cls(**{**given, "budget": _parse_budget(given.get("budget", cls.budget))})
+        budget = _parse_budget(given.get("budget", cls.budget))
+        host_budget = _parse_host_budget(given.get("host_budget", cls.host_budget))
+        return cls(**{**given, "budget": budget, "host_budget": host_budget})
 
 
 def parse_size(size: object) -> int | None:
@@ -61,6 +69,42 @@ def check_autocast(autocast: object) -> None:
         raise ValueError(
             f"autocast must be torch.float16, torch.bfloat16 or None, not {autocast!r}"
         )
+
+
+def parse_offload(offload: object) -> frozenset[str]:
+    kinds = [offload] if isinstance(offload, str) else offload or ()
+    if not isinstance(kinds, Collection) or any(kind not in _OFFLOADED for kind in kinds):
+        raise ValueError(
+            f"invalid offload {offload!r}; Lowtide accepts 'optimizer', 'weights' or both"
+        )
+    return frozenset(kinds)
+
+
+def check_steps(accumulate: object, max_grad_norm: object) -> None:
+    if type(accumulate) is not int or accumulate < 1:
+        raise ValueError(f"accumulate must be a whole number of at least 1, not {accumulate!r}")
+    if max_grad_norm is not None and not (
+        isinstance(max_grad_norm, numbers.Real) and 0 < max_grad_norm <= math.inf
+    ):
+        raise ValueError(f"max_grad_norm must be a positive number, not {max_grad_norm!r}")
+
+
+def find_free_host_bytes() -> int:
+    found = re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
+    return int(found[1]) * 1024 if found else 2**62
+
+
+def _parse_host_budget(budget: object) -> int:
+    if budget == "auto":
+        share = find_free_host_bytes() // (2 * int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+        unit = 1 << max(share.bit_length() - 4, 0)  # Rounded, so that compiled plans are reused.
+        return share // unit * unit
+    if (size := parse_size(budget)) is None:
+        raise ValueError(
+            f"invalid host_budget {budget!r}; Lowtide accepts 'auto', a number of bytes, "
+            "or a size such as '64GiB'"
+        )
+    return size
 
 
 def _parse_budget(budget: object) -> str:

@@ -15,14 +15,19 @@ class Module(Protocol):
     Differentiation: type[Differentiation]
     Gauge: type[Gauge]
     Limit: type[Limit]
+    Link: type[Link]
     Meter: type[Meter]
     Pause: type[Pause]
     Program: type[Program]
     Shortage: type[Shortage]
     Summary: type[Summary]
+    Transfer: type[Transfer]
     Unsaved: type[Unsaved]
     LEAN_SLOWDOWN: float
     def parse_bytes(self, text: bytes, /) -> int | None: ...
+    def pick_point(
+        self, points: Sequence[tuple[int, float]], budget: str, peak: int, seconds: float, /
+    ) -> int: ...
     def slack_while_paused(self, saved_bytes: int, /) -> int: ...
     def choose_own_products(self, wanted: bool, /) -> bool: ...
     def with_meter(self, device: torch.device, work: Callable[[_Meter], _Result], /) -> _Result: ...
@@ -33,6 +38,7 @@ class Summary:
     input_bytes: int
     placed_bytes: int
     adopted_bytes: int
+    host_bytes: int
     seconds: float
     eager_seconds: float
     frontier_bytes: list[int]
@@ -57,6 +63,14 @@ class Meter:
 class Gauge:
     peak: int
     held: int
+
+class Transfer: ...
+
+class Link:
+    def __init__(self, emulator: str, device: torch.device, /) -> None: ...
+    def pin(self, bytes: int, /) -> torch.Tensor: ...
+    def start(self, target: torch.Tensor, source: torch.Tensor, to_host: bool, /) -> Transfer: ...
+    def wait(self, transfer: Transfer, /) -> None: ...
 
 class CallOptions:
     shortage: Shortage | None

@@ -6,9 +6,8 @@ drops it, and the plan is told so: it counts a gradient only until its stage end
 
 import contextlib
 import functools
-import math
-import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,13 +15,14 @@ from torch import Tensor, optim
 
 from lowtide import _backend
 from lowtide._errors import BudgetError
-from lowtide._options import Options, check_autocast
-from lowtide._run import updates
+from lowtide._options import Options, check_autocast, check_steps, parse_offload
+from lowtide._run import pinned, updates
 from lowtide._run.clipping import Rehearsal, find_factor, sparing_others
+from lowtide._run.offload import Offload
 from lowtide._run.readers import Readers
 from lowtide._run.step import Handover
 from lowtide._torch import distributed
-from lowtide._trace.fake_trace import find_modules
+from lowtide._trace.fake_copy import find_modules
 
 _Groups = dict[Tensor, updates.Group]  # That of each weight.
 
@@ -42,13 +42,15 @@ def train_step(
     max_grad_norm: float | None = None,
     autocast: torch.dtype | None = None,
     scaler: torch.amp.GradScaler | None = None,
+    offload: str | Collection[str] = (),
     **options: Any,
 ) -> "TrainStep":
     """Return a function that takes the model's arguments, trains on them, and gives the loss.
 
     `loss` maps the model's output to a scalar; by default that is the output, or its `.loss`. With
     `accumulate=n`, every n-th call updates the weights, by the mean of the n gradients.
-    `max_grad_norm` clips them by their global norm. `options` are those of the backend.
+    `max_grad_norm` clips them by their global norm. `offload` names what lives on the host between
+    steps, within `host_budget`: "optimizer", "weights" or both. `options` are those of the backend.
     """
     if not callable(model):
         raise TypeError(f"model must be a module or a function, not a {type(model).__name__}")
@@ -58,20 +60,22 @@ def train_step(
         raise TypeError("LBFGS needs a closure; give it one over torch.compile(backend='lowtide')")
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a function of the output, not a {type(loss).__name__}")
-    if type(accumulate) is not int or accumulate < 1:
-        raise ValueError(f"accumulate must be a whole number of at least 1, not {accumulate!r}")
-    if max_grad_norm is not None and not (
-        isinstance(max_grad_norm, numbers.Real) and 0 < max_grad_norm <= math.inf
-    ):
-        raise ValueError(f"max_grad_norm must be a positive number, not {max_grad_norm!r}")
+    check_steps(accumulate, max_grad_norm)
     check_autocast(autocast)
     if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
         raise TypeError(f"scaler must be a torch.amp.GradScaler, not a {type(scaler).__name__}")
     handover = Handover()
     chosen = Options.parse({"budget": budget, **options})
+    modules, kinds, moved = find_modules((model, loss)), parse_offload(offload), None
+    if kinds:
+        if scaler is not None and scaler.is_enabled():
+            raise ValueError("offload cannot wait for a scaler's check; train in bfloat16")
+        moved = Offload(kinds, chosen, modules, optimizer, accumulate > 1 or bool(max_grad_norm))
+        handover.is_pinned, handover.offloaded_bytes = pinned.is_pinned, moved.division.total
+        chosen = replace(chosen, host_budget=chosen.host_budget - moved.division.total)
     forward = _backend.compile_function(_loss_function(model, loss), chosen, handover)
     step = TrainStep(forward, handover, optimizer, accumulate, max_grad_norm, autocast, scaler)
-    step._modules, step._rehearses = find_modules((model, loss)), chosen.budget == "min"
+    step._modules, step._offload, step._rehearses = modules, moved, chosen.budget == "min"
     return step
 
 
@@ -96,25 +100,44 @@ class TrainStep:
         self._read_later: set[int] = set()
         self._why_all_wait: str | None = None
         self._modules: list[torch.nn.Module] = []
+        self._offload: Offload | None = None
         self._rehearses = False  # Whether a first backward finds the norm to clip by.
         self.grad_norm: Tensor | None = None
         """With `max_grad_norm`, the norm of the last update's gradients before clipping."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         groups = {w: group for group in self._optimizer.param_groups for w in group["params"]}
+        if self._offload is None:
+            return self._train(groups, args, kwargs)
+        self._offload.staging.begin(groups)
+        try:
+            return self._train(groups, *self._offload.to_device((args, kwargs)))
+        finally:
+            self._offload.staging.end()
+
+    def _train(self, groups: _Groups, args: Any, kwargs: Any) -> Tensor:
         obstacle = updates.find_obstacle(self._optimizer)
         kept, device = obstacle or self._find_reason_to_keep(list(groups)), _find_device(groups)
-        if kept == _CLIPPED:
+        offload = self._offload if self._offload and self._offload.division.gradients else None
+        if offload:
+            loss = self._differentiate(groups, None, lambda _, w: offload.park(w), args, kwargs)
+        elif kept == _CLIPPED:
             buffers = (buffer for module in self._modules for buffer in module.buffers())
             return self._clip(groups, Rehearsal(device, buffers), args, kwargs)
-        loss = self._differentiate(groups, kept, self._update, args, kwargs)
+        else:
+            loss = self._differentiate(groups, kept, self._update, args, kwargs)
         self._waiting = (self._waiting + 1) % self._accumulate
         if self._waiting == 0:
+            if offload:
+                offload.unpark()
             self._finish(groups, fuses=obstacle is None)
         return loss
 
     def _update(self, group: updates.Group, weight: Tensor) -> None:
-        updates.apply(self._optimizer, group, weight)
+        if self._offload:
+            self._offload.staging.update(group, weight)
+        else:
+            updates.apply(self._optimizer, group, weight)
 
     def _clip(self, groups: _Groups, rehearsal: Rehearsal, args: Any, kwargs: Any) -> Tensor:
         """In one backward if all the gradients fit the budget, and otherwise in two."""
@@ -257,6 +280,8 @@ class TrainStep:
             for weight, group in groups.items() if fuses else ():
                 if not _is_small(weight):
                     self._update(group, weight)
+            if self._offload:
+                self._offload.staging.end()
             optimizer.step()
         optimizer.zero_grad()
         torch.clear_autocast_cache()

@@ -13,6 +13,8 @@
 #include <cstring>
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
+#include <map>
+#include <mutex>
 #include <sys/mman.h>
 #include <utility>
 
@@ -63,6 +65,16 @@ void bindContext() {
 
 int ask(CUdevice_attribute attribute) {
   return lowtide::emulator::hardware::getAttribute(attribute).value_or(0);
+}
+
+constexpr size_t kLargestAnswer = 4096;
+std::mutex pinnedMutex;
+std::map<const void *, const void *> pinnedStarts; // By their ends.
+
+bool isPinned(const void *address) {
+  std::scoped_lock lock(pinnedMutex);
+  auto range = pinnedStarts.upper_bound(address);
+  return range != pinnedStarts.end() && range->second <= address;
 }
 
 int succeed() { return 0; }
@@ -174,7 +186,11 @@ cudaError_t cudaFree(void *start) {
 cudaError_t cudaHostAlloc(void **start, size_t bytes, unsigned) {
   *start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
                 -1, 0);
-  return *start == MAP_FAILED ? convert(CUDA_ERROR_OUT_OF_MEMORY) : cudaSuccess;
+  if (*start == MAP_FAILED)
+    return convert(CUDA_ERROR_OUT_OF_MEMORY);
+  std::scoped_lock lock(pinnedMutex);
+  pinnedStarts[static_cast<char *>(*start) + bytes] = *start;
+  return cudaSuccess;
 }
 
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *pointer, const void *address) {
@@ -184,7 +200,8 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *pointer, const void 
 
 cudaError_t cudaMemcpyAsync(void *target, const void *source, size_t bytes, cudaMemcpyKind,
                             cudaStream_t stream) {
-  if (isOnDevice(target))
+  // Large copies into pinned memory would fill it, where it is meant to be only address space.
+  if (isOnDevice(target) || (bytes > kLargestAnswer && isPinned(target)))
     return cudaSuccess;
   bindContext();
   return convert(cuMemcpyDtoHAsync(target, reinterpret_cast<CUdeviceptr>(source), bytes, stream));

@@ -20,6 +20,7 @@ LAYERS = [
     {"_emit"},
     {"_explain"},
     {"_run"},
+    {"_fit"},
     {"_accelerate", "_backend", "_cli", "_predict", "_train", "_trainers", "__init__", "__main__"},
 ]
 LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}

@@ -18,6 +18,9 @@ std::optional<planning::Device> getCostModel(GraphOp graph);
 
 planning::Work getWork(GraphOp graph, const Nest &nest, const planning::Device &device);
 planning::Work getWork(GraphOp graph, mlir::Operation *op, const planning::Device &device);
+/// The time for which a copy occupies the link.
+double getCopySeconds(const planning::Device &device, int64_t bytes);
+
 /// The predicted time of one op of `graph`.
 double getSeconds(GraphOp graph, const planning::Device &device, mlir::Operation *op);
 

@@ -55,6 +55,9 @@ mlir::Value getBuffer(mlir::Value storage);
 /// What a storage counts for in a plan: its bytes at the bounds, aligned.
 int64_t getPlannedBytes(GraphOp graph, mlir::Value storage);
 
+/// By step, the bytes that a graph with buffers holds on the device.
+std::vector<int64_t> getHeldBytes(GraphOp graph, const Liveness &liveness);
+
 /// The bytes that `op` holds only during its own step.
 int64_t getScratchBytes(GraphOp graph, mlir::Operation *op);
 

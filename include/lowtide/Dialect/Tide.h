@@ -51,6 +51,9 @@ bool isWritten(mlir::Value storage);
 /// Whether `storage` is an input that backward cannot read.
 bool isForwardOnly(mlir::Value storage);
 
+/// Whether `storage` lies in the host's pinned memory.
+bool isOnHost(mlir::Value storage);
+
 /// The reduction that `op` performs as the last op of a `linalg.generic`.
 std::optional<Combiner> matchCombiner(mlir::Operation *op);
 

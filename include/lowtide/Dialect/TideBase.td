@@ -82,7 +82,12 @@ let cppNamespace = "::lowtide::tide" in {
   def Tide_Ownership : I32EnumAttr<"Ownership", "who allocates a buffer", [
     I32EnumAttrCase<"Arena", 0, "arena">,
     I32EnumAttrCase<"Owned", 1, "owned">,
-    I32EnumAttrCase<"Adopted", 2, "adopted">
+    I32EnumAttrCase<"Adopted", 2, "adopted">,
+    I32EnumAttrCase<"Host", 3, "host">
+  ]>;
+  def Tide_Direction : I32EnumAttr<"Direction", "which way a copy goes", [
+    I32EnumAttrCase<"ToHost", 0, "to_host">,
+    I32EnumAttrCase<"ToDevice", 1, "to_device">
   ]>;
 }
 

@@ -28,10 +28,11 @@ def Tide_GraphOp : Tide_Op<"graph", [IsolatedFromAbove, NoTerminator, SingleBloc
     `version` is the version of the graph format. `bounds` gives the largest value of each symbol
     `s0`, `s1`, ...; the least is 1. `device` names the cost model and the target. `rates` replaces
     some of that device's rates by measured ones: `bytes`, `scalar_ops`, `flops`, `half_flops`,
-    `convolution_flops`, `attention_flops`, `eager_flops`, `eager_attention_flops` and
-    `eager_randoms`, each per second.
+    `convolution_flops`, `attention_flops`, `eager_flops`, `eager_attention_flops`,
+    `eager_randoms` and `link_bytes`, each per second.
     `library_bytes` is what libraries hold outside the plan. It
-    counts against a budget, and is no part of `peak_bytes`.
+    counts against a budget, and is no part of `peak_bytes`. `host_budget` is the pinned memory to
+    which a GPU's plan may move values, and `host_bytes` how much of it the plan takes.
 
     The `eager_` attributes describe the same step in eager PyTorch: its peak, and the operators,
     bytes and random numbers of all that is not a `tide.call`. The budgets `auto` and `lean` are
@@ -67,7 +68,9 @@ def Tide_GraphOp : Tide_Op<"graph", [IsolatedFromAbove, NoTerminator, SingleBloc
     OptionalAttr<F64Attr>:$seconds,
     OptionalAttr<DenseI64ArrayAttr>:$frontier_bytes,
     OptionalAttr<DenseF64ArrayAttr>:$frontier_seconds,
-    OptionalAttr<DenseI64ArrayAttr>:$frontier_saved);
+    OptionalAttr<DenseI64ArrayAttr>:$frontier_saved,
+    OptionalAttr<Tide_Bytes>:$host_budget,
+    OptionalAttr<Tide_Bytes>:$host_bytes);
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = [{
     `version` custom<Version>($version) (`bounds` $bounds^)? attr-dict-with-keyword $region
@@ -86,13 +89,15 @@ def Tide_InputOp : Tide_GraphLevelOp<"input"> {
   let description = [{
     A `donated` input is the plan's to overwrite once it is dead. No other is changed, except by
     `tide.write`. The caller may change a `transient` input once forward ends, so backward never
-    reads it, not even to recompute.
+    reads it, not even to recompute. A `host` input lies in pinned memory. A GPU can read it there,
+    slowly, so planning fetches a copy ahead of its readers.
   }];
   let arguments = (ins Tide_Position:$index, Tide_LayoutAttr:$layout, UnitAttr:$donated,
-                       UnitAttr:$transient);
+                       UnitAttr:$transient, UnitAttr:$host);
   let results = (outs AnyRankedTensor:$result);
   let assemblyFormat = [{
-    $index (`donated` $donated^)? (`transient` $transient^)? $layout attr-dict `:` type($result)
+    $index (`donated` $donated^)? (`transient` $transient^)? (`host` $host^)? $layout attr-dict
+    `:` type($result)
   }];
 }
 
@@ -327,6 +332,43 @@ def Tide_StreamOp : Tide_GraphLevelOp<"stream", [
   }];
 }
 
+def Tide_CopyOp : Tide_GraphLevelOp<"copy", [AttrSizedOperandSegments, Tide_ComputeOpInterface]> {
+  let summary = "Starts to copy a storage between the device and the host";
+  let description = [{
+    The copy runs beside the ops that follow, until its `tide.wait`. Nothing else may read the
+    result before then, and the wait comes before forward or backward ends. A result on the host
+    can only be copied back.
+
+    ```mlir
+    %away = tide.copy to_host(%x) layouts [#tide.layout<[64]>] : (tensor<64xf32>) -> tensor<64xf32>
+    tide.wait %away from %x : tensor<64xf32>
+    ```
+  }];
+  let arguments = (ins
+    Tide_Direction:$direction,
+    Variadic<AnyRankedTensor>:$inputs,
+    Variadic<Tide_BufferType>:$buffers,
+    Tide_LayoutArrayAttr:$layouts);
+  let results = (outs AnyRankedTensor:$result);
+  let assemblyFormat = [{
+    $direction `(` $inputs `)` (`into` `(` $buffers^ `)`)? `layouts` $layouts attr-dict
+    `:` functional-type($inputs, $result)
+  }];
+  let extraClassDeclaration = [{
+    bool isRepeatable() { return true; }
+    bool allocatesResults() { return false; }
+    Size getScratch() { return 0; }
+    bool isToHost() { return getDirection() == Direction::ToHost; }
+  }];
+}
+
+def Tide_WaitOp : Tide_GraphLevelOp<"wait", [AllTypesMatch<["copied", "source"]>]> {
+  let summary = "Ends a copy";
+  let description = "It reads both ends of the copy, so both keep their memory until then.";
+  let arguments = (ins AnyRankedTensor:$copied, AnyRankedTensor:$source);
+  let assemblyFormat = "$copied `from` $source attr-dict `:` type($copied)";
+}
+
 //===----------------------------------------------------------------------===//
 // Scalars, in the body of a kernel or a linalg.generic
 //===----------------------------------------------------------------------===//
@@ -380,7 +422,8 @@ def Tide_BufferOp : Tide_GraphLevelOp<"buffer"> {
   let summary = "Memory for one tensor, or for several in turn";
   let description = [{
     An `arena` buffer becomes a `tide.slot`. An `owned` one escapes to the caller, so it is an
-    allocation of its own. An `adopted` one is allocated by the call that first fills it.
+    allocation of its own. An `adopted` one is allocated by the call that first fills it. A
+    `host` one is pinned memory, and becomes a slot in a segment on the host.
   }];
   let arguments = (ins Tide_Ownership:$ownership, Tide_SizeAttr:$bytes);
   let results = (outs Tide_BufferType:$result);
@@ -396,9 +439,9 @@ def Tide_DonateOp : Tide_GraphLevelOp<"donate"> {
 
 def Tide_SegmentOp : Tide_GraphLevelOp<"segment"> {
   let summary = "Allocates a part of the arena";
-  let arguments = (ins Tide_Bytes:$bytes);
+  let arguments = (ins Tide_Bytes:$bytes, UnitAttr:$host);
   let results = (outs Tide_SegmentType:$result);
-  let assemblyFormat = "$bytes attr-dict";
+  let assemblyFormat = "(`host` $host^)? $bytes attr-dict";
 }
 
 def Tide_SlotOp : Tide_GraphLevelOp<"slot"> {

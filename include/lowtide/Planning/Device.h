@@ -53,6 +53,9 @@ struct Device {
   double convolutionFlopsPerSecond = 0, attentionFlopsPerSecond = 0;
   double eagerFlopsPerSecond = 0, eagerAttentionFlopsPerSecond = 0;
 
+  /// What a copy between a GPU and pinned memory sustains, in each direction at once.
+  double linkBytesPerSecond = 0;
+
   double seconds(const Work &work) const;
 };
 

@@ -5,6 +5,9 @@
 // instance of each input, and an instance dies at its last read. So a sequence
 // alone determines memory over time.
 //
+// A value may also go to the host and come back. That is two more pure tasks: one
+// sends it, and makes a receipt without bytes, and one fetches it by that receipt.
+//
 //===----------------------------------------------------------------------===//
 
 #ifndef LOWTIDE_PLANNING_SCHEDULE_H
@@ -27,6 +30,8 @@ struct ScheduleProblem {
     /// The pure task that makes this value again, or -1 if none may.
     int recipe = -1;
     bool overwritable = true;
+    /// The tasks that send this value to the host and fetch it, or -1 if it must stay.
+    int send = -1, fetch = -1;
   };
 
   struct InPlace {
@@ -44,12 +49,17 @@ struct ScheduleProblem {
     bool skipsUnreadOutputs = false;
     /// Nothing may run between this task and the impure one before it.
     bool immediate = false;
+    /// What it moves over the link, if it is a copy. A copy is pure.
+    int64_t copiedBytes = 0;
+    /// What it takes of the host's budget, for the rest of the step.
+    int64_t hostBytes = 0;
   };
 
   std::vector<Value> values;
   std::vector<Task> tasks;
   /// The given order. Tasks that are only recipes are not in it.
   Sequence order;
+  int64_t hostBudget = 0;
 
   /// Whether `task` may be repeated or left out. The others run once each, and
   /// keep their order among themselves.
@@ -62,6 +72,10 @@ struct Schedule {
   int64_t peakBytes = 0;
   double seconds = 0;
   int problem = 0; ///< Which of several alternatives it solves.
+  /// The room that `peakBytes` includes for copies to run beside other tasks, and the time of
+  /// those copies that `seconds` therefore leaves out.
+  int64_t overlapBytes = 0;
+  double hiddenSeconds = 0;
 };
 
 /// Schedules in order of falling peak and rising time.

@@ -3,6 +3,7 @@
 #ifndef LOWTIDE_RUNTIME_CODE_H
 #define LOWTIDE_RUNTIME_CODE_H
 
+#include "lowtide/Runtime/Link.h"
 #include "lowtide/Runtime/Program.h"
 
 #include <functional>
@@ -43,6 +44,8 @@ public:
   virtual std::string read(Queue &queue, const char *address, int64_t bytes) const = 0;
   /// Whether work given to the queue is being recorded rather than run.
   virtual bool isCapturing(Queue &queue) const = 0;
+  /// Only a GPU has one.
+  virtual Link &getLink(Queue &) const { throw Error("a program for the host has no link"); }
 };
 
 /// These take the code out of `program`'s kernels.

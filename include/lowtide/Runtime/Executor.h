@@ -58,7 +58,9 @@ struct Memory {
 
 /// The planned buffers that `instruction` writes into.
 std::vector<uint32_t> getBuffersWritten(const Program &program, const Instruction &instruction);
-/// The blocks whose contents `instruction` reads, writes or hands over.
+/// The buffers whose contents `instruction` reads, writes or hands over.
+std::set<uint32_t> getBuffersUsed(const Program &program, const Instruction &instruction);
+/// The blocks of those.
 std::set<uint32_t> getBlocksUsed(const Program &program, const Instruction &instruction);
 
 class Frame;
@@ -67,6 +69,10 @@ class Frame;
 class Host : public Queue {
 public:
   virtual Memory allocate(int64_t bytes) = 0;
+  /// Gives pinned memory the kind of owner that `allocate` does.
+  virtual Memory adoptPinned(const std::shared_ptr<char> &memory, int64_t /*bytes*/) {
+    return {memory, memory.get()};
+  }
   /// Runs `launch` under the kernel's name.
   virtual void profile(const Kernel &kernel, const Action &launch) = 0;
   /// Runs a call, and gives `frame` the blocks that it adopts.
@@ -105,6 +111,7 @@ private:
   void execute(const Instruction &instruction, Host &host);
   void allocate(uint32_t block, Host &host);
   void launch(const Instruction &instruction, Host &host);
+  void startCopy(const Instruction &instruction, Host &host);
   void executeGuarded(const Instruction &instruction, Host &host);
   void executeStretch(const Stretch &stretch, Host &host);
   int64_t getMargin(uint32_t block) const;
@@ -114,6 +121,8 @@ private:
   Memory seed;
   std::vector<Memory> blocks;
   std::map<uint32_t, Memory> spilled;
+  /// By target. Each keeps its two blocks alive, so neither can be spilled.
+  std::map<uint32_t, std::shared_ptr<Link::Transfer>> transfers;
   size_t next = 0;
   bool checking;
 };

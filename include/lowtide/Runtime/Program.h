@@ -18,7 +18,7 @@
 
 namespace lowtide::runtime {
 
-constexpr uint32_t kProgramVersion = 3;
+constexpr uint32_t kProgramVersion = 4;
 
 /// No grid has more threads. So a kernel can tell how far its loops may step past their end.
 constexpr int64_t kMaxGridThreads = int64_t{1} << 24;
@@ -39,7 +39,8 @@ struct Block {
     Segment, ///< A part of the arena.
     Owned,   ///< Allocated alone, because it escapes to the caller.
     Adopted, ///< Allocated by a library call as its result.
-    Last = Adopted
+    Host,    ///< Pinned memory, in which values wait for backward.
+    Last = Host
   };
   Kind kind = Kind::Segment;
   int64_t bytes = 0; ///< This is its size when every symbol is at its bound.
@@ -137,7 +138,10 @@ struct Instruction {
     Gradient, ///< Tensor `subject` is the gradient of input `operands[0]`.
     Pause,    ///< Forward, or a stage of backward, ends.
     Loop,     ///< Run loop `subject`.
-    Last = Loop
+    Send,     ///< Start to copy buffer `operands[0]` into buffer `subject`, on the host.
+    Fetch,    ///< The same, from the host to the device.
+    Wait,     ///< End the copy from buffer `operands[0]` into buffer `subject`.
+    Last = Wait
   };
   Opcode opcode = Opcode::Pause;
   uint32_t subject = 0;
@@ -164,6 +168,7 @@ struct Summary {
   std::vector<int64_t> frontierBytes, frontierSaved;
   std::vector<double> frontierSeconds;
   double eagerSeconds = 0;
+  int64_t hostBytes = 0; ///< The pinned memory that a call takes.
 };
 
 /// A compiled training step: its tables, and the instructions that refer to them.

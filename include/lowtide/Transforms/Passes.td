@@ -516,6 +516,41 @@ def AssignBuffersPass : Tide_Pass<"tide-assign-buffers"> {
   }];
 }
 
+def OverlapCopiesPass : Tide_Pass<"tide-overlap-copies"> {
+  let summary = "Start copies early and wait for them late";
+  let description = [{
+    A copy that is waited for at once leaves the device idle. This pass starts each copy to the host
+    as soon as its value exists, and delays its wait until the link will have finished. It starts
+    each copy to the device early enough to arrive in time. Either holds memory for longer, so none
+    moves past an op at which the graph would exceed its peak, or the attribute `tide.ceiling` if
+    that is higher. The pass records the time of the step with its remaining waits.
+
+    **Needs** buffers, no releases, and each `tide.wait` right after its `tide.copy`.
+
+    ```mlir
+    !t = tensor<64xf32>
+    #l = #tide.layout<[64]>
+    tide.graph version 1 attributes {device = "t4", tide.ceiling = 1024} {
+      %x = tide.input 0 <[64]> : !t
+      %w = tide.input 1 host <[64]> : !t
+      %y = tide.call pure "aten::neg"(%x) layouts [#l] {out = "out"} : (!t) -> !t
+      %near = tide.copy to_device(%w) layouts [#l] : (!t) -> !t
+      tide.wait %near from %w : !t
+      %z = tide.call pure "aten::mul"(%y, %near) layouts [#l] {out = "out"} : (!t, !t) -> !t
+      tide.end_forward %z : !t
+    }
+    ```
+
+    ```mlir
+    // $ lowtide-opt --tide-assign-buffers --tide-overlap-copies
+    %near = tide.copy to_device(%w) ...
+    ...
+    %y = tide.call pure "aten::neg"(%x) ...
+    tide.wait %near from %w ...
+    ```
+  }];
+}
+
 def InsertReleasesPass : Tide_Pass<"tide-insert-releases"> {
   let summary = "Release each input, tangent and buffer at its last use";
   let description = [{

@@ -21,6 +21,10 @@ static constexpr int64_t kNegligibleShare = 4096;
 /// `kLongSequence` steps to at most `kLargeGrowth` times.
 static constexpr int kSmallGrowth = 8, kLargeGrowth = 3, kLongSequence = 30'000;
 
+static bool canEvict(const ScheduleProblem::Value &value) {
+  return value.recipe >= 0 || value.fetch >= 0;
+}
+
 double Evictor::Eviction::getMerit() const { return (gained - lost) / std::max(seconds, 1e-12); }
 
 Evictor::Evictor(Timeline &timeline)
@@ -30,15 +34,17 @@ Evictor::Evictor(Timeline &timeline)
   maxSteps = std::max(kLargeGrowth * given, std::min(kSmallGrowth * given, kLongSequence));
   int64_t largest = 0;
   for (const ScheduleProblem::Value &value : problem.values)
-    largest = std::max(largest, value.recipe >= 0 ? value.bytes : 0);
+    largest = std::max(largest, canEvict(value) ? value.bytes : 0);
   minPrice = 1;
   for (int id = 0; id < std::ssize(problem.values); ++id) {
     const ScheduleProblem::Value &value = problem.values[id];
-    if (value.recipe < 0 || value.bytes * kNegligibleShare <= largest)
+    if (!canEvict(value) || value.bytes * kNegligibleShare <= largest)
       continue;
     evictable.push_back(id);
-    minPrice = std::min(minPrice, std::max(problem.tasks[value.recipe].seconds, 1e-9) /
-                                      static_cast<double>(value.bytes));
+    for (int task : {value.recipe, value.fetch})
+      if (task >= 0)
+        minPrice = std::min(minPrice, std::max(problem.tasks[task].seconds, 1e-9) /
+                                          static_cast<double>(value.bytes));
   }
   // Any run of this list is then a fair sample.
   Random random;
@@ -148,6 +154,46 @@ bool Evictor::recompute(int value, int dying, double limit) {
   return true;
 }
 
+/// The same, but a failure leaves the chain as it was.
+bool Evictor::tryRecomputing(int value, int dying, double limit) {
+  size_t links = eviction.chain.size(), marks = trail.size();
+  double seconds = eviction.seconds, lost = eviction.lost;
+  int64_t hostBytes = eviction.hostBytes;
+  if (problem.values[value].recipe >= 0 && recompute(value, dying, limit))
+    return true;
+  eviction.chain.resize(links);
+  eviction.seconds = seconds;
+  eviction.lost = lost;
+  eviction.hostBytes = hostBytes;
+  for (; trail.size() > marks; trail.pop_back())
+    provided[trail.back()] = 0;
+  return false;
+}
+
+/// Appends the cheaper of recomputing `value` and fetching it. A failure appends nothing.
+bool Evictor::remake(int value, int dying, double limit) {
+  const ScheduleProblem::Value &facts = problem.values[value];
+  Timeline::Place place = timeline.getPlace(eviction.before);
+  size_t next = facts.fetch < 0 ? 0 : timeline.countTouches(value, place);
+  if (next == 0)
+    return tryRecomputing(value, dying, limit);
+  const ScheduleProblem::Task &send = problem.tasks[facts.send];
+  bool isSent = timeline.countTouches(send.outputs.front(), place) > 0;
+  double seconds = problem.tasks[facts.fetch].seconds + (isSent ? 0 : send.seconds);
+  int64_t hostBytes = eviction.hostBytes + (isSent ? 0 : send.hostBytes);
+  if (getCost() + seconds > limit || timeline.getHostBytes() + hostBytes > problem.hostBudget)
+    return tryRecomputing(value, dying, limit);
+  if (tryRecomputing(value, dying, getCost() + seconds))
+    return true;
+  eviction.seconds += seconds;
+  eviction.hostBytes = hostBytes;
+  eviction.chain.push_back(
+      {facts.fetch, /*hoisted=*/false, isSent ? -1 : timeline.getTouches(value)[next - 1].step});
+  provided[value] = visit;
+  trail.push_back(value);
+  return true;
+}
+
 /// Makes `value` available to the chain, by the cheaper of keeping and recomputing
 /// it. `dying` is a step that read it and will have no use, or -1.
 bool Evictor::provide(int value, int dying, double limit) {
@@ -157,21 +203,14 @@ bool Evictor::provide(int value, int dying, double limit) {
     return true;
   const std::vector<Timeline::Touch> &touches = timeline.getTouches(value);
   double held = next == 0 ? 0 : getHoldingCost(value, touches[next - 1].step);
-  if (facts.recipe >= 0 && (next == 0 || held > 0) && overpriced[value] != visit) {
+  if (canEvict(facts) && (next == 0 || held > 0) && overpriced[value] != visit) {
     bool dies = next >= 2 && touches[next - 1].step == dying && touches[next - 2].makes &&
                 timeline.isPure(touches[next - 2].step) &&
                 timeline.countReadOutputs(touches[next - 2].step) == 1;
-    size_t links = eviction.chain.size(), marks = trail.size();
-    double seconds = eviction.seconds, lost = eviction.lost;
-    if (recompute(value, dies ? touches[next - 2].step : -1,
-                  next == 0 ? limit : std::min(limit, getCost() + price * held)))
+    if (remake(value, dies ? touches[next - 2].step : -1,
+               next == 0 ? limit : std::min(limit, getCost() + price * held)))
       return true;
     overpriced[value] = visit;
-    eviction.chain.resize(links);
-    eviction.seconds = seconds;
-    eviction.lost = lost;
-    for (; trail.size() > marks; trail.pop_back())
-      provided[trail.back()] = 0;
   }
   provided[value] = visit;
   trail.push_back(value);
@@ -193,6 +232,7 @@ bool Evictor::plan(Gap gap, int before, double allowance) {
   eviction.before = before;
   eviction.chain.clear();
   eviction.seconds = eviction.lost = 0;
+  eviction.hostBytes = 0;
   eviction.gained = getGain(gap.value, read, before);
   if (eviction.gained <= 0)
     return false;
@@ -201,12 +241,21 @@ bool Evictor::plan(Gap gap, int before, double allowance) {
   recipesLeft = focus < 0 ? maxRecipes : kMaxRecipes;
   bool postpones = touches[read - 1].makes && timeline.isPure(eviction.start) &&
                    timeline.countReadOutputs(eviction.start) == 1;
-  return recompute(gap.value, postpones ? eviction.start : -1, allowance * price * eviction.gained);
+  return remake(gap.value, postpones ? eviction.start : -1, allowance * price * eviction.gained);
 }
 
 //===----------------------------------------------------------------------===//
 // Applying it
 //===----------------------------------------------------------------------===//
+
+int Evictor::insert(int task, int before) {
+  int step = timeline.insert(task, before);
+  if (focus < 0) {
+    pressures.resize(timeline.getStepLimit());
+    pressures[step] = {pressures[before].before, pressures[before].before};
+  }
+  return step;
+}
 
 /// Edits the timeline. Returns the most that the new steps hold, or nothing if
 /// the result is no schedule.
@@ -214,12 +263,11 @@ std::optional<int64_t> Evictor::apply(int64_t ceiling) {
   Profile &profile = timeline.profile;
   int first = -1;
   for (const Eviction::Link &link : eviction.chain) {
-    int step = timeline.insert(link.task, eviction.before);
+    if (link.sentAfter >= 0)
+      insert(problem.values[problem.tasks[link.task].outputs.front()].send,
+             profile.getNext(link.sentAfter));
+    int step = insert(link.task, eviction.before);
     first = first < 0 ? step : first;
-    if (focus < 0) {
-      pressures.resize(timeline.getStepLimit());
-      pressures[step] = {pressures[eviction.before].before, pressures[eviction.before].before};
-    }
   }
   if (!timeline.settle() || isFull())
     return std::nullopt;

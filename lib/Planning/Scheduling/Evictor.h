@@ -11,6 +11,9 @@
 // the values of one block come to share a recomputation. Where nothing else reads the
 // first instance, the work is only postponed, and costs nothing.
 //
+// A value may instead be sent to the host at the first touch and fetched for the
+// second, if that is cheaper and the host has room.
+//
 // A price in seconds per byte decides among these. Bytes count by pressure: the
 // share of the crowded steps at which they are held. So one long gap that spans
 // many peaks is worth as much as a short gap at each.
@@ -63,12 +66,14 @@ private:
     struct Link {
       int task;
       bool hoisted;
+      int sentAfter = -1; ///< For a fetch, the step after which its value must first be sent.
     };
     Gap gap;
     int start = 0;  ///< The step at which the gap opens.
     int before = 0; ///< `chain` goes ahead of this step.
     std::vector<Link> chain;
     double seconds = 0;
+    int64_t hostBytes = 0;
     double gained = 0, lost = 0; ///< Bytes by pressure.
 
     double getMerit() const;
@@ -87,10 +92,13 @@ private:
   double getGain(int value, size_t read, int before) const;
 
   bool plan(Gap gap, int before, double allowance);
+  bool tryRecomputing(int value, int dying, double limit);
+  bool remake(int value, int dying, double limit);
   bool recompute(int value, int dying, double limit);
   bool provide(int value, int dying, double limit);
   double getCost() const { return eviction.seconds + price * eviction.lost; }
 
+  int insert(int task, int before);
   std::optional<int64_t> apply(int64_t ceiling);
   bool tryEviction(int64_t ceiling);
   int findEmptiestStep() const;

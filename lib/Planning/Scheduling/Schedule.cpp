@@ -57,6 +57,26 @@ int64_t estimateFloor(const ScheduleProblem &problem) {
   return floor;
 }
 
+/// The same schedule with room for its copies to run beside other tasks, if it has any.
+std::optional<Schedule> allowOverlap(const ScheduleProblem &problem, Schedule schedule) {
+  constexpr int64_t kCopiesInFlight = 2, kShareOfPeak = 8;
+  constexpr double kHiddenShare = 0.9;
+  int64_t largest = 0;
+  double copying = 0;
+  for (int id : schedule.sequence) {
+    const ScheduleProblem::Task &task = problem.tasks[id];
+    largest = std::max(largest, task.copiedBytes);
+    copying += task.copiedBytes > 0 ? task.seconds : 0;
+  }
+  if (largest == 0)
+    return std::nullopt;
+  schedule.overlapBytes = std::min(kCopiesInFlight * largest, schedule.peakBytes / kShareOfPeak);
+  schedule.hiddenSeconds = kHiddenShare * std::min(copying, schedule.seconds - copying);
+  schedule.peakBytes += schedule.overlapBytes;
+  schedule.seconds -= schedule.hiddenSeconds;
+  return schedule;
+}
+
 /// The search for the frontier of one problem.
 class Search {
 public:
@@ -224,6 +244,8 @@ Frontier lowtide::planning::solveFrontier(std::span<const ScheduleProblem *const
   for (int index = 0; index < std::ssize(alternatives); ++index) {
     for (Schedule &point : searches[index].get()) {
       point.problem = index;
+      if (std::optional<Schedule> overlapped = allowOverlap(*alternatives[index], point))
+        all.push_back(std::move(*overlapped));
       all.push_back(std::move(point));
     }
   }

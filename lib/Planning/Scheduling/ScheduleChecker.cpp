@@ -51,7 +51,7 @@ std::optional<std::string> lowtide::planning::checkSchedule(const ScheduleProble
     return fault;
   std::vector<std::set<int>> survivors = findSurvivors(problem, schedule.sequence);
   std::map<int, bool> held; // Whether each value in memory may be overwritten.
-  int64_t live = 0, peak = 0;
+  int64_t live = 0, peak = 0, sent = 0;
   double seconds = 0;
   for (size_t step = 0; step < schedule.sequence.size(); ++step) {
     const ScheduleProblem::Task &task = problem.tasks[schedule.sequence[step]];
@@ -75,11 +75,16 @@ std::optional<std::string> lowtide::planning::checkSchedule(const ScheduleProble
     }
     peak = std::max(peak, live + task.workspace);
     seconds += task.seconds;
+    sent += task.hostBytes;
     for (const std::vector<int> *values : {&task.inputs, &task.outputs})
       for (int value : *values)
         if (!survives(value))
           drop(value);
   }
+  if (sent > problem.hostBudget)
+    return "it sends " + std::to_string(sent) + " bytes to the host, which has no room for them";
+  peak += schedule.overlapBytes;
+  seconds -= schedule.hiddenSeconds;
   if (peak != schedule.peakBytes)
     return "the peak is " + std::to_string(peak) + " bytes, not " +
            std::to_string(schedule.peakBytes);

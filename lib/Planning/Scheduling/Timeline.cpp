@@ -8,6 +8,8 @@ using namespace lowtide::planning;
 
 bool ScheduleProblem::isPure(int task) const {
   const std::vector<int> &outputs = tasks[task].outputs;
+  if (tasks[task].copiedBytes > 0)
+    return true;
   return !outputs.empty() &&
          std::ranges::all_of(outputs, [&](int value) { return values[value].recipe >= 0; });
 }
@@ -44,6 +46,7 @@ void Timeline::load(const Sequence &sequence) {
   steps = {{.task = static_cast<int>(problem.tasks.size()) - 1}};
   unused.clear();
   seconds = 0;
+  hostBytes = 0;
   for (int task : sequence)
     insert(task, Profile::kEnd);
   log.clear();
@@ -128,6 +131,7 @@ void Timeline::link(int step, Place place) {
   if (steps[step].readOutputs == 0)
     unread.push_back(step);
   seconds += task.seconds;
+  hostBytes += task.hostBytes;
   profile.work += 8 + 4 * (std::ssize(task.inputs) + std::ssize(task.outputs));
 }
 
@@ -149,6 +153,7 @@ void Timeline::unlink(int step) {
   profile.remove(step);
   steps[step].exists = false;
   seconds -= task.seconds;
+  hostBytes -= task.hostBytes;
   profile.work += 8 + 4 * (std::ssize(task.inputs) + std::ssize(task.outputs));
 }
 

@@ -68,6 +68,7 @@ public:
   int getStepLimit() const { return static_cast<int>(steps.size()); }
   Place getPlace(int step) const { return profile.getPlace(step); }
   double getSeconds() const { return seconds; }
+  int64_t getHostBytes() const { return hostBytes; }
 
   const std::vector<Touch> &getTouches(int value) const { return touches[value]; }
   /// How many steps ahead of `place` touch `value`.
@@ -116,6 +117,7 @@ private:
   std::vector<int> unused, unread, paired;
   std::vector<Edit> log;
   double seconds = 0;
+  int64_t hostBytes = 0;
   int unmadeValues = 0; // This counts the values whose first touch is a read.
   bool splitsTasks = false;
 };

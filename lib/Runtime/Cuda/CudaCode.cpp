@@ -88,7 +88,8 @@ private:
 class CudaCode final : public Code {
 public:
   CudaCode(Program &program, std::string library)
-      : library(std::move(library)), architecture(program.architecture) {
+      : library(std::move(library)), architecture(program.architecture),
+        isEmulated(program.target != "cuda") {
     if (architecture == 0)
       throw Error("CUDA programs of format version 1 cannot be launched; compile the graph again");
     for (Kernel &kernel : program.kernels) {
@@ -174,6 +175,10 @@ public:
     return status != 0;
   }
 
+  Link &getLink(Queue &queue) const override {
+    return Link::get(isEmulated ? library : "", queue.device);
+  }
+
 private:
   struct Loaded {
     const Driver *driver;
@@ -202,6 +207,7 @@ private:
 
   std::string library;
   uint32_t architecture;
+  bool isEmulated;
   std::vector<Kernel> images;
   mutable std::mutex mutex;
   mutable std::map<int, Loaded> devices;

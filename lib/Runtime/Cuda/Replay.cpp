@@ -29,7 +29,8 @@ std::vector<Stretch> lowtide::runtime::findStretches(const Program &program) {
     const Instruction &step = program.instructions[index];
     bool isWork = isRecordable(program, step);
     bool interrupts = step.opcode == Opcode::Pause || step.opcode == Opcode::Loop ||
-                      (step.opcode == Opcode::Call && !isWork);
+                      step.opcode == Opcode::Send || step.opcode == Opcode::Fetch ||
+                      step.opcode == Opcode::Wait || (step.opcode == Opcode::Call && !isWork);
     if (interrupts || (step.opcode == Opcode::Allocate && hasReleased)) {
       if (work >= kLeastWork)
         stretches.push_back({begin, index, {blocks.begin(), blocks.end()}, draws});

@@ -1,6 +1,9 @@
 //===- ProgramChecker.cpp - Check the references within a program ---------===//
 
-#include "lowtide/Runtime/Program.h"
+#include "lowtide/Runtime/Executor.h"
+
+#include <algorithm>
+#include <utility>
 
 using namespace lowtide;
 using namespace lowtide::runtime;
@@ -134,9 +137,46 @@ struct Checker {
     case Instruction::Opcode::Gradient:
       tensorIndex(step.subject);
       require(step.operands.size() == 1, "a result has no position");
-      return require(kindOf(step.subject) != Block::Kind::Segment, "a result is in the arena");
+      return require(kindOf(step.subject) != Block::Kind::Segment &&
+                         kindOf(step.subject) != Block::Kind::Host,
+                     "a result is in the arena");
+    case Instruction::Opcode::Send:
+    case Instruction::Opcode::Fetch:
+    case Instruction::Opcode::Wait:
+      return require(step.operands.size() == 1 &&
+                         std::max(step.subject, step.operands[0]) < program.buffers.size(),
+                     "a copy's buffer does not exist");
     case Instruction::Opcode::Pause:
       return;
+    }
+  }
+
+  /// While a copy is in flight, its target is not used, and neither end is written or given up.
+  void copies() const {
+    using enum Instruction::Opcode;
+    std::map<uint32_t, uint32_t> sources; // By target.
+    bool isInForward = true;
+    for (const Instruction &step : program.instructions) {
+      if (step.opcode == Wait) {
+        auto copy = sources.extract(step.subject);
+        require(copy && copy.mapped() == step.operands[0], "a wait has no copy");
+        continue;
+      }
+      for (auto [target, source] : sources) {
+        std::vector<uint32_t> changed = getBuffersWritten(program, step);
+        for (uint32_t buffer : {target, source})
+          require(std::ranges::count(changed, buffer) == 0 &&
+                      (step.opcode != Retire || step.subject != buffer) &&
+                      (step.opcode != Release || step.subject != program.buffers[buffer].block),
+                  "memory is reused while a copy is in flight");
+        require(!getBuffersUsed(program, step).contains(target),
+                "a copy is read before the wait for it");
+      }
+      if (step.opcode == Send || step.opcode == Fetch)
+        sources[step.subject] = step.operands[0];
+      if (step.opcode == Pause &&
+          (std::exchange(isInForward, false) || &step == &program.instructions.back()))
+        require(sources.empty(), "a copy is never waited for");
     }
   }
 
@@ -150,6 +190,7 @@ struct Checker {
       loop(program.loops[index], program.bodies[index]);
     for (const Instruction &step : program.instructions)
       instruction(step);
+    copies();
     require(!program.instructions.empty() &&
                 program.instructions.back().opcode == Instruction::Opcode::Pause,
             "the last instruction is not a pause");

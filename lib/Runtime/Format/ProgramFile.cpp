@@ -55,6 +55,8 @@ void fields(auto &io, Is<Summary> auto &x) {
     io(x.frontierBytes, x.frontierSeconds);
   if (io.version >= 3)
     io(x.frontierSaved, x.eagerSeconds);
+  if (io.version >= 4)
+    io(x.hostBytes);
 }
 void fields(auto &io, Is<Program> auto &x) {
   io(x.target, x.bounds, x.usesSeed, x.summary, x.blocks, x.buffers, x.tensors, x.kernels, x.calls,

@@ -166,6 +166,10 @@ private:
     return program->getProgram().blocks[block].kind == Block::Kind::Input;
   }
 
+  bool isOnHost(uint32_t block) const {
+    return program->getProgram().blocks[block].kind == Block::Kind::Host;
+  }
+
   /// Whether the saved state can serve these tangents.
   bool canResume(const TensorMap &tangents) const {
     std::vector<uint32_t> present, expected;
@@ -201,7 +205,7 @@ private:
       if (int32_t whole = program->wholeTensors[block]; whole >= 0)
         tensor = program->accept(std::move(tensor), whole, frame.getBinding(), options.device,
                                  "a saved tensor");
-      else if (tensor.device() != options.device || !tensor.is_contiguous())
+      else if ((tensor.device() != options.device && !isOnHost(block)) || !tensor.is_contiguous())
         throw Error("a saved-tensor hook returned a tensor on another device or with gaps");
       run.watches.emplace_back(block, tensor);
       frame.getBlock(block) = hold(std::move(tensor));

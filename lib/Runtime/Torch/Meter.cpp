@@ -64,6 +64,7 @@ int64_t runtime::countHeldBytes(Frame &frame, size_t index, const Limit &limit) 
   int64_t held = 0;
   for (uint32_t block = 0; block < program.blocks.size(); ++block)
     if (program.blocks[block].kind != Block::Kind::Input &&
+        program.blocks[block].kind != Block::Kind::Host &&
         (frame.getBlock(block).owner || isHandedOver[block]))
       held += frame.getBinding().blockBytes[block];
   return held;

@@ -2,6 +2,7 @@
 
 #include "Autograd.h"
 #include "Gauge.h"
+#include "Pinned.h"
 #include "Products.h"
 #include "lowtide/Planning/Arena.h"
 #include "lowtide/Planning/Budget.h"
@@ -37,12 +38,26 @@ static bool savesOutputs(const LoadedProgram &program) {
   return std::ranges::find(held, true) != held.end();
 }
 
+/// The position of the peak and the time that a valid `budget` picks from a frontier.
+static ptrdiff_t pickPoint(const std::vector<std::pair<int64_t, double>> &points,
+                           std::string_view budget, int64_t eagerPeak, double eagerSeconds) {
+  using namespace lowtide::planning;
+  Frontier frontier;
+  for (auto [peakBytes, seconds] : points)
+    frontier.push_back({.peakBytes = peakBytes, .seconds = seconds});
+  std::optional<Budget> parsed = Budget::parse(budget);
+  if (!parsed || frontier.empty())
+    throw Error("picking a plan needs a frontier and a valid budget");
+  return &pickSchedule(frontier, *parsed, {eagerPeak, eagerSeconds}) - frontier.data();
+}
+
 PYBIND11_MODULE(_runtime, module) {
   module.def("choose_own_products", &chooseOwnProducts);
 
   // Python divides one budget among several graphs, and must do so by the planner's own rules.
   module.attr("LEAN_SLOWDOWN") = lowtide::planning::kLeanSlowdown;
   module.def("parse_bytes", &lowtide::planning::parseBytes);
+  module.def("pick_point", &pickPoint);
   module.def("slack_while_paused", &lowtide::planning::getSlackWhilePaused);
 
   py::class_<Summary>(module, "Summary")
@@ -51,6 +66,7 @@ PYBIND11_MODULE(_runtime, module) {
       .def_readonly("input_bytes", &Summary::inputBytes)
       .def_readonly("placed_bytes", &Summary::placedBytes)
       .def_readonly("adopted_bytes", &Summary::adoptedBytes)
+      .def_readonly("host_bytes", &Summary::hostBytes)
       .def_readonly("seconds", &Summary::seconds)
       .def_readonly("frontier_bytes", &Summary::frontierBytes)
       .def_readonly("eager_seconds", &Summary::eagerSeconds)
@@ -82,6 +98,13 @@ PYBIND11_MODULE(_runtime, module) {
       .def(py::init<>())
       .def_property_readonly("peak", &Gauge::getPeak)
       .def_property_readonly("held", &Gauge::getHeld);
+
+  py::class_<Link::Transfer, std::shared_ptr<Link::Transfer>> transfer(module, "Transfer");
+  py::class_<TensorLink>(module, "Link")
+      .def(py::init<std::string, at::Device>())
+      .def("pin", &TensorLink::pin)
+      .def("start", &TensorLink::start)
+      .def("wait", &TensorLink::wait);
 
   py::class_<CallOptions>(module, "CallOptions")
       .def(py::init<std::vector<int64_t>, at::Device, std::optional<at::Tensor>, bool, Recorder>(),

@@ -43,7 +43,8 @@ const Copy &getCopy(const Memory &memory) { return *static_cast<const Copy *>(me
 bool canSpill(const LoadedProgram &program, Frame &frame, uint32_t block, at::Device device) {
   const Memory &memory = frame.getBlock(block);
   if (memory.owner.use_count() != 1 || program.opaque[block] ||
-      program.getProgram().blocks[block].kind == Block::Kind::Input)
+      program.getProgram().blocks[block].kind == Block::Kind::Input ||
+      program.getProgram().blocks[block].kind == Block::Kind::Host)
     return false;
   const at::Tensor &owner = getOwner(memory);
   return owner.device() == device && owner.use_count() == 1 && owner.storage().use_count() == 1 &&

@@ -161,6 +161,11 @@ at::Tensor runtime::allocateBytes(int64_t bytes, at::Device device) {
   // CUDA's allocator takes the thread's current device and CUDA stream.
   c10::Allocator *allocator = device.is_cuda() ? at::detail::getCUDAHooks().getCUDADeviceAllocator()
                                                : c10::GetCPUAllocator();
-  c10::Storage storage(c10::Storage::use_byte_size_t(), bytes, allocator, /*resizable=*/true);
+  return wrapBytes(
+      c10::Storage(c10::Storage::use_byte_size_t(), bytes, allocator, /*resizable=*/true));
+}
+
+at::Tensor runtime::wrapBytes(c10::Storage storage) {
+  auto bytes = static_cast<int64_t>(storage.nbytes());
   return wrap(std::move(storage), caffe2::TypeMeta::Make<uint8_t>(), bytes, 1, 0);
 }

@@ -26,6 +26,9 @@ at::Tensor withoutRepeats(at::Tensor tensor);
 /// Uninitialized bytes from PyTorch's allocator, unseen by any dispatch mode.
 at::Tensor allocateBytes(int64_t bytes, at::Device device);
 
+/// All of `storage`, as bytes.
+at::Tensor wrapBytes(c10::Storage storage);
+
 bool hasShape(const at::Tensor &given, const Tensor &expected, const Binding &binding);
 
 /// Returns `given` if it lies in memory as `expected` says, from a multiple of

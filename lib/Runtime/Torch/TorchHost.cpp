@@ -1,6 +1,7 @@
 //===- TorchHost.cpp - Run a program on PyTorch's allocator and threads ---===//
 
 #include "TorchHost.h"
+#include "Pinned.h"
 #include "Products.h"
 #include "Spill.h"
 
@@ -29,7 +30,8 @@ static void classifyBlocks(LoadedProgram &loaded) {
   for (const Instruction &step : program.instructions) {
     if (step.opcode == Opcode::Output || step.opcode == Opcode::Gradient)
       loaded.opaque[getBlockOf(program, step.subject)] = false;
-    if (step.opcode != Opcode::Launch)
+    if (step.opcode != Opcode::Launch && step.opcode != Opcode::Send &&
+        step.opcode != Opcode::Fetch)
       continue;
     for (uint32_t buffer : step.operands) {
       loaded.launched[program.buffers[buffer].block] = true;
@@ -218,6 +220,10 @@ public:
 
   Memory allocate(int64_t bytes) override { return hold(allocateBytes(bytes, where)); }
 
+  Memory adoptPinned(const std::shared_ptr<char> &memory, int64_t bytes) override {
+    return hold(wrapPinned(memory, bytes, at::kCPU));
+  }
+
   void profile(const Kernel &kernel, const Action &launch) override {
     RECORD_FUNCTION(kernel.name, c10::ArrayRef<const c10::IValue>());
     launch();
@@ -299,10 +305,7 @@ public:
   std::map<uint32_t, at::Tensor> delivered;
 
 private:
-  void followCudaStream() {
-    if (where.is_cuda())
-      stream = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(where).native_handle();
-  }
+  void followCudaStream() { stream = getCurrentStream(where); }
 
   torch::jit::Stack pushArguments(Frame &frame, uint32_t index) const {
     const Call &call = program.getProgram().calls[index];

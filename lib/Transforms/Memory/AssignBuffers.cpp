@@ -54,7 +54,7 @@ DenseMap<Value, Value> chooseDonors(const Liveness &liveness) {
   DenseMap<Value, int> lastOldReads = findLastReadsOfOldValues(liveness);
   for (auto [index, op] : llvm::enumerate(liveness.getSteps())) {
     auto compute = dyn_cast<ComputeOpInterface>(op);
-    if (!compute || compute.allocatesResults())
+    if (!compute || compute.allocatesResults() || isa<CopyOp>(op))
       continue;
     int step = static_cast<int>(index);
     Value addend = findAddend(op);
@@ -120,9 +120,10 @@ struct AssignBuffersPass : tide::impl::AssignBuffersPassBase<AssignBuffersPass> 
         Value buffer = donor ? getBuffer(donor) : Value();
         if (donor && !buffer)
           buffer = DonateOp::create(builder, op.getLoc(), donor);
+        Ownership placed = isOnHost(result) ? Ownership::Host : Ownership::Arena;
         if (!buffer)
           buffer = BufferOp::create(builder, op.getLoc(),
-                                    op.allocatesResults() ? Ownership::Adopted : Ownership::Arena,
+                                    op.allocatesResults() ? Ownership::Adopted : placed,
                                     getStorageBytes(result));
         auto allocation = buffer.getDefiningOp<BufferOp>();
         if (liveness.getRange(result).escapes() && allocation &&

@@ -12,6 +12,7 @@
 #include "lowtide/Analysis/Liveness.h"
 #include "lowtide/Dialect/Outcome.h"
 #include "lowtide/Planning/Arena.h"
+#include "lowtide/Planning/Packing.h"
 #include "lowtide/Transforms/Passes.h"
 
 #include <numeric>
@@ -73,7 +74,7 @@ ArenaPlan stateProblem(GraphOp graph, const Liveness &liveness) {
   }
   for (auto &[value, range] : liveness.getBuffers()) {
     auto buffer = value.getDefiningOp<BufferOp>();
-    if (!buffer)
+    if (!buffer || buffer.getOwnership() == Ownership::Host)
       continue;
     int64_t bytes = alignUp(std::max<int64_t>(graph.bound(buffer.getBytes()), 0));
     hold(range, bytes);
@@ -101,7 +102,7 @@ ReleaseOp findRelease(Value buffer) {
   return found == buffer.user_end() ? nullptr : cast<ReleaseOp>(*found);
 }
 
-void rewrite(const ArenaPlan &plan, const planning::Arena &arena) {
+void rewrite(const ArenaPlan &plan, const planning::Arena &arena, bool isOnHost = false) {
   struct Extent {
     Operation *first = nullptr, *last = nullptr;
   };
@@ -118,7 +119,7 @@ void rewrite(const ArenaPlan &plan, const planning::Arena &arena) {
   SmallVector<Value> segments;
   for (auto [extent, bytes] : llvm::zip_equal(extents, arena.segmentBytes)) {
     OpBuilder builder(extent.first);
-    segments.push_back(SegmentOp::create(builder, extent.first->getLoc(), bytes));
+    segments.push_back(SegmentOp::create(builder, extent.first->getLoc(), bytes, isOnHost));
     builder.setInsertionPointAfter(extent.last);
     ReleaseOp::create(builder, extent.last->getLoc(), segments.back());
   }
@@ -131,13 +132,43 @@ void rewrite(const ArenaPlan &plan, const planning::Arena &arena) {
   }
 }
 
+/// Pinning memory is slow, so the host has one segment, which every step takes as a whole.
+LogicalResult placeOnHost(GraphOp graph, const Liveness &liveness) {
+  constexpr int64_t kPackingWork = 1'000'000;
+  ArenaPlan plan;
+  planning::PackingProblem problem;
+  for (auto &[value, range] : liveness.getBuffers()) {
+    auto buffer = value.getDefiningOp<BufferOp>();
+    if (!buffer || buffer.getOwnership() != Ownership::Host)
+      continue;
+    plan.buffers.push_back(buffer);
+    problem.buffers.push_back({range.first, range.last + 1,
+                               alignUp(std::max<int64_t>(graph.bound(buffer.getBytes()), 0))});
+  }
+  if (plan.buffers.empty())
+    return success();
+  if (!llvm::all_of(plan.buffers, [](BufferOp buffer) { return bool(findRelease(buffer)); }))
+    return emitError(graph.getLoc(), "tide-assign-offsets must run after tide-insert-releases");
+  if (planning::checkPackingProblem(problem) || planning::getLiveBytes(problem) > kMaxSize / 2)
+    return asLimit(emitError(graph.getLoc(), "the graph moves more than a plan can describe"));
+  planning::Packing packing = planning::pack(problem, {.work = kPackingWork});
+  planning::Arena arena;
+  arena.segmentBytes = {packing.bytes};
+  for (int64_t offset : packing.offsets)
+    arena.slots.push_back({.segment = 0, .offset = offset});
+  rewrite(plan, arena, /*isOnHost=*/true);
+  graph.setHostBytes(packing.bytes);
+  return success();
+}
+
 struct AssignOffsetsPass : tide::impl::AssignOffsetsPassBase<AssignOffsetsPass> {
   LogicalResult assign(GraphOp graph) {
     if (failed(requireBuffers(graph, getArgument())))
       return failure();
     for (SegmentOp segment : graph.getOps<SegmentOp>())
       return segment.emitError() << getArgument() << " must run before segments are added";
-    ArenaPlan plan = stateProblem(graph, Liveness(graph));
+    Liveness liveness(graph);
+    ArenaPlan plan = stateProblem(graph, liveness);
     for (BufferOp buffer : plan.buffers)
       if (!findRelease(buffer))
         return buffer.emitError() << getArgument() << " must run after tide-insert-releases";
@@ -147,6 +178,8 @@ struct AssignOffsetsPass : tide::impl::AssignOffsetsPassBase<AssignOffsetsPass> 
     planning::Arena arena = planning::packArena(plan.problem);
     if (auto fault = planning::checkArena(plan.problem, arena))
       return emitError(graph.getLoc(), "the arena is wrong: ") << *fault;
+    if (failed(placeOnHost(graph, liveness)))
+      return failure();
     rewrite(plan, arena);
     graph.setPeakBytes(plan.peak);
     return success();

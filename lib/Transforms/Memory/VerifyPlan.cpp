@@ -3,7 +3,8 @@
 // A wrong plan does not crash: it trains on overwritten values. So this pass
 // simulates the plan as the executor would run it, tracking which value each
 // piece of memory holds. It deliberately uses neither the liveness analysis nor
-// anything else that made the plan.
+// anything else that made the plan. A wait reads both ends of its copy, so memory
+// that is reused while a copy is in flight shows there.
 //
 //===----------------------------------------------------------------------===//
 
@@ -43,6 +44,10 @@ public:
              << peak << " bytes, not at its peak_bytes";
     if (graph.getBudgetBytes().value_or(peak) < static_cast<uint64_t>(peak))
       return emitError(graph.getLoc(), "the plan peaks at ") << peak << " bytes, over its budget";
+    if (std::cmp_greater(pinned, graph.getHostBudget().value_or(pinned)) ||
+        std::cmp_not_equal(pinned, graph.getHostBytes().value_or(pinned)))
+      return emitError(graph.getLoc(), "the plan pins ")
+             << pinned << " bytes, which is not its host_bytes or is over its host_budget";
     graph.setPeakBytes(peak);
     return success();
   }
@@ -112,6 +117,10 @@ private:
     if (!getStorageBytes(result).isAtMost(memory.capacity))
       return op.emitOpError("writes ")
              << getStorageBytes(result).str() << " bytes to a buffer of " << memory.capacity.str();
+    auto slot = handle.getDefiningOp<SlotOp>();
+    auto segment = slot ? slot.getSegment().getDefiningOp<SegmentOp>() : nullptr;
+    if ((segment && segment.getHost()) != isOnHost(result))
+      return op.emitOpError("must write to a segment on the host exactly if it copies there");
     if (adopts != op.allocatesResults())
       return op.emitOpError("must fill a new adopted buffer exactly if it allocates its results");
     if (memory.content && (memory.content.getDefiningOp() == op ||
@@ -208,13 +217,15 @@ private:
           return receive(tangent, /*counts=*/true, tangent.getRelaid());
         })
         .Case([&](BufferOp buffer) -> LogicalResult {
-          if (buffer.getOwnership() == Ownership::Arena || graph.bound(buffer.getBytes()) < 0)
+          if (buffer.getOwnership() == Ownership::Arena ||
+              buffer.getOwnership() == Ownership::Host || graph.bound(buffer.getBytes()) < 0)
             return buffer.emitOpError("has no place in memory");
           open(buffer, buffer.getBytes(), /*counts=*/true);
           return success();
         })
         .Case([&](SegmentOp segment) {
-          open(segment, static_cast<int64_t>(segment.getBytes()), /*counts=*/true);
+          open(segment, static_cast<int64_t>(segment.getBytes()), /*counts=*/!segment.getHost());
+          pinned += segment.getHost() ? static_cast<int64_t>(segment.getBytes()) : 0;
           return success();
         })
         .Case([&](DonateOp donate) -> LogicalResult {
@@ -243,7 +254,7 @@ private:
   GraphOp graph;
   llvm::MapVector<Value, Memory> memories;
   DenseMap<Value, Value> homes; // The memory in which each storage was put.
-  int64_t live = 0, peak = 0;
+  int64_t live = 0, peak = 0, pinned = 0;
   int64_t consumed = 0; // The part of `live` that goes when this stage ends.
 };
 

@@ -70,6 +70,10 @@ struct RematerializePass : tide::impl::RematerializePassBase<RematerializePass> 
     reportEvictions(Remarks(graph, getArgument()), rematerializer.findEvictions(schedule.sequence));
     rematerializer.apply(schedule.sequence);
     graph.setSeconds(APFloat(schedule.seconds));
+    if (schedule.overlapBytes > 0)
+      graph->setDiscardableAttr(kCeilingAttrName,
+                                Builder(graph).getI64IntegerAttr(schedule.peakBytes));
+    graph.removeHostBytesAttr();
     graph.removePeakBytesAttr();
     graph.removeBudgetBytesAttr();
     return success();

@@ -16,6 +16,8 @@ using planning::ScheduleProblem;
 /// An op of backward may run ahead of this many of the impure ops that it
 /// followed. So gradients are still finished one after another, as in eager.
 static constexpr size_t kMaxOvertaken = 8;
+/// A smaller value is not worth the calls that would move it.
+static constexpr int64_t kLeastMoved = 1 << 16;
 
 //===----------------------------------------------------------------------===//
 // Stating the problem
@@ -41,13 +43,59 @@ Rematerializer::Rematerializer(GraphOp graph, const planning::Device &device)
     llvm::for_each(op.getResults(), [&](Value result) { addValue(result); });
     if (auto kernel = dyn_cast<KernelOp>(op))
       addKernel(kernel);
-    else if (!isa<InputOp>(op))
+    else if (auto input = dyn_cast<InputOp>(op))
+      addHostInput(input);
+    else
       addOps(&op);
     if (auto finished = consumed.find(&op); finished != consumed.end())
       addOps(finished->second);
   }
   // Other gradients count until backward ends, whenever they are handed over.
   addOps(gradients);
+
+  problem.hostBudget = device.isGpu ? static_cast<int64_t>(graph.getHostBudget().value_or(0)) : 0;
+  for (auto value = static_cast<int>(storages.size()); value-- > 0;)
+    allowMoving(value);
+}
+
+/// Adds a task that copies one value to make another.
+int Rematerializer::addTransfer(int from, int to, bool isToHost) {
+  int64_t bytes = getPlannedBytes(graph, storages[to]);
+  problem.tasks.push_back({.outputs = {to},
+                           .seconds = getCopySeconds(device, bytes),
+                           .copiedBytes = bytes,
+                           .hostBytes = isToHost ? bytes : 0});
+  if (!storages[from].getDefiningOp<InputOp>())
+    problem.tasks.back().inputs = {from};
+  sources.push_back({.transferred = from});
+  return static_cast<int>(sources.size()) - 1;
+}
+
+/// What the caller holds anyway stays, and so does what a call is still writing.
+void Rematerializer::allowMoving(int value) {
+  Value storage = storages[value];
+  int64_t bytes = problem.values[value].bytes;
+  if (bytes < kLeastMoved || bytes > problem.hostBudget || madeOnce.contains(storage) ||
+      !storage.getDefiningOp<ComputeOpInterface>() ||
+      llvm::any_of(getReaders(storage), llvm::IsaPred<EndForwardOp>))
+    return;
+  if (auto call = storage.getDefiningOp<CallOp>(); call && call.getPending())
+    return;
+  int receipt = addValue(storage, {});
+  problem.values[value].send = addTransfer(value, receipt, /*isToHost=*/true);
+  problem.values[value].fetch = addTransfer(receipt, value, /*isToHost=*/false);
+}
+
+/// Its readers get a value of their own, which is made by fetching it.
+void Rematerializer::addHostInput(InputOp input) {
+  int64_t bytes = getPlannedBytes(graph, input);
+  if (!input.getHost() || !device.isGpu || bytes == 0 || isForwardOnly(input) ||
+      llvm::any_of(getReaders(input), llvm::IsaPred<EndForwardOp>))
+    return;
+  int fetched = addValue(input, {.bytes = bytes});
+  problem.values[fetched].recipe = addTransfer(ids.at(input), fetched, /*isToHost=*/false);
+  ids[input] = fetched;
+  isUnfetched[fetched] = true;
 }
 
 int Rematerializer::addValue(Value storage, ScheduleProblem::Value facts) {
@@ -74,7 +122,9 @@ int Rematerializer::addTask(ScheduleProblem::Task task, Source source,
     for (int output : repeatable)
       problem.values[output].recipe = id;
   // The graph's inputs are always there, and count for nothing.
-  auto isInput = [&](int value) { return isa<InputOp>(storages[value].getDefiningOp()); };
+  auto isInput = [&](int value) {
+    return isa<InputOp>(storages[value].getDefiningOp()) && !isUnfetched.contains(value);
+  };
   llvm::erase_if(task.inputs, isInput);
   llvm::erase_if(task.inPlace, [&](auto pair) { return isInput(pair.input); });
   if (!milestones.empty())
@@ -87,7 +137,13 @@ int Rematerializer::addTask(ScheduleProblem::Task task, Source source,
 /// Appends `task` to the order. In backward, an impure one makes a milestone:
 /// an empty value that the tasks some way after it read.
 void Rematerializer::appendToOrder(int task, bool startsBackward) {
+  for (int input : problem.tasks[task].inputs)
+    if (auto found = isUnfetched.find(input);
+        found != isUnfetched.end() && std::exchange(found->second, false))
+      problem.order.push_back(problem.values[input].recipe);
   problem.order.push_back(task);
+  if (startsBackward)
+    llvm::fill(llvm::make_second_range(isUnfetched), true);
   if (startsBackward)
     milestones.clear();
   else if (milestones.empty() || problem.isPure(task))
@@ -205,6 +261,16 @@ void Rematerializer::emitKernel(OpBuilder &builder, Nest nest, Location loc, Arr
     current[store.buffer] = result;
 }
 
+void Rematerializer::emitTransfer(OpBuilder &builder, int task, MutableArrayRef<Value> current) {
+  Value source = current[sources[task].transferred];
+  Direction direction = isOnHost(source) ? Direction::ToDevice : Direction::ToHost;
+  ArrayAttr layouts = builder.getArrayAttr(LayoutAttr::get(graph.getContext(), getLayout(source)));
+  Value copied = CopyOp::create(builder, source.getLoc(), source.getType(), direction, source,
+                                ValueRange(), layouts);
+  WaitOp::create(builder, source.getLoc(), copied, source);
+  current[problem.tasks[task].outputs.front()] = copied;
+}
+
 void Rematerializer::emitCopy(OpBuilder &builder, Operation *op, MutableArrayRef<Value> current) {
   Operation *copy = op->clone();
   for (OpOperand &operand : copy->getOpOperands())
@@ -220,10 +286,15 @@ void Rematerializer::apply(const planning::Sequence &sequence) {
   OpBuilder builder = OpBuilder::atBlockEnd(&graph.getRegion().emplaceBlock());
   SmallVector<SmallVector<int>> unread = findUnreadOutputs(sequence);
   SmallVector<Value> current(storages.size());
-  for (InputOp input : statedBody.getOps<InputOp>())
+  for (InputOp input : statedBody.getOps<InputOp>()) {
     emitCopy(builder, input, current);
+    if (int id = ids.at(input); isUnfetched.contains(id))
+      current[sources[problem.values[id].recipe].transferred] = current[id];
+  }
   for (auto [task, dropped] : llvm::zip_equal(sequence, unread)) {
-    if (const std::optional<Nest> &nest = sources[task].nest)
+    if (sources[task].transferred >= 0)
+      emitTransfer(builder, task, current);
+    else if (const std::optional<Nest> &nest = sources[task].nest)
       emitKernel(builder, *nest, sources[task].ops[0]->getLoc(),
                  problem.tasks[task].skipsUnreadOutputs ? ArrayRef(dropped) : ArrayRef<int>(),
                  current);

@@ -3,7 +3,8 @@
 // The solver in Planning knows only tasks and values. This is the translation:
 // each op that runs is a task, and each storage is a value. A kernel with
 // several results also gives a task for each of them, the slice that makes it
-// alone, so that one result can be made again without the others.
+// alone, so that one result can be made again without the others. A value that
+// may wait on the host gives two copies as tasks, and an input on the host one.
 //
 //===----------------------------------------------------------------------===//
 
@@ -14,6 +15,9 @@
 #include "lowtide/Planning/Schedule.h"
 
 namespace lowtide::tide {
+
+/// The bytes that a schedule may hold, which tide-rematerialize leaves for tide-overlap-copies.
+constexpr llvm::StringLiteral kCeilingAttrName = "tide.ceiling";
 
 /// States a fused graph as a `ScheduleProblem`, and rewrites the graph to follow a solution.
 class Rematerializer {
@@ -40,10 +44,11 @@ public:
   void undo();
 
 private:
-  /// What a task stands for: a nest, or else ops to copy.
+  /// What a task stands for: a nest, a transfer of a value, or else ops to copy.
   struct Source {
     llvm::SmallVector<mlir::Operation *, 1> ops;
     std::optional<Nest> nest;
+    int transferred = -1;
   };
 
   int addValue(mlir::Value storage, planning::ScheduleProblem::Value facts);
@@ -51,6 +56,9 @@ private:
   int addTask(planning::ScheduleProblem::Task task, Source source,
               const std::vector<int> &repeatable);
   void appendToOrder(int task, bool startsBackward = false);
+  int addTransfer(int from, int to, bool isToHost);
+  void allowMoving(int value);
+  void addHostInput(InputOp input);
   void addOps(llvm::ArrayRef<mlir::Operation *> ops);
   int addNest(KernelOp kernel, Nest nest, const std::vector<int> &repeatable,
               bool staysWhole = false);
@@ -60,6 +68,7 @@ private:
   findUnreadOutputs(const planning::Sequence &sequence) const;
   void emitKernel(mlir::OpBuilder &builder, Nest nest, mlir::Location loc,
                   llvm::ArrayRef<int> dropped, llvm::MutableArrayRef<mlir::Value> current);
+  void emitTransfer(mlir::OpBuilder &builder, int task, llvm::MutableArrayRef<mlir::Value> current);
   void emitCopy(mlir::OpBuilder &builder, mlir::Operation *op,
                 llvm::MutableArrayRef<mlir::Value> current);
 
@@ -74,7 +83,9 @@ private:
   llvm::DenseSet<mlir::Value> madeOnce;    ///< The gradients, which are never recomputed.
   llvm::DenseSet<int> forwardOnly;         ///< The inputs that backward may not read.
   llvm::SmallVector<int> milestones;       ///< The latest few milestones, oldest first.
-  int endOfForward = 0;                    ///< The task that ends forward.
+  /// For the device's copy of each input on the host, whether this phase has yet to fetch it.
+  llvm::DenseMap<int, bool> isUnfetched;
+  int endOfForward = 0; ///< The task that ends forward.
 };
 
 /// The schedule that tide-search has picked for a variant. It is cached as an analysis of that

@@ -31,6 +31,11 @@ def is_generated(node: Node, options: Options) -> bool:
     return has_lowering(node.op) and not draws_as_eager and can_upload
 
 
+def find_generated(graph: Graph, options: Options) -> set[Node]:
+    nodes = graph.forward + graph.backward
+    return {node for node in nodes if node.parts or is_generated(node, options)}
+
+
 def write_graph(
     rewritten: Rewritten,
     bounds: Sequence[int],
@@ -42,11 +47,14 @@ def write_graph(
     """One text for each form of the graph. `values` are the symbols of the call that is waiting."""
     graph = rewritten.as_eager
     nodes = graph.forward + graph.backward
-    generated = {node for node in nodes if node.parts or is_generated(node, options)}
-    eager = predict_eager(graph, generated, bounds)
+    eager = predict_eager(graph, find_generated(graph, options), bounds)
     device = f'device = "{target.gpu.name}", ' if target.gpu else ""
     if not target.gpu and (rates := calibration.host_rates()):
         device = f"rates = {rates.attribute()}, "
+    # A graph file does not tell the CPU's tensors from the GPU's, and only the latter may move.
+    has_others = any(t.storage.on_host and t.rank for node in nodes for t in node.outputs)
+    if options.host_budget and target.gpu and not has_others:
+        device += f"host_budget = {options.host_budget}, "
     head = (
         f"tide.graph version {mlir.GRAPH_VERSION}{f' bounds {list(bounds)}' if bounds else ''} "
         f"attributes {{{device}library_bytes = {library_bytes}, "
@@ -155,9 +163,19 @@ class _Importer:
         ]
         return list(dict.fromkeys(found))
 
+    def find_looked_up(self) -> set[Tensor]:
+        """The pinned tables of embeddings. Marked as transient, they are read where they lie."""
+        graph, lookup = self.graph, torch.ops.aten.embedding.default
+        others = (*(node for node in graph.forward if node.op is not lookup), *graph.backward)
+        read_whole = {tensor.storage for node in others for tensor in node.inputs}
+        return {graph.inputs[index] for index in graph.pinned} - read_whole
+
     def write_forward(self) -> None:
         graph, builder = self.graph, self.builder
-        self.write_parameters("input", graph.inputs, dict.fromkeys(graph.transient, "transient "))
+        flags = dict.fromkeys(graph.transient | self.find_looked_up(), "transient ")
+        for tensor in map(graph.inputs.__getitem__, graph.pinned):
+            flags[tensor] = f"{flags.get(tensor, '')}host "
+        self.write_parameters("input", graph.inputs, flags)
         for table in self.find_tables():
             builder.names[table] = builder.names[builder.copy(table, table)]
         self.write_nodes(graph.forward)

@@ -2,10 +2,12 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from lowtide._errors import describe_bytes
+from lowtide._explain.names import any_layer, locate, name_file, name_module, spell_budget
 from lowtide._explain.report import Block, Report, Setting, Value
 from lowtide._ir.graph import Origin
 
@@ -19,12 +21,14 @@ _SLOWDOWNS = (1.05, 1.2, float("inf"))
 
 def diagnose(report: Report, setting: Setting) -> Diagnosis:
     parts, step = break_down(report, setting), report.peak_step
-    total, peak = sum(parts.values()), report.peak_bytes + report.library_bytes
+    total = sum(parts.values())
+    peak = report.peak_bytes + report.library_bytes + setting.outside_bytes
     live = sorted(report.live_at(step), key=lambda block: -block.bytes)
     modules = Counter[str]()
     for block in live:
-        modules[report.steps[block.value_at(step).first].origin.module] += block.bytes
-    eager = report.eager_peak + report.library_bytes if report.eager_peak else None
+        modules[name_module(report.steps[block.value_at(step).first].origin.module)] += block.bytes
+    eager = report.eager_peak + setting.eager_outside_bytes + report.library_bytes
+    eager = eager if report.eager_peak else None
     return {
         "device": report.device,
         "peak_bytes": peak,
@@ -39,7 +43,9 @@ def diagnose(report: Report, setting: Setting) -> Diagnosis:
         "training_steps": report.training_steps,
         "breakdown": parts,
         "peak_at": _describe_step(report, step),
-        "largest": [_describe_block(report, block) for block in live[:_LARGEST]],
+        "largest": _group(_describe_block(report, block) for block in live)[:_LARGEST],
+        "host_bytes": report.host_bytes + setting.host_bytes,
+        "moved": _group(_describe_copies(report))[:_LARGEST],
         "modules": [{"module": name, "bytes": size} for name, size in modules.most_common()],
         "advice": [
             {"change": change, "saves_bytes": saves}
@@ -59,38 +65,38 @@ def break_down(report: Report, setting: Setting) -> dict[str, int]:
     live = report.live_at(step)
     gradients = sum(block.bytes for block in live if block.value_at(step).is_gradient)
     exact, workspace = sum(block.bytes for block in live), report.steps[step].workspace
-    inputs = report.input_bytes - setting.sharded_bytes
+    inputs = report.input_bytes + setting.idle_bytes - setting.sharded_bytes
     weights = setting.weight_bytes
     if weights is None:
         weights = sum(size for size, has_gradient in report.inputs if has_gradient)
     return {
         "weights": min(weights, inputs),
         "inputs": max(inputs - weights, 0),
-        "optimizer": setting.optimizer_bytes + setting.update_beyond(report.peak_bytes),
-        "gradients": gradients + setting.shard_bytes,
-        "activations": exact - gradients,
+        "optimizer": setting.optimizer_bytes
+        + setting.update_beyond(report.peak_bytes + setting.outside_bytes),
+        "gradients": gradients + setting.shard_bytes + setting.accumulated_bytes,
+        "activations": exact - gradients + setting.outside_bytes,
         "workspace": workspace + report.library_bytes,
         "communication": setting.communication_bytes,
         "padding": report.peak_bytes - exact - workspace,
     }
 
 
-def count_eager_total(report: Report, setting: Setting) -> int:
-    """Eager's peak has a rank's share of the gradients in it already."""
-    step = report.eager_peak + setting.update_beyond(report.eager_peak) + report.library_bytes
+def count_eager_total(report: Report, setting: Setting, peak: int | None = None) -> int:
+    """Eager's `peak` has a rank's share of the gradients in it already."""
+    peak = report.eager_peak + setting.eager_outside_bytes if peak is None else peak
+    if setting.in_eager is not None:
+        own, setting = setting, setting.in_eager
+        setting = replace(setting, idle_bytes=own.idle_bytes + setting.idle_bytes)
+    step = peak + setting.update_beyond(peak) + report.library_bytes
     return step + report.input_bytes + setting.beside_bytes - setting.shard_bytes
-
-
-def locate(origin: Origin) -> str:
-    place = f"{origin.file}:{origin.line}" if origin.file else ""
-    return f"{origin.module} ({place})" if origin.module and place else origin.module or place
 
 
 def _describe_step(report: Report, step: int) -> str:
     operator, phase = report.steps[step], "forward" if step <= report.end_of_forward else "backward"
     kinds = {"kernel": "a fused kernel", "stream": "a loop over tiles", "gradient": "a hand-over"}
     kinds |= {"end_forward": "the return", "tangent": "the start"}
-    module = f" of {operator.origin.module}" if operator.origin.module else ""
+    module = f" of {name_module(operator.origin.module)}" if operator.origin.module else ""
     return f"{kinds.get(operator.name, operator.name)} in the {phase}{module}"
 
 
@@ -100,11 +106,44 @@ def _describe_block(report: Report, block: Block) -> dict[str, Any]:
     return {
         "bytes": block.bytes,
         "type": value.type,
-        "module": origin.module,
-        "file": origin.file,
+        "module": name_module(origin.module),
+        "file": name_file(origin.file),
         "line": origin.line,
         "why": _explain_life(report, value),
     }
+
+
+def _describe_copies(report: Report) -> Iterator[dict[str, Any]]:
+    """Each value that leaves the device, and the weights that come to it."""
+    for copy in report.copies:
+        origin = report.steps[copy.first].origin
+        phase = "forward" if copy.first <= report.end_of_forward else "backward"
+        if copy.is_to_host or copy.is_of_input:
+            yield {
+                "bytes": copy.bytes,
+                "type": "weights" if copy.is_of_input else "activations",
+                "module": name_module(origin.module),
+                "file": name_file(origin.file),
+                "line": origin.line,
+                "why": f"{'sent to' if copy.is_to_host else 'fetched from'} the host in {phase}",
+            }
+
+
+def _group(tensors: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Those that differ only in the number of their layer become one, with a `count`."""
+    groups: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
+    for tensor in tensors:
+        names = map(any_layer, (tensor["module"], tensor["why"]))
+        groups.setdefault((tensor["type"], tensor["file"], tensor["line"], *names), []).append(
+            tensor
+        )
+    merged = [
+        alike[0]
+        | {"bytes": sum(tensor["bytes"] for tensor in alike), "count": len(alike)}
+        | ({"module": module, "why": why} if len({t["module"] for t in alike}) > 1 else {})
+        for (*_, module, why), alike in groups.items()
+    ]
+    return sorted(merged, key=lambda group: -group["bytes"])
 
 
 def _explain_life(report: Report, value: Value) -> str:
@@ -132,7 +171,7 @@ def _advise(report: Report, setting: Setting) -> Iterator[tuple[str, int]]:
     for size, seconds in dict.fromkeys(min(found) for found in within if found):
         if size < peak and report.seconds:
             yield (
-                f"Set budget={size}, for {seconds / report.seconds - 1:.0%} more time",
+                f"Set budget={spell_budget(size)}, for {seconds / report.seconds - 1:.0%} more time",
                 peak - size,
             )
 
@@ -141,7 +180,7 @@ def _advise(report: Report, setting: Setting) -> Iterator[tuple[str, int]]:
 
     values = [(value, block.bytes) for block in report.blocks for value in block.values]
     waiting = ((v.first + 1, v.last, size) for v, size in values if v.is_gradient)
-    if not setting.shard_bytes:
+    if not setting.shard_bytes and setting.in_eager is None:
         yield "Use lowtide.train_step, which drops each gradient at once", saved_without(waiting)
     outputs = [(v, size) for v, size in values if v.is_output]
     if any(value.type.endswith("[]") for value, _ in outputs):
@@ -172,13 +211,37 @@ def _advise(report: Report, setting: Setting) -> Iterator[tuple[str, int]]:
         yield change, saved_without((value.first, value.last, size) for value, size in blocked)
     transient = ((v.first, v.last, size // 2) for v, size in values if not v.is_gradient)
     yield (
-        "Halve the batch, and accumulate over two",
+        "Halve the length" if report.batch == 1 else "Halve the batch, and accumulate over two",
         min(saved_without(transient), most - sum(size for v, size in values if v.is_gradient)),
     )
-    if not setting.shard_bytes:
+    if report.device != "host":
+        yield from _advise_moving(report, setting, saved_without)
+    if not setting.shard_bytes and not setting.host_bytes:
         yield "Shard the optimizer's state over two ranks", setting.optimizer_bytes // 2
     change = "Give the optimizer fused=True, since its temporaries will exceed this peak"
     yield change, setting.update_beyond(report.peak_bytes)
+
+
+def _advise_moving(
+    report: Report, setting: Setting, saved_without: Callable[[Iterator[tuple[int, int, int]]], int]
+) -> Iterator[tuple[str, int]]:
+    """Only where the job does not fit as it is, since the host's memory is not free."""
+    total, end = sum(break_down(report, setting).values()), report.end_of_forward
+    if setting.capacity_bytes and total + setting.reserve_bytes <= setting.capacity_bytes:
+        return
+    saved = [
+        (v, block.bytes) for block in report.blocks for v in block.values if v.first <= end < v.last
+    ]
+    if saved and not report.host_bytes:
+        size = spell_budget(sum(size for _, size in saved) + setting.host_bytes)
+        waiting = ((value.first + 1, value.last - 1, size) for value, size in saved)
+        yield (
+            f"Set host_budget={size}, so that saved values wait on the host",
+            saved_without(waiting),
+        )
+    for kind, size in ("optimizer", setting.optimizer_bytes), ("weights", setting.weight_bytes):
+        if size and not setting.host_bytes:
+            yield f'Give train_step offload="{kind}" and host_budget={spell_budget(size)}', size
 
 
 def summarize(found: Diagnosis) -> list[str]:
@@ -196,6 +259,8 @@ def summarize(found: Diagnosis) -> list[str]:
     if capacity and found["reserve_bytes"]:
         reserve = describe_bytes(found["reserve_bytes"])
         lines.append(f"Of that, {reserve} stay free for CUDA, its libraries and the allocator.")
+    if found["host_bytes"]:
+        lines.append(f"It also pins {describe_bytes(found['host_bytes'])} on the host.")
     if found["training_steps"] > 1:
         lines.append(
             f"This graph holds {found['training_steps']} training steps, as a summed loss or a "
@@ -214,10 +279,14 @@ def as_text(found: Diagnosis) -> str:
     summary = "".join(c if c.isprintable() else "?" for c in " ".join(summarize(found)))
     lines = [*textwrap.wrap(summary, 100), "", "Held at the peak"]
     lines += [row(size, name) for name, size in found["breakdown"].items() if size]
-    lines += ["", "Largest tensors at the peak"]
-    for tensor in found["largest"]:
-        where = locate(Origin(tensor["module"], tensor["file"], tensor["line"]))
-        lines += [row(tensor["bytes"], f"{tensor['type']}  {where}"), row(0, tensor["why"])]
+    for title, key in ("Largest tensors at the peak", "largest"), ("Moved over the link", "moved"):
+        lines += ["", title] if found[key] or key == "largest" else []
+        for tensor in found[key]:
+            where = locate(Origin(tensor["module"], tensor["file"], tensor["line"]))
+            what = (
+                f"{tensor['count']} of {tensor['type']}" if tensor["count"] > 1 else tensor["type"]
+            )
+            lines += [row(tensor["bytes"], f"{what}  {where}"), row(0, tensor["why"])]
     if found["advice"]:
         lines += ["", "What to change, and about what it would save"]
         lines += [row(each["saves_bytes"], each["change"]) for each in found["advice"]]

@@ -4,7 +4,7 @@ import bisect
 import json
 from importlib import resources
 
-from lowtide._explain import diagnosis
+from lowtide._explain import diagnosis, names
 from lowtide._explain.report import Report, Setting
 
 
@@ -14,7 +14,7 @@ def render_page(report: Report, setting: Setting) -> str:
     blocks = []
     for block, address in zip(report.blocks, _find_addresses(report), strict=True):
         value = block.values[0]
-        origin = diagnosis.locate(report.steps[value.first].origin)
+        origin = names.locate(report.steps[value.first].origin)
         is_saved = block.first <= report.end_of_forward < block.last
         kind = 2 if block.values[-1].is_gradient else int(is_saved)
         label = origins.setdefault(f"{value.type}\n{origin}", len(origins))
@@ -26,6 +26,7 @@ def render_page(report: Report, setting: Setting) -> str:
         "eager": [size + report.library_bytes for size in report.eager_profile],
         "endOfForward": report.end_of_forward,
         "blocks": blocks,
+        "copies": [[copy.first, copy.last, copy.is_to_host] for copy in report.copies],
         "labels": list(origins),
     }
     # Names come from the user's model. Without `<` they cannot end the script that holds them.

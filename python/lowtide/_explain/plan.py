@@ -41,6 +41,8 @@ class Plan:
     """The part of `peak_bytes` that BLAS keeps for itself, unseen by PyTorch's allocator."""
     arena_bytes: int = 0
     """The most that the arena's segments hold at one time."""
+    host_bytes: int = 0
+    """The pinned memory that the step takes on the host, with whatever is offloaded."""
     adopted_share: float = 0.0
     """The share of planned bytes that library calls allocate, outside the arena."""
     seconds: float = 0.0
@@ -57,7 +59,7 @@ class Plan:
     _source: Source | None = field(default=None, repr=False)
     _setting: Setting = field(default=Setting(), repr=False)
     _coverage: _Coverage = field(default_factory=_Coverage, repr=False, compare=False)
-    _find_batch: Callable[[], int] | None = field(default=None, repr=False, compare=False)
+    _find_largest: Callable[[int], int] | None = field(default=None, repr=False, compare=False)
 
     @property
     def planned_share(self) -> float:
@@ -99,8 +101,11 @@ class Plan:
     @property
     def saved_bytes(self) -> int:
         """What the plan holds between forward and backward."""
-        points = zip(self.frontier, self._saved, strict=True)
-        return next((saved for point, saved in points if point.seconds == self.seconds), 0)
+        # Only a plan with copies has a time of its own, and may peak below its point.
+        points = list(zip(self.frontier, self._saved, strict=True))
+        covering = [saved for point, saved in points if point.peak_bytes >= self.peak_bytes]
+        exact = (saved for point, saved in points if point.seconds == self.seconds)
+        return next(exact, covering[-1] if covering else 0)
 
     @property
     def breakdown(self) -> dict[str, int]:
@@ -110,7 +115,8 @@ class Plan:
     @property
     def eager_peak_bytes(self) -> int:
         """The predicted `peak_bytes` of the same step in eager PyTorch."""
-        return self._require_source().report.eager_peak + self.library_bytes
+        outside = self._setting.eager_outside_bytes
+        return self._require_source().report.eager_peak + outside + self.library_bytes
 
     @property
     def eager_total_bytes(self) -> int:
@@ -118,9 +124,17 @@ class Plan:
 
     def largest_batch(self) -> int:
         """The largest first dimension of the arguments that fits, to within 2%, or else 0."""
-        if self._find_batch is None:
+        return self._find_largest_size(0)
+
+    def largest_length(self) -> int:
+        """The same for their second dimension."""
+        return self._find_largest_size(1)
+
+    def _find_largest_size(self, dim: int) -> int:
+        if self._find_largest is None:
+            self._require_source()
             raise ValueError("only a plan from lowtide.plan can trace the model at other sizes")
-        return self._find_batch()
+        return self._find_largest(dim)
 
     def explain(self) -> str:
         """What is held at the peak, why, and what to change."""
@@ -141,16 +155,34 @@ class Plan:
         return self._source
 
 
+class NoAnswer(Plan):
+    """What `lowtide.plan` returns if it cannot answer. `fits` and the figures are None."""
+
+    def __init__(self, budget: str, reason: str) -> None:
+        unknown: Any = dict.fromkeys(("peak_bytes", "total_bytes", "host_bytes", "seconds"))
+        super().__init__(budget=budget, unplanned_reason=reason, **unknown)
+
+    @property
+    def fits(self) -> Any:
+        return None
+
+    @property
+    def fitting_slowdown(self) -> None:
+        return None
+
+
 def describe_plan(
     summary: Any, budget: str, source: Source, retained: int, setting: Setting
 ) -> Plan:
     """From a program's summary, or from a report."""
-    beside = summary.input_bytes + setting.beside_bytes + setting.update_beyond(summary.peak_bytes)
+    peak = summary.peak_bytes + setting.outside_bytes
+    beside = summary.input_bytes + setting.beside_bytes + setting.update_beyond(peak)
     return Plan(
         budget=budget,
-        peak_bytes=summary.peak_bytes + retained,
+        peak_bytes=peak + retained,
         library_bytes=retained,
-        total_bytes=summary.peak_bytes + retained + beside,
+        total_bytes=peak + retained + beside,
+        host_bytes=summary.host_bytes + setting.host_bytes,
         arena_bytes=summary.arena_bytes,
         adopted_share=summary.adopted_bytes / max(summary.adopted_bytes + summary.placed_bytes, 1),
         seconds=summary.seconds,

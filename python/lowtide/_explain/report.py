@@ -55,6 +55,16 @@ class Block(NamedTuple):
         return next(value for value in reversed(self.values) if value.first <= step)
 
 
+class Copy(NamedTuple):
+    """A copy between the device and the host, from its start to its wait."""
+
+    first: int
+    last: int
+    bytes: int
+    is_to_host: bool
+    is_of_input: bool
+
+
 class Segment(NamedTuple):
     """A part of the arena, which is taken from PyTorch's allocator and returned as one."""
 
@@ -75,12 +85,20 @@ class Setting:
     shard_bytes: int = 0  # What this rank keeps of the gradients that the plan lets go.
     communication_bytes: int = 0
     reserve_bytes: int = 0  # The part of the capacity that a job must leave free.
+    host_bytes: int = 0  # The pinned memory of weights, state and gradients.
+    alone_bytes: int = 0  # The temporaries of the update of one weight.
+    accumulated_bytes: int = 0  # The gradients that earlier calls have left.
+    idle_bytes: int = 0  # What lies on the device before the step, less this graph's inputs.
+    outside_bytes: int = 0  # What other graphs and eager code hold at this graph's peak.
+    eager_outside_bytes: int = 0  # The same for eager PyTorch.
+    # The same job in an eager loop, if that differs. Its idle bytes are the offloaded weights.
+    in_eager: "Setting | None" = None
 
     @property
     def beside_bytes(self) -> int:
         """What a rank holds besides the graph's inputs and its peak."""
         extra = self.optimizer_bytes + self.shard_bytes + self.communication_bytes
-        return extra - self.sharded_bytes
+        return extra + self.accumulated_bytes + self.idle_bytes - self.sharded_bytes
 
     def update_beyond(self, peak_bytes: int) -> int:
         """How much more the optimizer's step holds than a forward and backward with this peak."""
@@ -111,6 +129,10 @@ class Report:
     inputs: list[tuple[int, bool]]  # Bytes, and whether it gets a gradient.
     blocks: list[Block]
     segments: list[Segment]
+    host_bytes: int
+    link_bytes_per_second: float
+    copies: list[Copy]
+    batch: int | None = None  # That of its arguments, if it can be told.
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> Self:
@@ -121,7 +143,8 @@ class Report:
         for block in (block for block in blocks if block.segment >= 0):
             first, last, size = segments[block.segment]
             segments[block.segment] = Segment(min(first, block.first), max(last, block.last), size)
-        data.update(steps=steps, blocks=blocks, segments=segments)
+        copies = [Copy(*copy) for copy in data["copies"]]
+        data.update(steps=steps, blocks=blocks, segments=segments, copies=copies)
         return cls(**data)
 
     @property

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import re
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -43,7 +44,9 @@ class Source:
     def report(self) -> Report:
         """A graph that is planned already has "" for its budget."""
         flags = [f"--budget={self.budget}"] if self.budget else []
-        return Report.parse(json.loads(compiler.run(self.text, [*flags, "--report=-"])))
+        text = self.text
+        found = json.loads(compiler.run(text, [*flags, "--report=-"]))
+        return Report.parse(found | {"batch": _find_batch(text)})
 
     def explained(self, error: BudgetError) -> BudgetError:
         """The explanation takes another search, so it waits until it is read."""
@@ -52,6 +55,15 @@ class Source:
 
     def _explain(self) -> str:
         return diagnosis.as_text(diagnosis.diagnose(self.report, Setting()))
+
+
+def _find_batch(text: str) -> int | None:
+    """The first dimension of the token ids, or else of the first input that is no weight."""
+    trained = set(re.findall(r"tide\.gradient (\d+)", text))
+    inputs = re.findall(r"tide\.input (\d+)[a-z ]*<\[(\w+), .*x(\w+)>", text)
+    arguments = [(kind != "i64", size) for index, size, kind in inputs if index not in trained]
+    size = min(arguments, key=lambda pair: pair[0], default=(0, ""))[1]
+    return int(size) if size.isdigit() else None
 
 
 def attempt(forms: Sequence[Source], budget: str, make: Callable[[Source], Made]) -> Made:

@@ -187,6 +187,7 @@ class Graph:
     why_kept: str | None = None  # Why it does not, for the plan to say.
     # Whether a rerun may run another specialization, whose library calls must draw in one order.
     has_variants: bool = True
+    pinned: frozenset[int] = frozenset()  # Inputs that lie in the host's pinned memory.
     ranks: int = 1  # Among which even eager PyTorch divides the consumed gradients.
 
     @property

@@ -39,7 +39,7 @@ class Call:
         self.compiled, self.symbols, self.can_rerun = compiled, symbols, reruns
         self.pause = pause
         graph = compiled.graph
-        tensors = {index: args[index] for index in graph.inputs}
+        tensors = {index: args[index] for index in graph.inputs if args[index] is not None}
         computed = (t for t in tensors.values() if not t.is_leaf)
         self.activations = _follow(t for t in computed if not isinstance(t, torch.nn.Parameter))
         # By storage for an activation, and by `id` for a weight.
@@ -126,7 +126,7 @@ class Ledger:
         calls = [each for each in held if each is call or each.pause.is_awaited()]
         if not calls:
             return
-        beside = _count_beside(calls)
+        beside = count_beside(calls)
         self._last = calls, beside
         choices = self._plan(calls, beside)
         earlier = [each for each in held if each not in calls]
@@ -227,7 +227,7 @@ def _make_room(earlier: Sequence[Call], room: int, wanted: int) -> int:
     return room
 
 
-def _count_beside(calls: list[Call]) -> list[int]:
+def count_beside(calls: list[Call]) -> list[int]:
     """For each call, the activations between graphs and the gradients that later calls leave."""
     own = {ref for call in calls for ref in call.activations}
     shards = distributed.find_shard_bytes() if len(calls) > 1 else {}

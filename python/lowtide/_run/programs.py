@@ -24,6 +24,7 @@ from lowtide._ir.sizes import Room, Symbols, at_bounds
 from lowtide._ops import operators
 from lowtide._options import Options
 from lowtide._rewrite.pipeline import Request, Rewritten, rewrite
+from lowtide._run import host_room
 from lowtide._run.room import coming_bytes, reserve_bytes
 from lowtide._toolchain import blas
 from lowtide._toolchain.compiler import compile_program
@@ -55,9 +56,8 @@ class Compiled:
         gradients = self.graph.gradients.values()
         self.gradient_bytes = sum(at_bounds(tensor.nbytes, bounds) for tensor in gradients)
         self.number = next(_numbers)
-        self._forms, self._retained = write_file(
-            rewritten, bounds, values, family.options, family.target
-        )
+        options = replace(family.options, host_budget=family.find_host_room())
+        self._forms, self._retained = write_file(rewritten, bounds, values, options, family.target)
         self._programs: dict[str, tuple[Program, Plan]] = {}
         self._listed: set[str] = set()
         self.budget = ""
@@ -127,6 +127,7 @@ class Programs:
     def __init__(self, symbols: Symbols, options: Options, target: Target, *, listed: bool) -> None:
         self.options, self.target = options, target
         self.listed = listed  # Whether they appear in lowtide.plans().
+        self.offloaded_bytes = 0  # What the caller keeps on the host, for the plans to say.
         self.lock = threading.RLock()
         self._symbols = symbols
         self._compiled: dict[Hashable, list[Compiled]] = {}
@@ -143,7 +144,11 @@ class Programs:
         is_ample = _AMPLE * (peak_bytes + sum(weight.nbytes for weight in trained)) < free - reserve
         if trained and not is_ample:
             free -= coming_bytes(trained, target.device)
-        return Setting(max(free, 0) + input_bytes, reserve_bytes=reserve)
+        capacity = max(free, 0) + input_bytes
+        return Setting(capacity, reserve_bytes=reserve, host_bytes=self.offloaded_bytes)
+
+    def find_host_room(self) -> int:
+        return host_room.find_left(self.options.host_budget)
 
     def find(
         self,
@@ -163,7 +168,11 @@ class Programs:
         with self.lock:
             known = self._compiled.setdefault(key, [])
             for compiled in sorted(known, key=lambda each: each.number) if repeats else known:
-                if all(n <= bound for n, bound in zip(values, compiled.bounds, strict=True)):
+                covers = all(n <= bound for n, bound in zip(values, compiled.bounds, strict=True))
+                if covers and (
+                    repeats
+                    or compiled.plan.host_bytes - self.offloaded_bytes <= self.find_host_room()
+                ):
                     return compiled
             if self._refusal is not None:
                 raise UnplannableError(self._refusal)

@@ -2,16 +2,19 @@
 
 import contextlib
 import gc
+import weakref
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, optim
 
-from lowtide._explain import job
+from lowtide._explain.optimizer import measure
 from lowtide._toolchain.targets import Target
 
 _RESERVE_SHARE, _MOST_RESERVE = 0.03, 3 * 2**29
 _LEAST_UNSPENT = 1 / 3  # Of the reserve, however much lies outside PyTorch's allocator already.
+
+_staging: weakref.WeakKeyDictionary[optim.Optimizer, tuple[int, bool]] = weakref.WeakKeyDictionary()
 
 
 def reserve_bytes(target: Target) -> int:
@@ -32,6 +35,11 @@ def _reserve_of(capacity: int) -> int:
     return min(int(_RESERVE_SHARE * capacity), _MOST_RESERVE)
 
 
+def note_staging(optimizer: optim.Optimizer, size: int, moves_state: bool) -> None:
+    """Its updates will take `size` bytes on the device, and perhaps nothing for their state."""
+    _staging[optimizer] = size, moves_state
+
+
 def coming_bytes(trained: Sequence[Tensor], device: torch.device) -> int:
     """The state that optimizers have yet to make, which most do in their first step.
 
@@ -50,14 +58,16 @@ def coming_bytes(trained: Sequence[Tensor], device: torch.device) -> int:
         for weight in weights:
             unclaimed.pop(id(weight), None)
         due = [w for w in weights if w.device == device and not optimizer.state.get(w)]
-        total += _count_state(optimizer, [weight for weight in due if weight.requires_grad])
+        staging, moves_state = _staging.get(optimizer, (0, False))
+        due = [weight for weight in due if weight.requires_grad and not moves_state]
+        total += staging + _count_state(optimizer, due)
     return total + _count_adam(list(unclaimed.values()))
 
 
 def _count_state(optimizer: optim.Optimizer, weights: list[Tensor]) -> int:
     only = set(map(id, weights))
     with contextlib.suppress(TypeError):
-        return job.measure_optimizer(optimizer, weights, False, only)[0] if weights else 0
+        return measure(optimizer, False, only).state if weights else 0
     return _count_adam(weights)
 
 

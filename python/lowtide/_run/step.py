@@ -18,7 +18,7 @@ from lowtide._rewrite import tangents
 from lowtide._rewrite.ignored_rows import Skip
 from lowtide._rewrite.masks import Flags, Masks
 from lowtide._rewrite.pipeline import Request
-from lowtide._run import cuda_graphs, outside, readers
+from lowtide._run import cuda_graphs, host_room, outside, readers
 from lowtide._run.label_counts import LabelCounter
 from lowtide._run.ledger import Call, Ledger, find_ledger
 from lowtide._run.mask_flags import MaskReader
@@ -43,6 +43,8 @@ class Handover:
 
     consumed: frozenset[int] = frozenset()  # The `id` of each weight that is updated at once.
     why_kept: str | None = "the optimizer runs after backward"
+    is_pinned: Callable[[torch.Tensor], bool] | None = None  # Tells the weights on the host.
+    offloaded_bytes: int = 0
     trained_rank: int = 0  # That of the output that the loss will be made from.
     # Whether the caller has another way to run the step, and wants an error if this does not fit.
     must_fit: bool = False
@@ -76,6 +78,7 @@ class Step:
         self._handover, self._is_part = handover or Handover(), is_part
         graph, symbols = captured.graph, captured.symbols
         self._programs = Programs(symbols, options, target, listed=True)
+        self._programs.offloaded_bytes = self._handover.offloaded_bytes
         self._masks = Masks(graph, target)
         self._mask_reader = MaskReader(self._masks, symbols, target)
         self._label_counter = LabelCounter(graph, symbols, target)
@@ -139,16 +142,17 @@ class Step:
             list(captured.graph.gradients),
         )
         differentiation.unsaved = self._unsaved.find_watched(args)
-        differentiation.observe, differentiation.pause = self._observe, runtime.Pause()
+        differentiation.observe = self._observe
+        pause = differentiation.pause = runtime.Pause()
         watch = outside.find_watch(compiled, symbols, self._grad_mode) if is_free else None
-        held_outside = watch.begin_call(differentiation.pause) if watch else 0
+        held_outside = watch.begin_call(pause) if watch else 0
         entry = None
         if ledger:
             reruns = self._is_worth_evicting(compiled, args)
-            entry = Call(compiled, symbols, args, differentiation.pause, reruns)
+            entry = Call(compiled, symbols, args, pause, reruns)
             ledger.begin(entry, held_outside)
         elif is_free:
-            self._watch_losses(differentiation.pause, compiled)
+            self._watch_losses(pause, compiled)
         if ledger or watch:
             differentiation.prepare = functools.partial(_prepare, ledger, entry, watch)
         program = compiled.load(entry.choice.limit if entry else None)
@@ -178,6 +182,7 @@ class Step:
         call.limit = None  # It is this program's, and a rerun runs another.
         if ledger and entry:
             ledger.end(entry, outputs)
+        host_room.claim(pause, compiled.loaded.host_bytes - self._handover.offloaded_bytes)
         if watch:
             watch.end_call(compiled, symbols, outputs)
         remaining = iter(outputs)
@@ -222,8 +227,13 @@ class Step:
             transient=self._captured.graph.transient | self._unsaved.find_transient(args),
             consumed=self._find_consumed(args),
             why_kept=self._handover.why_kept,
+            pinned=self._find_pinned(args),
         )
         return Request(graph, present, self._masks, flags, skip)
+
+    def _find_pinned(self, args: list[Any]) -> frozenset[int]:
+        is_pinned, inputs = self._handover.is_pinned, self._captured.graph.inputs
+        return frozenset(i for i in inputs if is_pinned(args[i])) if is_pinned else frozenset()
 
     def _find_consumed(self, args: list[Any]) -> frozenset[int]:
         weights = self._handover.consumed

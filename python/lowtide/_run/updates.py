@@ -30,10 +30,10 @@ def find_obstacle(optimizer: optim.Optimizer) -> str | None:
     if any(group.get("differentiable") for group in optimizer.param_groups):
         return "the optimizer is differentiable"
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-    others = {id(w) for w in weights if not _is_plain(w)}
+    others = {id(w) for w in weights if w.requires_grad and not _is_plain(w)}
     if others and not others <= distributed.find_shards():
         return "a weight is sparse or a tensor subclass"
-    return None if type(optimizer) in _RULES else apart.find_coupling(optimizer)
+    return None if has_rule(optimizer) else apart.find_coupling(optimizer)
 
 
 def _is_plain(weight: Tensor) -> bool:
@@ -62,7 +62,7 @@ def apply(optimizer: optim.Optimizer, group: Group, weight: Tensor) -> None:
     """Update `weight` and drop its gradient. A sparse one is left to the optimizer."""
     if weight.grad is None or weight.grad.layout != torch.strided:
         return
-    if type(optimizer) in _RULES and _is_plain(weight):
+    if has_rule(optimizer) and _is_plain(weight):
         _RULES[type(optimizer)](optimizer.state, group, weight, weight.grad)
     else:
         optimizers.step_alone(optimizer, weight)
@@ -97,18 +97,34 @@ def _sgd(states: dict[Tensor, State], group: Group, weight: Tensor, gradient: Te
         states[weight]["momentum_buffer"] = buffers[0]
 
 
-def _adam(states: dict[Tensor, State], group: Group, weight: Tensor, gradient: Tensor) -> None:
-    state = states[weight]
-    names = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
+def has_rule(optimizer: optim.Optimizer) -> bool:
+    return type(optimizer) in _RULES
+
+
+def is_adam(optimizer: optim.Optimizer) -> bool:
+    return _RULES.get(type(optimizer)) is step_adam
+
+
+def _name_moments(group: Group) -> list[str]:
+    return ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
+
+
+def start_adam(group: Group, weight: Tensor, make_zeros: Callable[[Tensor], Tensor]) -> State:
+    """The state of a weight that has taken no step."""
+    on_device = group["fused"] or group["capturable"]
+    is_double = torch.get_default_dtype() is torch.float64 and not group["fused"]
+    step = torch.zeros(
+        (),
+        dtype=torch.float64 if is_double else torch.float32,
+        device=weight.device if on_device else "cpu",
+    )
+    return {"step": step} | {name: make_zeros(weight) for name in _name_moments(group)}
+
+
+def step_adam(states: dict[Tensor, State], group: Group, weight: Tensor, gradient: Tensor) -> None:
+    state, names = states[weight], _name_moments(group)
     if not state:
-        on_device = group["fused"] or group["capturable"]
-        is_double = torch.get_default_dtype() is torch.float64 and not group["fused"]
-        step = torch.zeros(
-            (),
-            dtype=torch.float64 if is_double else torch.float32,
-            device=weight.device if on_device else "cpu",
-        )
-        state.update(step=step, **{name: torch.zeros_like(weight) for name in names})
+        state.update(start_adam(group, weight, torch.zeros_like))
     moments, step = [state[name] for name in names], state["step"]
     fused = _can_fuse(weight, gradient, *moments)
     if fused and (step.device != weight.device or step.dtype is not torch.float32):
@@ -144,6 +160,6 @@ _ADAM_SETTINGS = (
 # These optimizers are applied by their fused kernels, which need no temporaries.
 _RULES: dict[type, Callable[[dict[Tensor, State], Group, Tensor, Tensor], None]] = {
     optim.SGD: _sgd,
-    optim.Adam: _adam,
-    optim.AdamW: _adam,
+    optim.Adam: step_adam,
+    optim.AdamW: step_adam,
 }

@@ -41,7 +41,7 @@ class _Diminished(bytes):
 def compile_program(graph: str, budget: str, target: Target) -> "Program":
     """Return the loaded program for a graph file."""
     flags = [f"--budget={budget}", *target.flags]
-    emulator = _find_emulator() if target.name == "emulated-cuda" else ""
+    emulator = find_stand_in(target)
     key = f"{_describe_compiler()} {cache.describe_host()}\0{flags}\0{graph}"
     program = cache.read(key, "program")
     if program is None:
@@ -123,7 +123,10 @@ def _communicate(child: "subprocess.Popen[bytes]", graph: str) -> tuple[bytes, b
         return done.result()
 
 
-def _find_emulator() -> str:
+def find_stand_in(target: Target) -> str:
+    """The library that stands in for CUDA, or "" where the real one runs."""
+    if target.name != "emulated-cuda":
+        return ""
     try:
         return os.fspath(_native.find("liblowtide-emulator.so"))
     except FileNotFoundError:

@@ -3,7 +3,6 @@
 import functools
 import importlib.util
 import os
-import re
 import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +11,7 @@ import torch
 
 from lowtide import _native
 from lowtide._errors import UnplannableError
-from lowtide._options import parse_size
+from lowtide._options import find_free_host_bytes, parse_size
 
 _CPU = torch.device("cpu")
 _USUAL_GPU = "a100-40gb"
@@ -52,8 +51,7 @@ class Target:
                 self.device
             )
             return torch.cuda.mem_get_info(self.device)[0] + cached
-        found = re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
-        return int(found[1]) * 1024 if found else 2**62
+        return find_free_host_bytes()
 
 
 def for_device(device: torch.device, emulates: bool) -> Target:

@@ -15,11 +15,11 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.attention import SDPBackend
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils._sympy.functions import Max, Mod, PythonMod
 
-__all__ = ["OpOverload", "StorageWeakRef", "tree_leaves", "tree_map"]
+__all__ = ["OpOverload", "StorageWeakRef", "TorchDispatchMode", "tree_leaves", "tree_map"]
 
 MAXIMA = (sympy.Max, Max)
 REMAINDERS = (sympy.Mod, Mod, PythonMod)

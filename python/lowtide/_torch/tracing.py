@@ -7,12 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import FakeTensorMode, fake_tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 from torch.fx import traceback
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 __all__ = ["FakeTensorMode"]
+
+NEEDS_VALUES = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    GuardOnDataDependentSymNode,
+)
+_MOST_RECOMPILES = 64  # A fake trace has static sizes, where a real one would turn to symbols.
 
 
 @contextlib.contextmanager
@@ -30,8 +38,23 @@ def cuda_kernel(name: str, function: Callable[..., Any]) -> Iterator[None]:
             cache.clear()
 
 
-def forget_compiled(function: Callable[..., Any]) -> None:
-    torch._dynamo.eval_frame.remove_from_cache(function)
+@contextlib.contextmanager
+def forgetting(backend: Callable[..., Any]) -> Iterator[None]:
+    """Whatever is compiled inside does not count toward the recompiles of the user's real steps."""
+    seen = torch._dynamo.convert_frame.input_codes
+    before = set(seen.seen_ids)
+    with torch._dynamo.config.patch(recompile_limit=_MOST_RECOMPILES):
+        try:
+            yield
+        finally:
+            for code in filter(None, (reference() for reference in seen.seen)):
+                entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code)
+                if id(code) not in before or any(_is_for(e, backend) for e in entries):
+                    torch._dynamo.eval_frame.remove_from_cache(code)
+
+
+def _is_for(entry: Any, backend: Callable[..., Any]) -> bool:
+    return getattr(getattr(entry, "backend", None), "compiler_fn", None) is backend
 
 
 def differentiate(

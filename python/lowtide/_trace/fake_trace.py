@@ -1,28 +1,42 @@
-"""Traces one call of a model on fake tensors, for a device that need not be there."""
+"""Traces one call of a model on fake tensors, for a device that need not be there.
+
+The call runs under `torch.compile` as a real one would, graph breaks and all. Each graph is
+captured, and answers with fake results, so that the code behind it can go on.
+"""
 
 import contextlib
-import copy
-import inspect
-import math
-import types
+import traceback
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
-from torch.fx import GraphModule
+from torch import Tensor, fx, nn
 
 from lowtide import _torch
 from lowtide._errors import UnplannableError
 from lowtide._ops import quantized
 from lowtide._toolchain import targets
-from lowtide._torch import aot, dynamo, tracer, tracing
+from lowtide._torch import aot, autograd, dynamo, tracer, tracing
 from lowtide._trace import absent_gpu
 from lowtide._trace.capture import Captured, capture
+from lowtide._trace.fake_copy import fake_copy
+
+_HIGHEST_DRAW = 1 - 2**-24
 
 
-class _Traced(BaseException):
-    """Carries the graph and its arguments out of the call, which has nothing to compute."""
+@dataclass
+class Traced:
+    """What one call has shown."""
+
+    weights: list[Tensor]
+    real: dict[int, Tensor]  # By the `id` of a fake, the tensor with values that it stands for.
+    calls: list[tuple[Captured, list[Any]]] = field(default_factory=list)  # With their arguments.
+    eager_bytes: int = 0  # What the operators outside the graphs save for backward.
+
+
+class _Stopped(BaseException):
+    """Carries a result out through PyTorch's wrappers, which would catch an error."""
 
 
 def trace(
@@ -30,130 +44,130 @@ def trace(
     call: tuple[Any, Sequence[Any], dict[str, Any]],
     loss: Callable[[Any], Tensor] | None,
     autocast: torch.dtype | None,
-    batch: int | None,
+    sizes: dict[int, int],
     is_core: Callable[[_torch.OpOverload], bool],
-) -> tuple[Captured, list[Any], list[Tensor], dict[int, Tensor]]:
-    """Return the graph, its arguments, the fake weights, and by `id` what fakes stand for."""
+) -> Traced:
+    """`sizes` gives the arguments another batch or length."""
 
-    def step(
-        model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], loss: Any
-    ) -> Any:
+    def step(model: Any, args: Sequence[Any], kwargs: dict[str, Any], loss: Any) -> Any:
         output = model(*args, **kwargs)
         return output if loss is None else loss(output)
 
     @tracer.adjusted
-    def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        outputs = _describe_outputs(module)
         try:
-            return aot.trace(
-                module,
-                inputs,
-                lambda joint: _stop_with(capture(joint, is_core)),
-                quantized.list_decompositions(),
-            )
+            decompositions = quantized.list_decompositions()
+            unwrap = aot.trace(module, inputs, lambda j: _stop(capture(j, is_core)), decompositions)
         except UnplannableError as error:
-            return _stop_with(error)
+            raise _Stopped(error) from None
+
+        def run(*args: Any) -> Any:
+            try:
+                unwrap(*args)
+            except _Stopped as stopped:
+                if stopped.args[0].device.type == target.device.type:
+                    traced.calls.append(stopped.args)
+            return _Answer.apply(outputs, *args)
+
+        return dynamo.without_dynamo(run)
 
     with (
         absent_gpu.following(target.gpu) if target.gpu else contextlib.nullcontext(),
         tracing.FakeTensorMode(allow_non_fake_inputs=True),
+        tracing.forgetting(backend),
+        torch.enable_grad(),
+        torch.autocast(target.device.type, autocast, enabled=autocast is not None),
     ):
-        call, weights, real = _fake_copy((*call, loss), target.device, batch)
+        copied = fake_copy((*call, loss), target.device, sizes)
+        traced = Traced(copied.weights, copied.real)
         try:
-            with (
-                torch.enable_grad(),
-                torch.autocast(target.device.type, autocast, enabled=autocast is not None),
-            ):
-                torch.compile(step, backend=backend, fullgraph=True, dynamic=False)(*call)
-        except _Traced as traced:
-            if isinstance(traced.args[0], UnplannableError):
-                raise traced.args[0] from None
-            return traced.args[0], traced.args[1], weights, real
-        finally:
-            tracing.forget_compiled(step)
-    raise UnplannableError("it computes nothing with tensors")
+            compiled = torch.compile(dynamo.with_own_cache(step), backend=backend, dynamic=False)
+            traced.eager_bytes = _count_saved(compiled(*copied.call), traced)
+        except _Stopped as stopped:
+            raise stopped.args[0] from None
+        except tracing.NEEDS_VALUES as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            own = [f for f in frames if not f.filename.startswith(torch.__path__[0] + "/")][-1]
+            raise UnplannableError(
+                f"what it does depends on a tensor's values at {own.filename}:{own.lineno}, "
+                "which only a real step has"
+            ) from None
+    if not traced.calls:
+        raise UnplannableError("PyTorch could trace nothing that it computes with tensors")
+    return traced
 
 
-def _stop_with(result: object) -> Callable[..., NoReturn]:
-    def stop(*args: Any) -> NoReturn:
-        raise _Traced(result, *args)
+def _stop(captured: Captured) -> Callable[..., NoReturn]:
+    def stop(args: list[Any]) -> NoReturn:
+        raise _Stopped(captured, list(args))
 
-    return dynamo.without_dynamo(stop)
-
-
-def find_modules(call: Any) -> list[nn.Module]:
-    """Those among the model and its arguments, and those that a plain function refers to."""
-    leaves = _torch.tree_leaves(call)
-    for function in filter(inspect.isfunction, list(leaves)):
-        names = inspect.getclosurevars(function)
-        leaves += [*names.nonlocals.values(), *names.globals.values()]
-    owners = (getattr(leaf, "__self__", leaf) for leaf in leaves)
-    return list({id(owner): owner for owner in owners if isinstance(owner, nn.Module)}.values())
+    return stop
 
 
-def find_batch(call: Any) -> int | None:
-    """The first dimension of the first argument that has one."""
-    tensors = (leaf for leaf in _torch.tree_leaves(call[1:]) if isinstance(leaf, Tensor))
-    return next((t.shape[0] for t in tensors if t.dim() and not isinstance(t, nn.Parameter)), None)
+def _describe_outputs(module: fx.GraphModule) -> list[Any]:
+    """An example of each output, or its value where the host alone can work that out."""
+    nodes = module.graph.output_node().args[0]
+    examples = [getattr(node, "meta", {}).get("example_value", node) for node in nodes]  # type: ignore[union-attr]
+    for index, example in enumerate(examples):
+        if isinstance(example, Tensor) and example.is_cpu and example.dim() == 0:
+            with contextlib.suppress(LookupError), _torch.without_modes():
+                examples[index] = [_evaluate(nodes[index]).item(), example.dtype]  # type: ignore[index]
+    return examples
 
 
-def _fake_copy(
-    call: Any, device: torch.device, batch: int | None
-) -> tuple[Any, list[Tensor], dict[int, Tensor]]:
-    """A copy in which every tensor of a module or an argument is a fake one on `device`."""
-    modules = [module for owner in find_modules(call) for module in owner.modules()]
-    functions = [leaf for leaf in _torch.tree_leaves(call) if inspect.isfunction(leaf)]
-    referred = [inspect.getclosurevars(function)[:2] for function in functions]
-    arguments, old_batch = set(map(id, _torch.tree_leaves(call[1:]))), find_batch(call)
-    fakes: dict[int, Any] = {}
-    real: dict[int, Tensor] = {}
-    for value in _torch.tree_leaves([call, referred, *map(vars, modules)]):
-        if not isinstance(value, Tensor) or id(value) in fakes:
-            continue
-        is_weight, sizes, strides = isinstance(value, nn.Parameter), value.shape, value.stride()
-        if batch and id(value) in arguments and not is_weight and sizes[:1] == (old_batch,):
-            sizes = torch.Size((batch, *sizes[1:]))
-            strides = (math.prod(sizes[1:]), *torch.empty_like(value[0], device="meta").stride())
-        fake = torch.empty_strided(sizes, strides, dtype=value.dtype, device=device)
-        wrap = nn.Parameter if is_weight else Tensor.requires_grad_
-        fakes[id(value)] = wrap(fake, value.requires_grad)
-        if type(value) is Tensor and not value.is_meta and sizes == value.shape:
-            real[id(fakes[id(value)])] = value
-    weights: list[Tensor] = [fake for fake in fakes.values() if isinstance(fake, nn.Parameter)]
-    for function in functions:
-        fakes[id(function)] = _rebind(function, fakes)
-    copied = copy.deepcopy(call, fakes)
-    for owner in find_modules(copied):
-        for module in owner.modules():
-            if isinstance(module, GraphModule):
-                _move_graph(module, device)
-    return copied, weights, real
+def _evaluate(node: fx.Node) -> Any:
+    """A number drawn at random is as high as can be, so that no layer is skipped by chance."""
+    if node.op not in ("call_function", "call_method") or node.meta["example_value"].dim():
+        raise LookupError
+    args, kwargs = fx.map_arg((node.args, node.kwargs), _evaluate)
+    if node.target is torch.rand:
+        return torch.tensor(_HIGHEST_DRAW, device="cpu")
+    function = getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
+    return function(*args, **kwargs)
 
 
-def _rebind(function: Any, fakes: dict[int, Any]) -> Any:
-    """`function`, with copies of the modules and tensors that it refers to."""
+class _Answer(torch.autograd.Function):
+    """Stands for a graph in autograd's own, and saves nothing."""
 
-    def convert(value: Any) -> Any:
-        holds = any(isinstance(leaf, Tensor | nn.Module) for leaf in _torch.tree_leaves(value))
-        owner = getattr(value, "__self__", None)
-        return copy.deepcopy(value, fakes) if holds or isinstance(owner, nn.Module) else value
-
-    names = inspect.getclosurevars(function)
-    cells = tuple(
-        types.CellType(convert(cell.cell_contents)) for cell in function.__closure__ or ()
-    )
-    changed = {name: new for name, old in names.globals.items() if (new := convert(old)) is not old}
-    scope = function.__globals__
-    if changed:  # Dynamo looks up the globals of a named module in that module.
-        scope = {name: value for name, value in scope.items() if name != "__name__"} | changed
-    rebound = types.FunctionType(function.__code__, scope, None, function.__defaults__, cells)
-    rebound.__kwdefaults__ = function.__kwdefaults__
-    return rebound
-
-
-def _move_graph(module: GraphModule, device: torch.device) -> None:
-    """An exported graph names the device that it was traced on."""
-    for node in module.graph.nodes:
-        node.args, node.kwargs = torch.fx.node.map_aggregate(
-            (node.args, node.kwargs), lambda arg: device if isinstance(arg, torch.device) else arg
+    @staticmethod
+    def forward(ctx: Any, examples: list[Any], *args: Any) -> tuple[Any, ...]:
+        results = tuple(map(_imitate, examples))
+        pairs = zip(results, examples, strict=True)
+        constant = (
+            r for r, e in pairs if torch.is_tensor(r) and not getattr(e, "requires_grad", 0)
         )
-    module.recompile()
+        ctx.mark_non_differentiable(*constant)
+        return results
+
+
+def _imitate(example: Any) -> Any:
+    if isinstance(example, list):
+        return torch.tensor(example[0], dtype=example[1], device="cpu")
+    if not isinstance(example, Tensor):
+        return example
+    layout = example.shape, example.stride()
+    return torch.empty_strided(*layout, dtype=example.dtype, device=example.device)
+
+
+def _count_saved(outputs: Any, traced: Traced) -> int:
+    """The bytes that eager operators hold, less those that are inputs of the graphs anyway."""
+    known = [*traced.weights, *(arg for _, args in traced.calls for arg in args)]
+    counted = {_torch.StorageWeakRef(t.untyped_storage()) for t in filter(torch.is_tensor, known)}
+    total = 0
+    for root in filter(torch.is_tensor, _torch.tree_leaves(outputs)):
+        for saved, hook in (
+            each for node in autograd.walk(root) for each in autograd.list_saved(node)
+        ):
+            if hook is not None:
+                place = (
+                    f" at {tracer.breaks[-1].file}:{tracer.breaks[-1].line}"
+                    if tracer.breaks
+                    else ""
+                )
+                raise UnplannableError(f"a graph break{place} leaves a checkpoint to eager PyTorch")
+            if isinstance(saved, Tensor) and not isinstance(saved, nn.Parameter):
+                storage = _torch.StorageWeakRef(saved.untyped_storage())
+                total += 0 if storage in counted else saved.untyped_storage().nbytes()
+                counted.add(storage)
+    return total

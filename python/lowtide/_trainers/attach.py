@@ -25,7 +25,7 @@ Trainer = TypeVar("Trainer")
 _SCORING = ("compute_ref_log_probs", "_get_per_token_logps_and_entropies")
 
 
-def attach(trainer: Trainer, *, budget: str | float = "auto", **options: Any) -> Trainer:
+def attach(trainer: Trainer, *, budget: str | float = "lean", **options: Any) -> Trainer:
     """Plan the model and the loss of each training step of `trainer`, and return it.
 
     `budget` and `options` are those of the backend. A second call replaces the first.

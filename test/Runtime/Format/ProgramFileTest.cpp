@@ -32,9 +32,9 @@ TEST(ProgramFile, ReadsVersionOne) {
   EXPECT_EQ(program.bounds, std::vector<int64_t>{16});
   EXPECT_EQ(program.calls.at(0).name, "aten::mm");
   EXPECT_TRUE(program.usesSeed);
-  // Later versions add two lists to each kernel, a flag to each call, and 32 bytes to the program.
+  // Later versions add two lists to each kernel, a flag to each call, and 40 bytes to the program.
   EXPECT_EQ(writeProgram(program).size(),
-            readStored(1).size() + 8 * program.kernels.size() + program.calls.size() + 32);
+            readStored(1).size() + 8 * program.kernels.size() + program.calls.size() + 40);
 }
 
 TEST(ProgramFile, ReadsVersionTwo) {
@@ -42,13 +42,33 @@ TEST(ProgramFile, ReadsVersionTwo) {
   EXPECT_EQ(program.architecture, 75);
   EXPECT_FALSE(program.kernels.at(0).grid.empty());
   EXPECT_EQ(program.summary.frontierBytes.at(0), program.summary.peakBytes);
-  EXPECT_EQ(writeProgram(program).size(), readStored(2).size() + program.calls.size() + 12);
+  EXPECT_EQ(writeProgram(program).size(), readStored(2).size() + program.calls.size() + 20);
 }
 
 TEST(ProgramFile, ReadsVersionThree) {
   Program program = readProgram(readStored(3));
   EXPECT_EQ(program.summary.frontierSaved.size(), program.summary.frontierBytes.size());
-  EXPECT_EQ(writeProgram(program), readStored(3));
+  EXPECT_EQ(writeProgram(program).size(), readStored(3).size() + 8);
+}
+
+TEST(ProgramFile, ReadsVersionFour) {
+  EXPECT_EQ(writeProgram(readProgram(readStored(4))), readStored(4));
+}
+
+TEST(ProgramFile, RefusesAMissingWaitAndAnEarlyReuse) {
+  using enum Instruction::Opcode;
+  auto getFaultOf = [](std::vector<Instruction> instructions) {
+    Program program{.blocks = {{Block::Kind::Segment, 256}, {Block::Kind::Host, 256}},
+                    .buffers = {{.block = 0, .bytes = 256}, {.block = 1, .bytes = 256}},
+                    .instructions = std::move(instructions)};
+    program.instructions.push_back({Pause});
+    return getFault(writeProgram(program));
+  };
+  Instruction send{Send, 1, {0}}, wait{Wait, 1, {0}}, retire{Retire, 0};
+  EXPECT_EQ(getFaultOf({send, wait, retire}), "");
+  EXPECT_TRUE(getFaultOf({send}).ends_with("never waited for"));
+  EXPECT_TRUE(getFaultOf({send, retire, wait}).ends_with("reused while a copy is in flight"));
+  EXPECT_TRUE(getFaultOf({wait}).ends_with("has no copy"));
 }
 
 TEST(ProgramFile, RefusesEveryTruncationAndChangedByte) {
@@ -65,7 +85,7 @@ TEST(ProgramFile, NamesALaterVersion) {
   std::string bytes = readStored();
   bytes[8] = 9;
   EXPECT_EQ(getFault(bytes),
-            "the program file has format version 9, and this release reads versions 1 to 3");
+            "the program file has format version 9, and this release reads versions 1 to 4");
 }
 
 TEST(ProgramFile, RefusesDanglingReferences) {

@@ -1,6 +1,6 @@
 """Train a pretrained model with TRL's defaults, alone and with `lowtide.attach`.
 
-    tools/run python -m bench.stack.trainers [sft dpo grpo] [--steps 50] [--budget auto]
+    tools/run python -m bench.stack.trainers [sft dpo grpo] [--steps 50] [--budget lean]
 
 Memory is the peak of the last step's loss and backward, less the gradients. Time is the median of
 the same part of the steps. The exit status is 1 if Lowtide holds over half, is slower, or compiles
@@ -66,7 +66,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", help=f"by default, {', '.join(trainers.KINDS)}")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--budget", default="auto")
+    parser.add_argument("--budget", default="lean")
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--longest", type=int, default=600, help="the characters of a sample")
     parser.add_argument("--fp32", action="store_true", help="for a CPU that is slow in bf16")

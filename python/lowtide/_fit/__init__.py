@@ -1,0 +1,1 @@
+"""Answers whether a job fits a device, before it runs."""

@@ -1,0 +1,168 @@
+"""The checked arguments of `lowtide.plan`, which can be asked again at other sizes."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+
+from lowtide import _torch
+from lowtide._emit.lowerings import has_lowering
+from lowtide._errors import BudgetError
+from lowtide._explain import job
+from lowtide._explain.plan import Plan
+from lowtide._explain.report import Setting
+from lowtide._fit.graphs import Graphs
+from lowtide._options import Options
+from lowtide._run import offload, pinned, room, updates
+from lowtide._run.step import Handover
+from lowtide._toolchain.targets import Target
+from lowtide._trace import fake_copy, fake_trace
+
+_MOST_SIZE = 2**24
+_NAMES = {fake_copy.BATCH: "first dimension to take for the batch"}
+_NAMES |= {fake_copy.LENGTH: "second dimension to take for the length"}
+
+
+@dataclass(frozen=True)
+class Question:
+    """A job: a call of a model, and how and where it is to be trained."""
+
+    call: Any
+    loss: Callable[[Any], Tensor] | None
+    optimizer: job.Optimizer
+    autocast: torch.dtype | None
+    options: Options
+    target: Target
+    ranks: int = 1
+    parallel: str | None = None
+    offload: frozenset[str] = frozenset()
+    clips: bool = False
+    accumulate: int = 1
+    train_step: bool = False
+    sizes: dict[int, int] = field(default_factory=dict)  # Another batch or length.
+    traces: dict[Any, fake_trace.Traced] = field(default_factory=dict)  # The latest, by its sizes.
+    is_exact: bool = True  # Otherwise a budget's figures are read off the frontier.
+
+    def answer(self, budget: str | None = None) -> Plan:
+        """`train_step` clips in two backwards, if all the gradients do not fit at once."""
+        budget = budget or self.options.budget
+        may_rehearse = self.train_step and self.clips and self.accumulate == 1
+        may_rehearse = may_rehearse and not self._job[1].gradients
+        try:
+            if not may_rehearse or budget != "min":
+                found = self.graphs.choose(budget, self.is_exact)
+                if found.fits or not may_rehearse or budget != "auto":
+                    return found
+        except BudgetError:
+            if not may_rehearse:
+                raise
+        found = replace(self, clips=False).answer(budget)
+        return replace(found, seconds=2 * found.seconds)
+
+    def may_fit(self) -> bool:
+        """Whether the weights and their state do, which takes no trace to tell."""
+        setting = self._job[0]
+        held = (setting.weight_bytes or 0) + setting.optimizer_bytes + setting.reserve_bytes
+        return held < (setting.capacity_bytes or 0)
+
+    @functools.cached_property
+    def graphs(self) -> Graphs:
+        key = tuple(sorted(self.sizes.items()))
+        if key not in self.traces:
+            self.traces.clear()
+            self.traces[key] = fake_trace.trace(
+                self.target, self.call, self.loss, self.autocast, self.sizes, has_lowering
+            )
+        traced, (setting, division, why_kept) = self.traces[key], self._job
+        handover = Handover(why_kept=why_kept)
+        if why_kept is None or self.accumulate > 1:  # A gradient is added to the last, and dropped.
+            handover.consumed = frozenset(map(id, traced.weights))
+        if division.weights:
+            movable = {id(weight) for weight in traced.weights if pinned.can_move(weight)}
+            stores = {
+                _torch.StorageWeakRef(w.untyped_storage())
+                for w in traced.weights
+                if id(w) in movable
+            }
+            handover.is_pinned = lambda t: _torch.StorageWeakRef(t.untyped_storage()) in stores
+        options = replace(self.options, host_budget=self.options.host_budget - division.total)
+        ranks = self.ranks if self.parallel == "fsdp" else 1
+        return Graphs(traced, options, self.target, handover, setting, ranks, division.moved)
+
+    @functools.cached_property
+    def _job(self) -> tuple[Setting, offload.Division, str | None]:
+        modules = fake_copy.find_modules((*self.call, self.loss))
+        loose = [leaf for leaf in _torch.tree_leaves(self.call) if isinstance(leaf, nn.Parameter)]
+        every = list(
+            {id(w): w for w in (*loose, *(w for m in modules for w in m.parameters()))}.values()
+        )
+        trained = [weight for weight in every if weight.requires_grad]
+        optimizer = self.optimizer
+        if optimizer is not None and not isinstance(optimizer, optim.Optimizer):
+            optimizer = optimizer(trained)
+        keeps = self.clips or self.accumulate > 1
+        division = offload.divide(self.offload, self.options.host_budget, every, optimizer, keeps)
+        obstacle = updates.find_obstacle(optimizer) if optimizer and self.train_step else None
+        if obstacle and self.offload:
+            raise ValueError(f"offload needs each weight to be updated alone, but {obstacle}")
+        reasons = {
+            "the optimizer runs after backward": not self.train_step and self.parallel != "fsdp",
+            obstacle: obstacle is not None,
+            "other ranks may add to them": self.parallel == "ddp",
+            "they are accumulated or clipped": keeps
+            and self.parallel != "fsdp"
+            and not division.gradients,
+        }
+        why_kept = next((reason for reason, holds in reasons.items() if holds), None)
+        setting = job.describe(
+            modules, every, optimizer, self.ranks, self.parallel, bool(self.target.gpu)
+        )
+        in_eager = replace(setting, idle_bytes=division.weights)
+        if self.accumulate > 1 and self.parallel != "fsdp":
+            in_eager = replace(in_eager, accumulated_bytes=sum(w.nbytes for w in trained))
+        if self.train_step and not obstacle:
+            alone = 0 if optimizer is None or updates.has_rule(optimizer) else setting.alone_bytes
+            state = setting.optimizer_bytes - division.state + division.staging + alone
+            setting = replace(setting, optimizer_bytes=state, update_bytes=0)
+        if self.accumulate > 1 and self.parallel != "fsdp" and not division.gradients:
+            gradients = sum(weight.nbytes for weight in trained)
+            update = max(setting.update_bytes - gradients, 0)
+            setting = replace(setting, accumulated_bytes=gradients, update_bytes=update)
+        setting = replace(
+            setting,
+            weight_bytes=(setting.weight_bytes or 0) - division.weights,
+            capacity_bytes=self.target.available_bytes(0),
+            reserve_bytes=room.reserve_bytes(self.target),
+            host_bytes=division.total,
+            in_eager=in_eager if self.train_step else None,
+        )
+        return setting, division, why_kept
+
+    def find_largest(
+        self, dim: int, most: int | None = None, report: Callable[[int], None] = lambda _: None
+    ) -> int:
+        """Memory is nearly linear in a size, so a line through two sizes guesses the next."""
+        size = self.sizes.get(dim) or fake_copy.find_size(self.call, dim)
+        if not size:
+            raise ValueError(f"no argument has a {_NAMES[dim]}")
+        limit, name = self.options.budget_bytes, "lean" if self.options.budget == "lean" else "min"
+        fitting, failing, tried = 0, (most or _MOST_SIZE) + 1, []
+        while self.may_fit() and failing - fitting > max(fitting // 50, 1):
+            report(size)
+            found = replace(self, sizes=self.sizes | {dim: size}).answer(name)
+            spare = found._spare if limit is None else min(found._spare, limit - found.peak_bytes)
+            fitting, failing = (size, failing) if spare >= 0 else (fitting, size)
+            tried.append((size, spare))
+            other, its_spare = tried[-2] if len(tried) > 1 else (0, spare + found.peak_bytes)
+            each = (its_spare - spare) / (size - other)
+            guess = math.floor(size + spare / each) if each > 0 else 0
+            if each <= 0 or len(tried) % 4 == 0:  # The line misleads, so halve what is left.
+                guess = min((fitting + failing) // 2, 4 * size)
+            step = max(fitting // 50, 1)
+            size = min(max(guess, fitting + step), failing - step)
+            size = most if most and guess >= most and failing > most else size
+        return fitting

@@ -1,0 +1,115 @@
+"""What `train_step` keeps on the host between steps, and what that leaves of the host's budget."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+
+from lowtide import _torch
+from lowtide._errors import HostBudgetError
+from lowtide._explain.optimizer import measure
+from lowtide._options import Options
+from lowtide._run import pinned, room, staging, updates
+from lowtide._toolchain import targets
+
+
+@dataclass(frozen=True)
+class Division:
+    """The bytes of each kind that live on the host."""
+
+    weights: int = 0
+    state: int = 0
+    gradients: int = 0  # Zero unless they must be kept, and there is room for them.
+    moved: int = 0  # What the updates of one step fetch and send back.
+    staging: int = 0  # What those take on the device.
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.state + self.gradients
+
+
+def divide(
+    kinds: frozenset[str],
+    budget: int,
+    weights: Sequence[Tensor],
+    optimizer: optim.Optimizer | None,
+    keeps_gradients: bool,
+) -> Division:
+    """Raises if the host's budget cannot hold what `kinds` names."""
+    trained = [weight for weight in weights if weight.requires_grad and pinned.can_move(weight)]
+    own = pinned.count_movable(weights) if "weights" in kinds else 0
+    state = 0
+    if optimizer is not None and trained and "optimizer" in kinds:
+        state = measure(optimizer, True, set(map(id, trained))).state
+    if own + state > budget:
+        raise HostBudgetError(budget, own + state)
+    gradients = sum(weight.nbytes for weight in trained)
+    moved = state + (gradients if "weights" in kinds else 0)
+    has_room = keeps_gradients and kinds and own + state + gradients <= budget
+    beside = staging.count_room(optimizer, trained, moved) if optimizer and moved else 0
+    return Division(own, state, gradients if has_room else 0, moved, beside)
+
+
+class Offload:
+    """Moves the weights at once, and the optimizer's state before the first step."""
+
+    def __init__(
+        self,
+        kinds: frozenset[str],
+        options: Options,
+        modules: Sequence[nn.Module],
+        optimizer: optim.Optimizer,
+        keeps_gradients: bool,
+    ) -> None:
+        if obstacle := updates.find_obstacle(optimizer):
+            raise ValueError(f"offload needs each weight to be updated alone, but {obstacle}")
+        trained = [weight for group in optimizer.param_groups for weight in group["params"]]
+        weights = list({id(w): w for m in modules for w in (*m.parameters(), *trained)}.values())
+        weights = weights or trained
+        plain = [weight for weight in weights if pinned.can_move(weight)]
+        if len({weight.untyped_storage().data_ptr() for weight in plain}) < len(plain):
+            raise ValueError("offload cannot move two weights that share a storage")
+        self.division = divide(kinds, options.host_budget, weights, optimizer, keeps_gradients)
+        self._host = pinned.Host(_find_target(trained[0].device, options, "weights" in kinds))
+        if "weights" in kinds:
+            self._host.move_weights(modules, weights)
+        moves_state = "optimizer" in kinds
+        self.staging = staging.Staging(self._host, optimizer, moves_state, self.division.moved)
+        room.note_staging(optimizer, self.division.staging, moves_state)
+        self._homes: dict[Tensor, Tensor] = {}
+        self._parked: set[Tensor] = set()
+
+    def to_device(self, arguments: Any) -> Any:
+        """A model that was loaded on the CPU is given its batches there."""
+        device = self._host.device
+        return _torch.tree_map(lambda x: x.to(device) if torch.is_tensor(x) else x, arguments)
+
+    @torch.no_grad()
+    def park(self, weight: Tensor) -> None:
+        """Add its gradient to those that wait on the host."""
+        if weight.grad is None or weight.grad.is_sparse or not pinned.can_move(weight):
+            return
+        if weight not in self._homes:
+            self._homes[weight] = self._host.pin_like(weight)
+        home = self._homes[weight]
+        home.add_(weight.grad) if weight in self._parked else home.copy_(weight.grad)
+        self._parked.add(weight)
+        weight.grad = None
+
+    def unpark(self) -> None:
+        """Make each sum the gradient of its weight. It stays on the host."""
+        for weight in list(self._parked):
+            self.park(weight)
+            weight.grad = self._homes[weight]
+        self._parked.clear()
+
+
+def _find_target(device: torch.device, options: Options, moves_weights: bool) -> targets.Target:
+    emulates = options.target == "emulated-cuda"
+    if device.type == "cpu" and not emulates:
+        if not (moves_weights and torch.cuda.is_available()):
+            raise ValueError("offload moves tensors off a GPU, and this model trains on the CPU")
+        device = torch.device("cuda", torch.cuda.current_device())
+    return targets.for_device(device, emulates)

@@ -1,0 +1,75 @@
+"""Tensors that live in the host's pinned memory, and that PyTorch takes to be on the GPU.
+
+A GPU can address pinned memory. So whatever uses such a tensor gives the right result, only at the
+speed of the link. Plans and updates know them, and fetch a copy ahead of time instead.
+"""
+
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lowtide import _native
+from lowtide._toolchain import compiler
+from lowtide._toolchain.targets import Target
+from lowtide._torch import weights
+
+LEAST_BYTES = 2**14  # A smaller tensor is not worth the calls that would move it.
+
+_starts: set[int] = set()
+
+
+def is_pinned(tensor: Tensor) -> bool:
+    return bool(_starts) and tensor.untyped_storage().data_ptr() in _starts
+
+
+def can_move(value: object) -> bool:
+    """Whether it is a dense tensor, with memory of its own, that is large enough to matter."""
+    if not isinstance(value, Tensor) or value.layout != torch.strided:
+        return False
+    is_dense = value.is_contiguous() or value.is_contiguous(memory_format=torch.channels_last)
+    is_managed = weights.is_wrapper(value) or getattr(value, "is_paged", False)
+    return is_dense and not is_managed and value.nbytes >= LEAST_BYTES
+
+
+class Host:
+    """Pins tensors for one device, and copies them to it and back."""
+
+    def __init__(self, target: Target) -> None:
+        self.device = target.device
+        self.link = _native.runtime().Link(compiler.find_stand_in(target), target.device)
+
+    def pin_like(self, tensor: Tensor) -> Tensor:
+        """Uninitialized."""
+        memory = self.link.pin(tensor.nbytes)
+        _starts.add(memory.data_ptr())
+        weakref.finalize(memory.untyped_storage(), _starts.discard, memory.data_ptr())
+        return memory.view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
+
+    def move(self, tensor: Tensor) -> Tensor:
+        """Its values, pinned if they can be, and otherwise on the device."""
+        if not can_move(tensor):
+            return tensor.to(self.device)
+        return tensor if is_pinned(tensor) else self.pin_like(tensor).copy_(tensor.detach())
+
+    @torch.no_grad()
+    def move_weights(self, modules: Sequence[nn.Module], given: Sequence[Tensor]) -> None:
+        """Each stays the object that it is, so optimizers and ties still hold. Buffers, which
+        forward may change, go to the device.
+        """
+        for weight in given:
+            if weights.is_wrapper(weight):
+                torch.utils.swap_tensors(weight, weights.rebuild(weight, self.move))
+                continue
+            weight.data = self.move(weight.data)
+            for holder, name in list(weights.list_parts(weight)):
+                setattr(holder, name, self.move(getattr(holder, name)))
+        for module in modules:
+            for buffer in module.buffers():
+                buffer.data = buffer.data.to(self.device)
+
+
+def count_movable(given: Sequence[Tensor]) -> int:
+    pieces = {id(piece): piece for weight in given for piece in weights.list_pieces(weight)}
+    return sum(piece.nbytes for piece in pieces.values() if can_move(piece))
