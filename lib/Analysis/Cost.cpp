@@ -49,8 +49,9 @@ std::optional<planning::Device> tide::getCostModel(GraphOp graph) {
         number.getValueAsDouble() < 1) {
       emitError(graph.getLoc(), "invalid rate ")
           << given.getName()
-          << "; give bytes, link_bytes, scalar_ops, flops, tf32_flops, half_flops, "
-             "convolution_flops, attention_flops, eager_flops, eager_attention_flops or "
+          << "; give bytes, scalar_ops, flops, tf32_flops, half_flops, "
+             "convolution_flops, attention_flops, eager_flops, eager_attention_flops, link_bytes "
+             "or "
              "eager_randoms as a float of at least 1.0";
       return std::nullopt;
     }

@@ -91,14 +91,14 @@ def test_everything_on_the_host(name):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_values_wait_on_the_host_within_its_budget(dynamic):
     model, x = mlp(12, 32), torch.randn(1024, 32)
-    peaks = []
+    times = []
     for host_budget in (0, MIB // 2, 64 * MIB):
         torch.compiler.reset()
         assert_agrees(model, x, budget="min", host_budget=host_budget, dynamic=dynamic)
         model.zero_grad()
         assert (0 < lowtide.plans()[-1].host_bytes <= host_budget) == bool(host_budget)
-        peaks.append(lowtide.plans()[-1].frontier[-1].peak_bytes)
-    assert peaks[2] < peaks[0]
+        times.append(lowtide.plans()[-1].seconds)
+    assert times[2] < times[0]
 
 
 @pytest.mark.emulated

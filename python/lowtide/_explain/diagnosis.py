@@ -170,10 +170,8 @@ def _advise(report: Report, setting: Setting) -> Iterator[tuple[str, int]]:
     within = ([p for p in points if p[1] <= limit * report.seconds] for limit in _SLOWDOWNS)
     for size, seconds in dict.fromkeys(min(found) for found in within if found):
         if size < peak and report.seconds:
-            yield (
-                f"Set budget={spell_budget(size)}, for {seconds / report.seconds - 1:.0%} more time",
-                peak - size,
-            )
+            more = seconds / report.seconds - 1
+            yield f"Set budget={spell_budget(size)}, for {more:.0%} more time", peak - size
 
     def saved_without(intervals: Iterator[tuple[int, int, int]]) -> int:
         return most - max(map(int.__sub__, report.held, report.over_time(intervals)))

@@ -190,7 +190,6 @@ def _as_text(found: dict[str, Any]) -> str:
             "No change that was tried makes it fit. It needs a larger GPU, or more ranks.",
         ]
     for change in found["changes"]:
-        lines.append(
-            f"  {describe_bytes(change['total_bytes']):>10}{change['seconds']:>8.3g} s  {change['flags']}"
-        )
+        memory = describe_bytes(change["total_bytes"])
+        lines.append(f"  {memory:>10}{change['seconds']:>8.3g} s  {change['flags']}")
     return "\n".join(lines)

@@ -17,13 +17,12 @@ from lowtide._explain.source import Source, attempt
 from lowtide._ir.graph import Origin
 from lowtide._options import Options, parse_size
 from lowtide._run import ledger, sharing
+from lowtide._run.offload import predict_delay
 from lowtide._run.programs import prepare, write_file
 from lowtide._run.step import Handover, Step
 from lowtide._toolchain.targets import Target
 from lowtide._trace.capture import Captured
 from lowtide._trace.fake_trace import Traced
-
-_BACKWARD_SHARE = 2 / 3  # Of a step's time.
 
 
 class _Graph:
@@ -98,21 +97,8 @@ class Graphs:
         inputs = graph.at(budget, self._setting)._require_source().report.input_bytes
         idle = self._resident_bytes - inputs
         idle = idle if len(self._graphs) > 1 else max(idle, 0)
-        return self._add_updates(graph.at(budget, replace(self._setting, idle_bytes=idle, **more)))
-
-    def _add_updates(self, plan: Plan) -> Plan:
-        """State shares the link with what backward fetches, and the last of it cannot be hidden."""
-        if not self._updated_bytes:
-            return plan
-        report = plan._require_source().report
-        late = (c for c in report.copies if c.first > report.end_of_forward and not c.is_to_host)
-        busy = (
-            self._updated_bytes + sum(copy.bytes for copy in late)
-        ) / report.link_bytes_per_second
-        sizes = [block.bytes for block in report.blocks if block.values[-1].is_gradient]
-        last = self._updated_bytes * max(sizes, default=0) / max(sum(sizes), 1)
-        extra = max(busy - _BACKWARD_SHARE * plan.seconds, last / report.link_bytes_per_second)
-        return replace(plan, seconds=plan.seconds + extra)
+        plan = graph.at(budget, replace(self._setting, idle_bytes=idle, **more))
+        return replace(plan, seconds=plan.seconds + predict_delay(plan, self._updated_bytes))
 
     def choose(self, budget: str, is_exact: bool) -> Plan:
         """The plan that a budget gets. `auto` gives up time to fit.

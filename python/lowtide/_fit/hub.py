@@ -55,7 +55,8 @@ class Model:
         """On the default device, in training mode."""
         model = self.kind._from_config(self.config, dtype=dtype)
         if quantize:
-            _quantize(model, quantize, dtype)
+            with torch.device("cpu"):  # For the codebooks, which are computed from values.
+                _quantize(model, quantize, dtype)
         if lora:
             peft = need("peft")
             model = peft.get_peft_model(model, peft.LoraConfig(r=lora, target_modules="all-linear"))
@@ -126,6 +127,7 @@ def _quantize(model: Any, kind: str, dtype: torch.dtype) -> None:
     """As QLoRA does: every linear layer but the head, with the scales quantized too."""
     bnb, head = need("bitsandbytes"), model.get_output_embeddings()
     packing = {"compress_statistics": True, "quant_type": kind}
+    bnb.functional.quantize_4bit(torch.ones(64, 64), **packing)  # It caches them where this is.
     for name, linear in list(model.named_modules()):
         if type(linear) is not nn.Linear or linear is head:
             continue

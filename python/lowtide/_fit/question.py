@@ -17,7 +17,8 @@ from lowtide._explain.plan import Plan
 from lowtide._explain.report import Setting
 from lowtide._fit.graphs import Graphs
 from lowtide._options import Options
-from lowtide._run import offload, pinned, room, updates
+from lowtide._run import pinned, room, updates
+from lowtide._run.offload import Division, divide
 from lowtide._run.step import Handover
 from lowtide._toolchain.targets import Target
 from lowtide._trace import fake_copy, fake_trace
@@ -94,7 +95,7 @@ class Question:
         return Graphs(traced, options, self.target, handover, setting, ranks, division.moved)
 
     @functools.cached_property
-    def _job(self) -> tuple[Setting, offload.Division, str | None]:
+    def _job(self) -> tuple[Setting, Division, str | None]:
         modules = fake_copy.find_modules((*self.call, self.loss))
         loose = [leaf for leaf in _torch.tree_leaves(self.call) if isinstance(leaf, nn.Parameter)]
         every = list(
@@ -105,7 +106,7 @@ class Question:
         if optimizer is not None and not isinstance(optimizer, optim.Optimizer):
             optimizer = optimizer(trained)
         keeps = self.clips or self.accumulate > 1
-        division = offload.divide(self.offload, self.options.host_budget, every, optimizer, keeps)
+        division = divide(self.offload, self.options.host_budget, every, optimizer, keeps)
         obstacle = updates.find_obstacle(optimizer) if optimizer and self.train_step else None
         if obstacle and self.offload:
             raise ValueError(f"offload needs each weight to be updated alone, but {obstacle}")

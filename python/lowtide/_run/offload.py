@@ -10,9 +10,12 @@ from torch import Tensor, nn, optim
 from lowtide import _torch
 from lowtide._errors import HostBudgetError
 from lowtide._explain.optimizer import measure
+from lowtide._explain.plan import Plan
 from lowtide._options import Options
 from lowtide._run import pinned, room, staging, updates
 from lowtide._toolchain import targets
+
+_BACKWARD_SHARE = 2 / 3  # Of a step's time.
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,21 @@ def divide(
     has_room = keeps_gradients and kinds and own + state + gradients <= budget
     beside = staging.count_room(optimizer, trained, moved) if optimizer and moved else 0
     return Division(own, state, gradients if has_room else 0, moved, beside)
+
+
+def predict_delay(plan: Plan, moved: int) -> float:
+    """What the copies of the updates add to the time of a step, with `moved` bytes each way.
+
+    They share the link with what backward fetches, and those of the last weight cannot be hidden.
+    """
+    if not moved:
+        return 0
+    report = plan._require_source().report
+    late = (c.bytes for c in report.copies if c.first > report.end_of_forward and not c.is_to_host)
+    busy = (moved + sum(late)) / report.link_bytes_per_second
+    trained = [block.bytes for block in report.blocks if block.values[-1].is_gradient]
+    last = moved * max(trained, default=0) / max(sum(trained), 1) / report.link_bytes_per_second
+    return max(busy - _BACKWARD_SHARE * plan.seconds, last)
 
 
 class Offload:

@@ -4,6 +4,7 @@ import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -36,6 +37,11 @@ def cuda_kernel(name: str, function: Callable[..., Any]) -> Iterator[None]:
             yield
         finally:
             cache.clear()
+
+
+def without_real_constants() -> contextlib.AbstractContextManager[Any]:
+    """Tracing computes with tiny constants for real, which it cannot on a device that is absent."""
+    return mock.patch("torch.fx.experimental.proxy_tensor.CONSTANT_NUMEL_LIMIT", -1)
 
 
 @contextlib.contextmanager
