@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import sys
 import time
 import warnings
@@ -57,12 +58,15 @@ def run(args: argparse.Namespace) -> int:
         print(f"[{time.monotonic() - start:3.0f} s] {activity}", file=sys.stderr, flush=True)
 
     try:
+        logging.disable(logging.WARNING)  # The libraries' notices would bury the progress.
         with warnings.catch_warnings(action="ignore"):
             found = _answer(_read_recipe(args, report), args.length is None, report)
     except UnplannableError as error:
         raise ValueError(f"cannot answer for this model: {error}") from None
     except BudgetError as error:
         raise ValueError(str(error).partition("\n")[0]) from None
+    finally:
+        logging.disable(logging.NOTSET)
     found = {"model": args.model} | found
     print(json.dumps(found, indent=2) if args.json else _as_text(found), flush=True)
     return 0 if found["fits"] else 1

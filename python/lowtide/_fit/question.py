@@ -1,5 +1,6 @@
 """The checked arguments of `lowtide.plan`, which can be asked again at other sizes."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -46,7 +47,8 @@ class Question:
     train_step: bool = False
     sizes: dict[int, int] = field(default_factory=dict)  # Another batch or length.
     traces: dict[Any, fake_trace.Traced] = field(default_factory=dict)  # The latest, by its sizes.
-    is_exact: bool = True  # Otherwise a budget's figures are read off the frontier.
+    # Otherwise like layers are traced once, and a budget's figures are read off the frontier.
+    is_exact: bool = True
 
     def answer(self, budget: str | None = None) -> Plan:
         """`train_step` clips in two backwards, if all the gradients do not fit at once."""
@@ -75,9 +77,7 @@ class Question:
         key = tuple(sorted(self.sizes.items()))
         if key not in self.traces:
             self.traces.clear()
-            self.traces[key] = fake_trace.trace(
-                self.target, self.call, self.loss, self.autocast, self.sizes, has_lowering
-            )
+            self.traces[key] = self._trace()
         traced, (setting, division, why_kept) = self.traces[key], self._job
         handover = Handover(why_kept=why_kept)
         if why_kept is None or self.accumulate > 1:  # A gradient is added to the last, and dropped.
@@ -93,6 +93,13 @@ class Question:
         options = replace(self.options, host_budget=self.options.host_budget - division.total)
         ranks = self.ranks if self.parallel == "fsdp" else 1
         return Graphs(traced, options, self.target, handover, setting, ranks, division.moved)
+
+    def _trace(self) -> fake_trace.Traced:
+        given = self.target, self.call, self.loss, self.autocast, self.sizes, has_lowering
+        if not self.is_exact:
+            with contextlib.suppress(Exception):
+                return fake_trace.trace(*given, shortens=True)
+        return fake_trace.trace(*given)
 
     @functools.cached_property
     def _job(self) -> tuple[Setting, Division, str | None]:

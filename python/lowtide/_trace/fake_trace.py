@@ -18,9 +18,9 @@ from lowtide._errors import UnplannableError
 from lowtide._ops import quantized
 from lowtide._toolchain import targets
 from lowtide._torch import aot, autograd, dynamo, tracer, tracing
-from lowtide._trace import absent_gpu
+from lowtide._trace import absent_gpu, deepen, stacks
 from lowtide._trace.capture import Captured, capture
-from lowtide._trace.fake_copy import fake_copy
+from lowtide._trace.fake_copy import fake_copy, find_modules
 
 _HIGHEST_DRAW = 1 - 2**-24
 
@@ -46,8 +46,13 @@ def trace(
     autocast: torch.dtype | None,
     sizes: dict[int, int],
     is_core: Callable[[_torch.OpOverload], bool],
+    shortens: bool = False,
 ) -> Traced:
-    """`sizes` gives the arguments another batch or length."""
+    """`sizes` gives the arguments another batch or length.
+
+    If it `shortens`, only a few of the layers that repeat are traced. A model may raise anything
+    when it misses the others.
+    """
 
     def step(model: Any, args: Sequence[Any], kwargs: dict[str, Any], loss: Any) -> Any:
         output = model(*args, **kwargs)
@@ -81,6 +86,8 @@ def trace(
     ):
         copied = fake_copy((*call, loss), target.device, sizes)
         traced = Traced(copied.weights, copied.real)
+        modules = find_modules(copied.call) if shortens else []
+        shortened = [stack for module in modules for stack in stacks.shorten(module)]
         try:
             compiled = torch.compile(dynamo.with_own_cache(step), backend=backend, dynamic=False)
             traced.eager_bytes = _count_saved(compiled(*copied.call), traced)
@@ -95,6 +102,12 @@ def trace(
             ) from None
     if not traced.calls:
         raise UnplannableError("PyTorch could trace nothing that it computes with tensors")
+    for stack in shortened:
+        users = [i for i, each in enumerate(traced.calls) if deepen.find_rounds(*each, stack)]
+        if len(users) > 1 or (not users and len(traced.calls) > 1):
+            raise deepen.IrregularError
+        for index in users:
+            traced.calls[index] = deepen.deepen(*traced.calls[index], stack)
     return traced
 
 

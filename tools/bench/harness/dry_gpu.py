@@ -28,6 +28,11 @@ def ask(architecture: int, module: str, question: object, **environment: str) ->
     return json.loads(printed.splitlines()[-1])
 
 
+def run(architecture: int, module: str, question: object) -> int:
+    """The same for a worker that prints for itself. Return its exit status."""
+    return subprocess.call([*command(architecture), "-m", module, "--worker", json.dumps(question)])
+
+
 def answer_reads(answer: bytes) -> None:
     """From now on, every read of this many bytes from the device gives these."""
     ctypes.CDLL(None).lowtideAnswerReads(answer, ctypes.c_size_t(len(answer)))
