@@ -9,10 +9,12 @@ import transformers as hf
 
 import lowtide
 
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-def parse_arguments(description: str) -> argparse.Namespace:
+
+def parse_arguments(description: str, model: str = "distilbert/distilgpt2") -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
+    parser.add_argument("--model", default=model, help="a name or a folder")
     parser.add_argument("--steps", type=int, default=20)
     return parser.parse_args()
 
@@ -27,6 +29,18 @@ def load(args: argparse.Namespace, length: int = 128) -> tuple[Any, list[dict[st
     model = hf.AutoModelForCausalLM.from_pretrained(args.model, use_cache=False).train()
     model.loss_type = "ForCausalLM"  # Otherwise GPT-2 logs a notice, which breaks the graph.
     return model, [{"input_ids": window, "labels": window} for window in windows]
+
+
+def list_sentences() -> list[str]:
+    sentences = " ".join(" ".join(topics.values()).split()).split(". ")
+    return [text for text in sentences if text.isascii() and 40 < len(text) < 200]
+
+
+def find_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """For a short run of a trainer that leaves nothing behind. Most CPUs are slow in bf16."""
+    on_gpu = torch.cuda.is_available()
+    quiet = {"logging_steps": 1, "save_strategy": "no", "report_to": "none"}
+    return quiet | {"max_steps": args.steps, "use_cpu": not on_gpu, "bf16": on_gpu}
 
 
 def report() -> None:

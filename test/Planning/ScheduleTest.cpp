@@ -37,6 +37,29 @@ TEST(Schedule, ADeepChainReachesLogarithmicMemory) {
       << "bisection takes half a forward for each level";
 }
 
+TEST(Schedule, MovesWhatItCannotMakeAgainWithinTheHostsBudget) {
+  constexpr int kLayers = 16;
+  ScheduleProblem problem = makeChain(kLayers);
+  for (int value = 0; value < kLayers; ++value) {
+    auto receipt = static_cast<int>(problem.values.size());
+    auto send = static_cast<int>(problem.tasks.size());
+    problem.tasks.push_back(
+        {.inputs = {value}, .outputs = {receipt}, .seconds = 1, .copiedBytes = 1, .hostBytes = 1});
+    problem.tasks.push_back(
+        {.inputs = {receipt}, .outputs = {value}, .seconds = 1, .copiedBytes = 1});
+    problem.values[value] = {.bytes = 1, .send = send, .fetch = send + 1};
+    problem.values.emplace_back();
+  }
+  int64_t kept = solveFrontier(problem).back().peakBytes;
+  EXPECT_GE(kept, kLayers);
+  for (int64_t budget : {4, 8}) {
+    problem.hostBudget = budget;
+    Frontier frontier = solveFrontier(problem);
+    expectSound(problem, frontier);
+    EXPECT_EQ(frontier.back().peakBytes, kept - budget);
+  }
+}
+
 TEST(Schedule, ReordersBranchesAtNoCost) {
   ScheduleProblem problem;
   std::vector<int> wide, narrow;

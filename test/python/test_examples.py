@@ -38,6 +38,23 @@ def test_example(name, folder, monkeypatch, capsys):
     assert losses and all(abs(float(loss) - math.log(128)) < 0.3 for loss in losses)
 
 
+@pytest.mark.parametrize("name", ["sft", "dpo", "qlora"])
+def test_example_with_trl(name, tmp_path, monkeypatch, capsys):
+    letters = {chr(code): code for code in range(128)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="\0")
+    tokenizer.save_pretrained(tmp_path)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    config = hf.LlamaConfig(vocab_size=128, num_hidden_layers=1, **sizes)
+    hf.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr(sys, "argv", [name, f"--model={tmp_path}", "--steps=2"])
+    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    assert lowtide.plans() and all(plan.unplanned_reason is None for plan in lowtide.plans())
+    first = float(re.search(r"\bloss\W+(\d\.\d+)", capsys.readouterr().out)[1])
+    assert first == pytest.approx(math.log(2 if name == "dpo" else 128), rel=0.05)
+
+
 def test_accelerate_takes_the_name_if_it_is_imported_later():
     code = (
         "import lowtide, accelerate.utils as u; print(u.TorchDynamoPlugin('lowtide').to_kwargs())"

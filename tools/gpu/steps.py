@@ -63,6 +63,7 @@ def list_stages(device: str) -> list[Stage]:
     spread = ["-n3"] if importlib.util.find_spec("xdist") else []
     files = {name: f"test/python/test_{name}.py" for name in TESTS}
     files = ({"cuda": "test/python/cuda"} if on_gpu else {}) | files
+    files |= {"gpu_offload": "test/python/test_gpu_offload.py"} if on_gpu else {}
     tests = [Step(f"test {name}", [*pytest, *spread, file]) for name, file in files.items()]
 
     bandwidth: list[str | Path] = [python, "-m", "bench.speed.bandwidth", f"--device={device}"]
@@ -93,6 +94,8 @@ def list_stages(device: str) -> list[Stage]:
         return Step(f"agree {model}", [*pytest, case], gib=1)
 
     first = [agree("llama"), agree("resnet"), Step("bandwidth", bandwidth, gib=10)]
+    if on_gpu:
+        first.append(Step("link", [python, "-m", "bench.gpu.link"], gib=8))
     later = [pair for pair in itertools.product(WORKLOADS, CONTENDERS) if pair not in FIRST]
     return [
         Stage(_list_build_steps(), is_timed=True, is_required=True),

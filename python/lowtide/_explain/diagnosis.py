@@ -16,6 +16,7 @@ Diagnosis = dict[str, Any]  # As `lowtide explain --json` prints it.
 _LARGEST = 8
 _MOST_NAMED = 3  # Of the operators that keep values whole.
 _WORTH_SAYING = 0.02  # Of the peak.
+_FLOOR_SHARE = 1 / 4
 _SLOWDOWNS = (1.05, 1.2, float("inf"))
 
 
@@ -168,10 +169,10 @@ def _advise(report: Report, setting: Setting) -> Iterator[tuple[str, int]]:
     peak, most = report.peak_bytes + report.library_bytes, max(report.held)
     points = list(zip(report.frontier_bytes, report.frontier_seconds, strict=False))
     within = ([p for p in points if p[1] <= limit * report.seconds] for limit in _SLOWDOWNS)
-    for size, seconds in dict.fromkeys(min(found) for found in within if found):
-        if size < peak and report.seconds:
-            more = seconds / report.seconds - 1
-            yield f"Set budget={spell_budget(size)}, for {more:.0%} more time", peak - size
+    least = (min(found) for found in within if found and report.seconds)
+    for more, size in {f"{time / report.seconds - 1:.0%}": size for size, time in least}.items():
+        if size < peak:
+            yield f"Set budget={spell_budget(size)}, for {more} more time", peak - size
 
     def saved_without(intervals: Iterator[tuple[int, int, int]]) -> int:
         return most - max(map(int.__sub__, report.held, report.over_time(intervals)))
@@ -183,7 +184,13 @@ def _advise(report: Report, setting: Setting) -> Iterator[tuple[str, int]]:
     outputs = [(v, size) for v, size in values if v.is_output]
     if any(value.type.endswith("[]") for value, _ in outputs):
         others = ((v.first, v.last, size) for v, size in outputs if not v.type.endswith("[]"))
-        yield "Return only the loss, so that the other outputs can stream", saved_without(others)
+        change = (
+            "Return only the loss, as lowtide.attach does, so that the other outputs can stream"
+        )
+        yield change, saved_without(others)
+    elif sum(size for _, size in outputs) >= _FLOOR_SHARE * peak:
+        change = "The outputs set this floor; compile the loss with the model, so that they stream"
+        yield change, sum(size for _, size in outputs)
     fixed = [
         (value.first, value.last, size)
         for value, size in values

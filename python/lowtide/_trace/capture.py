@@ -333,7 +333,9 @@ def _find_device(graph: fx.Graph) -> torch.device:
 
 def _find_origin(node: fx.Node) -> Origin:
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
-    module = list(stack.values())[-1][0] if stack else ""
+    # A library may wrap a plain function in a module, which then has no path in the model.
+    paths = [path for path, _ in stack.values() if "__import_" not in path]
+    module = paths[-1] if paths else ""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     # The innermost frame that is the model's own code says the most.
     own = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + "/")]

@@ -131,3 +131,34 @@ tide.graph version 1 attributes {budget_bytes = 255} {
   tide.release %x : tensor<64xf32>
   tide.end_forward
 }
+
+// -----
+
+!t = tensor<64xf32>
+#l = #tide.layout<[64]>
+tide.graph version 1 {
+  %x = tide.input 0 <[64]> : !t
+  %s = tide.segment 256
+  %p = tide.slot %s offset 0 bytes <256>
+  %h = tide.segment host 256
+  %q = tide.slot %h offset 0 bytes <256>
+  %a = tide.call pure "aten::sin"(%x) into(%p) layouts [#l] {out = "out"} : (!t) -> !t
+  %away = tide.copy to_host(%a) into(%q) layouts [#l] : (!t) -> !t
+  %b = tide.call pure "aten::cos"(%x) into(%p) layouts [#l] {out = "out"} : (!t) -> !t
+  // expected-error @+1 {{overwritten}}
+  tide.wait %away from %a : !t
+  tide.end_forward
+}
+
+// -----
+
+!t = tensor<64xf32>
+tide.graph version 1 {
+  %x = tide.input 0 <[64]> : !t
+  %s = tide.segment 256
+  %p = tide.slot %s offset 0 bytes <256>
+  // expected-error @+1 {{must write to a segment on the host}}
+  %away = tide.copy to_host(%x) into(%p) layouts [#tide.layout<[64]>] : (!t) -> !t
+  tide.wait %away from %x : !t
+  tide.end_forward
+}
