@@ -8,6 +8,7 @@ add_subdirectory(Planning)
 add_library(LowtideRuntime STATIC
   Runtime/Binding.cpp
   Runtime/Cpu/Attention.cpp
+  Runtime/Cpu/BfloatProduct.cpp
   Runtime/Cpu/HostCode.cpp
   Runtime/Cpu/Product.cpp
   Runtime/Cuda/CudaCode.cpp

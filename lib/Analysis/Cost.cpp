@@ -51,8 +51,7 @@ std::optional<planning::Device> tide::getCostModel(GraphOp graph) {
           << given.getName()
           << "; give bytes, scalar_ops, flops, tf32_flops, half_flops, "
              "convolution_flops, attention_flops, eager_flops, eager_attention_flops, link_bytes "
-             "or "
-             "eager_randoms as a float of at least 1.0";
+             "or eager_randoms as a float of at least 1.0";
       return std::nullopt;
     }
     *rate = number.getValueAsDouble();
@@ -129,6 +128,8 @@ planning::Work tide::getWork(GraphOp graph, Operation *op, const planning::Devic
   planning::Work work{.launches = 2,
                       .bytes = 2 * getAmount(graph, call.getWorkspaceAttr()),
                       .matrixFlops = getAmount(graph, call.getFlopsAttr())};
+  if (call.getRate() == "scalar_ops")
+    std::swap(work.scalarOps, work.matrixFlops);
   if (call.getRate() == "tf32_flops")
     work.precision = planning::Precision::TensorFloat;
   bool hasFastBf16 = !device.isGpu || device.architecture >= 80;

@@ -16,7 +16,8 @@ class Loops:
 
         def compile_file(graph, flags):
             program = self.compile(graph, [*flags, f"--stream-limit={limit}"])
-            emulator = compiler._find_emulator() if "--target=emulated-cuda" in flags else ""
+            is_emulated = "--target=emulated-cuda" in flags
+            emulator = str(_native.find("liblowtide-emulator.so")) if is_emulated else ""
             self.count += _native.runtime().Program(program, emulator).num_loops
             return program
 

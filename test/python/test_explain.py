@@ -66,7 +66,7 @@ def test_the_diagnosis_names_tensors_lines_and_remedies(plan):
 def test_an_advised_budget_saves_what_it_says(graph, command):
     found = json.loads(command("explain", graph, "--json")[1])
     advice = next(each for each in found["advice"] if each["change"].startswith("Set budget="))
-    budget = advice["change"].removeprefix("Set budget=").partition(",")[0]
+    budget = advice["change"].removeprefix("Set budget=").split('"')[1]
     after = json.loads(command("explain", graph, "--json", "--budget", budget)[1])
     assert found["peak_bytes"] - after["peak_bytes"] >= advice["saves_bytes"] > 0
     assert sum(found["breakdown"].values()) == found["total_bytes"]

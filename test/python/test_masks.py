@@ -5,7 +5,10 @@ import torch
 import torch.nn.functional as F
 
 import lowtide
-from support import assert_same, compiled, leaf, run_step
+from lowtide._rewrite.masks import Masks
+from lowtide._run import mask_regions
+from lowtide._toolchain.targets import Target
+from support import assert_same, capture_graph, compiled, leaf, run_step
 
 
 def two_layers(x, visible):
@@ -49,3 +52,29 @@ def test_a_mask_that_takes_its_type_from_an_activation(tmp_path):
     assert_same(run_step(compiled(function), [x], {}), run_step(function, [x], {}))
     lowtide.plans()[0].save_mlir(tmp_path / "graph.mlir")
     assert "21x21" not in (tmp_path / "graph.mlir").read_text()
+
+
+RULES = {
+    "causal": (lambda q, k: k <= q, (True, False)),
+    "one document": (lambda q, k: (k <= q) & (q // 99 == k // 99), (True, False)),
+    "a wide window": (lambda q, k: (q >= k) & (k > q - 99), (True, False)),
+    "all": (lambda q, k: (k <= q) | (k > q), (False, True)),
+    "documents": (lambda q, k: (k <= q) & (q // 8 == k // 8), (False, False)),
+    "a window": (lambda q, k: (k <= q) & (k > q - 8), (False, False)),
+    "a hole": (lambda q, k: (k <= q) & (k + 5 != q), None),
+    "one key ahead": (lambda q, k: k <= q + 1, None),
+    "a difference": (lambda q, k: q - k >= 0, None),
+}
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_a_long_mask_is_settled_by_its_regions_or_left_to_the_probe(name, monkeypatch):
+    rule, flags = RULES[name]
+
+    def attend(x):
+        at = torch.arange(x.shape[2])
+        return F.scaled_dot_product_attention(x, x, x, rule(at[:, None], at[None, :]))
+
+    monkeypatch.setattr(mask_regions, "LEAST_PAIRS", 0)
+    probe = Masks(capture_graph(attend, leaf(1, 1, 32, 4)), Target()).fixed_probe
+    assert mask_regions.settle(probe, []) == flags

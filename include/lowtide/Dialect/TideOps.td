@@ -195,7 +195,7 @@ def Tide_CallOp : Tide_GraphLevelOp<"call", [AttrSizedOperandSegments, Tide_Comp
     `adding` names an operator that takes a sum ahead of the same operands and adds the result to
     it. The result of an `in_place` call may take the memory of its first operand.
     `index_limit` promises that every element of an i64 result is below it, and not negative.
-    `rate` is `convolution_flops`, `attention_flops` or `tf32_flops` if its `flops` run at that rate.
+    Its `flops` may run at the `rate` `convolution_flops`, `attention_flops`, `tf32_flops` or `scalar_ops`.
 
     A `pending` call, such as a collective, returns before it has finished. Only the `ordered` call
     that waits for it may read its results, and that one keeps its operands alive by taking them too.

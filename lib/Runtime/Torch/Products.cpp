@@ -3,6 +3,7 @@
 #include "Products.h"
 #include "Tensors.h"
 #include "lowtide/Runtime/Attention.h"
+#include "lowtide/Runtime/BfloatProduct.h"
 
 #include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
@@ -11,6 +12,7 @@
 #include <ATen/ops/baddbmm.h>
 #include <ATen/record_function.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <c10/util/env.h>
 #include <torch/csrc/stable/c/shim.h>
 
 using namespace lowtide::runtime;
@@ -27,8 +29,13 @@ static Matrices<Element> asMatrices(const at::Tensor &tensor) {
   return {static_cast<Element *>(tensor.data_ptr()), stride(-2), stride(-1), stride(-3)};
 }
 
+static bool allowsOwnProducts() {
+  static const bool allows = c10::utils::get_env("LOWTIDE_OWN_PRODUCTS") != "0";
+  return allows;
+}
+
 static std::atomic<bool> &usesOwnProducts() {
-  static std::atomic<bool> choice = outrunsBlas();
+  static std::atomic<bool> choice = allowsOwnProducts() && outrunsBlas();
   return choice;
 }
 
@@ -39,11 +46,39 @@ bool lowtide::runtime::chooseOwnProducts(bool own) {
 /// A dispatch mode, such as a FLOP counter, expects to see the operator.
 static bool maySubstitute() { return usesOwnProducts() && !c10::impl::dispatch_mode_enabled(); }
 
-static bool isPlain(const c10::IValue &value) {
+template <at::ScalarType Type>
+static bool isOneOrOf(const c10::IValue &value) {
   if (!value.isTensor())
     return value.isScalar() && value.toScalar().equal(1);
   const at::Tensor &tensor = value.toTensor();
-  return tensor.is_cpu() && tensor.scalar_type() == at::kFloat;
+  return tensor.is_cpu() && tensor.scalar_type() == Type;
+}
+
+static bool isPlain(const c10::IValue &value) { return isOneOrOf<at::kFloat>(value); }
+
+/// Fills in `Kind` from operands whose shapes agree, and runs it on PyTorch's threads.
+template <typename Kind, typename Element>
+static bool tryRunning(const Call &call, const torch::jit::Stack &stack, bool adds, Host &host) {
+  const at::Tensor &left = stack[adds ? 1 : 0].toTensor(), &right = stack[adds ? 2 : 1].toTensor();
+  const at::Tensor &result = stack.back().toTensor();
+  Kind product{result.size(-2),
+               result.size(-1),
+               left.size(-1),
+               result.dim() == 3 ? result.size(0) : 1,
+               asMatrices<const Element>(left),
+               asMatrices<const Element>(right),
+               adds ? asMatrices<const Element>(stack[0].toTensor()) : Matrices<const Element>(),
+               asMatrices<Element>(result)};
+  if (!product.isSupported())
+    return false;
+  RECORD_FUNCTION(call.name, stack);
+  uint32_t threads = 1;
+  if (result.numel() * product.depth >= kLeastShared)
+    torch_get_num_threads(&threads);
+  int64_t tasks = product.countTasks(threads);
+  host.parallelFor(tasks, threads > 1 ? 1 : tasks,
+                   [&](int64_t begin, int64_t end) { product.run(threads, begin, end); });
+  return true;
 }
 
 /// Adds a product of halves to the fp32 `sum`. cuBLAS does that in one pass, without rounding.
@@ -77,7 +112,10 @@ bool lowtide::runtime::tryProduct(const Call &call, const torch::jit::Stack &sta
     return false;
   if (adds && tryWidenedProduct(stack))
     return true;
-  if (!maySubstitute() || !std::ranges::all_of(stack, isPlain))
+  bool isBfloat = allowsOwnProducts() && lacksBfloatProducts() &&
+                  !c10::impl::dispatch_mode_enabled() &&
+                  std::ranges::all_of(stack, isOneOrOf<at::kBFloat16>);
+  if (!isBfloat && !(maySubstitute() && std::ranges::all_of(stack, isPlain)))
     return false;
   const at::Tensor &left = stack[adds ? 1 : 0].toTensor(), &right = stack[adds ? 2 : 1].toTensor();
   const at::Tensor &result = stack.back().toTensor();
@@ -88,24 +126,8 @@ bool lowtide::runtime::tryProduct(const Call &call, const torch::jit::Stack &sta
       (isBatched && right.size(0) != result.size(0)) ||
       (adds && !at::is_expandable_to(stack[0].toTensor().sizes(), result.sizes())))
     return false;
-  Product product{result.size(-2),
-                  result.size(-1),
-                  left.size(-1),
-                  isBatched ? result.size(0) : 1,
-                  asMatrices<const float>(left),
-                  asMatrices<const float>(right),
-                  adds ? asMatrices<const float>(stack[0].toTensor()) : Matrices<const float>(),
-                  asMatrices<float>(result)};
-  if (!product.isSupported())
-    return false;
-  RECORD_FUNCTION(call.name, stack);
-  uint32_t threads = 1;
-  if (result.numel() * product.depth >= kLeastShared)
-    torch_get_num_threads(&threads);
-  int64_t tasks = product.countTasks(threads);
-  host.parallelFor(tasks, threads > 1 ? 1 : tasks,
-                   [&](int64_t begin, int64_t end) { product.run(threads, begin, end); });
-  return true;
+  return isBfloat ? tryRunning<BfloatProduct, uint16_t>(call, stack, adds, host)
+                  : tryRunning<Product, float>(call, stack, adds, host);
 }
 
 /// One head of a tensor of batch, heads, positions and perhaps features.

@@ -9,8 +9,8 @@
 
 namespace lowtide::runtime {
 
-/// Runs `call` on its arguments `stack` if it is a product that `Product` does faster than BLAS,
-/// or one that adds halves to a sum in fp32.
+/// Runs `call` on its arguments `stack` if it is a product that the runtime does faster than
+/// BLAS, or one that adds halves to a sum in fp32.
 bool tryProduct(const Call &call, const torch::jit::Stack &stack, Host &host);
 
 /// The same for fused attention and its backward. Its results then replace the arguments.

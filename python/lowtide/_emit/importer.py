@@ -10,6 +10,7 @@ from lowtide._emit.builder import Builder
 from lowtide._emit.eager import predict_eager
 from lowtide._emit.lowerings import has_lowering, lower
 from lowtide._errors import UnplannableError
+from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Graph, Node, Origin, Tensor
 from lowtide._ir.sizes import at_usual_sizes
 from lowtide._ops import collectives, operators
@@ -82,11 +83,11 @@ class _Importer:
         read = [tensor for node in (*graph.forward, *graph.backward) for tensor in node.inputs]
         escaping, inputs = graph.escaping, set(graph.inputs.values())
         self.needed = {tensor.storage for tensor in read} | escaping
-        self.input_casts = {
+        self.shared_casts = {
             node
             for node in graph.forward
             if node.op is torch.ops.aten._to_copy.default
-            and node.args[0] in inputs
+            and (node.args[0] in inputs or node.outputs[0].dtype in HALVES)
             and node.outputs[0] not in escaping
         }
         self.casts: dict[Hashable, Tensor] = {}
@@ -117,8 +118,8 @@ class _Importer:
         self.builder.origin = Origin()
 
     def find_same_cast(self, node: Node) -> Tensor | None:
-        """Autocast is traced without its cache, so it casts a weight anew at every use."""
-        if node not in self.input_casts:
+        """Autocast casts anew at every use: an activation for q, k and v, and even a weight."""
+        if node not in self.shared_casts:
             return None
         result = node.outputs[0]
         earlier = self.casts.setdefault((node.args, result.dtype, result.strides), result)

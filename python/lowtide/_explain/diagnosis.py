@@ -10,6 +10,7 @@ from lowtide._errors import describe_bytes
 from lowtide._explain.names import any_layer, locate, name_file, name_module, spell_budget
 from lowtide._explain.report import Block, Report, Setting, Value
 from lowtide._ir.graph import Origin
+from lowtide._options import parse_size
 
 Diagnosis = dict[str, Any]  # As `lowtide explain --json` prints it.
 
@@ -171,8 +172,9 @@ def _advise(report: Report, setting: Setting) -> Iterator[tuple[str, int]]:
     within = ([p for p in points if p[1] <= limit * report.seconds] for limit in _SLOWDOWNS)
     least = (min(found) for found in within if found and report.seconds)
     for more, size in {f"{time / report.seconds - 1:.0%}": size for size, time in least}.items():
-        if size < peak:
-            yield f"Set budget={spell_budget(size)}, for {more} more time", peak - size
+        rounded = parse_size(spell_budget(size)[1:-1]) or size
+        if (reached := max(each for each, _ in points if each <= rounded)) < peak:
+            yield f"Set budget={spell_budget(size)}, for {more} more time", peak - reached
 
     def saved_without(intervals: Iterator[tuple[int, int, int]]) -> int:
         return most - max(map(int.__sub__, report.held, report.over_time(intervals)))

@@ -146,6 +146,7 @@ class Node:
     excess: Excess = Excess()
     formula: int | None = None  # The node of autograd's graph that it is part of, in eager.
     parts: Parts | None = None  # Its decomposition, if Lowtide can generate code for all of that.
+    measured_flops: int = 0  # The arithmetic that would take as long as it was seen to.
     in_place: bool = False  # Whether its result may take the memory of its first operand.
 
     def argument(self, name: str) -> Any:

@@ -119,6 +119,8 @@ def describe(node: Node) -> Facts:
     pools = node.op is aten.max_pool2d_with_indices.default
     limit = product(node.args[0].sizes[-2:]) if pools else None
     rate = "tf32_flops" if _takes_tf32(node) else _RATES.get(node.op.overloadpacket)
+    if node.measured_flops:
+        flops, rate = node.measured_flops, rate or "scalar_ops"
     return Facts(effect(node), out, flops, workspace, out and _ADDING.get(node.op), limit, rate)
 
 

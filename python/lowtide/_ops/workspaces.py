@@ -11,16 +11,15 @@ import functools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import sympy
 import torch
 
-from lowtide import _native, _torch
+from lowtide import _native
 from lowtide._ir.graph import Excess, Node, Tensor
-from lowtide._ir.sizes import Size, at_bounds
-from lowtide._ops import attention, operators, trials
-from lowtide._ops.loops import Loop, find_loops
+from lowtide._ops import attention, operators, timings, trials
+from lowtide._ops.loops import find_loops
+from lowtide._ops.stand_ins import at_sizes, count_bytes, count_units, make_arguments, narrow, span
 from lowtide._toolchain import cache
 from lowtide._toolchain.targets import Target
 
@@ -58,17 +57,23 @@ class Workspaces:
         return self._target.available_bytes(0) // 2
 
     def attach(self, node: Node) -> Node:
-        """`node`, with what it was seen to allocate beyond its estimate."""
+        """`node`, with what it was seen to allocate beyond its estimate, and its time."""
         if not self._can_run(node):
             return node
-        whole = _at(node, self._bounds)
-        sample = whole if _count(whole) <= _SMALL_BYTES else _at(node, self._values or self._bounds)
+        whole = at_sizes(node, self._bounds)
+        sample = (
+            whole
+            if count_bytes(whole) <= _SMALL_BYTES
+            else at_sizes(node, self._values or self._bounds)
+        )
         # A weight exists already, so a stand-in for a large one would pass the step's own peak.
         pairs = zip(node.inputs, sample.inputs, strict=True)
-        large = [s for t, s in pairs if t.storage in self._inputs and _span(s) > _SMALL_BYTES]
-        if _count(sample) == 0 or (large and node.on_gpu):
+        large = [s for t, s in pairs if t.storage in self._inputs and span(s) > _SMALL_BYTES]
+        if count_bytes(sample) == 0 or (large and node.on_gpu):
             return node
-        excess, growth = self._measure(sample), _count(whole) / _count(sample)
+        if self._target.gpu is None and count_bytes(whole) > _QUICK_BYTES // 4:
+            node = timings.attach(node, whole, sample, _SMALL_BYTES)
+        excess, growth = self._measure(sample), count_bytes(whole) / count_bytes(sample)
         if excess.fixed + excess.scaled <= _NEGLIGIBLE_BYTES:
             return node
         fixed, scaled = math.ceil(growth * excess.fixed), math.ceil(growth * excess.scaled)
@@ -93,11 +98,11 @@ class Workspaces:
         if not cuts:
             return Excess(max(self._find_excess(node), 0))
         operand, dim = cuts[0]
-        length = _count_units(loops[0])
-        most = min(length, max(2, length * _SMALL_BYTES // _count(node)))
+        length = count_units(loops[0])
+        most = min(length, max(2, length * _SMALL_BYTES // count_bytes(node)))
         # A piece of one may go to quite another kernel.
         counts = {1, most} if most == length else {1, most // 2, most}
-        seen = {n: self._find_excess(_narrow(node, loops[0], n)) for n in sorted(counts)}
+        seen = {n: self._find_excess(narrow(node, loops[0], n)) for n in sorted(counts)}
         lower = most // 2 if most < length else 1
         slope = max((seen[most] - seen[lower]) / max(most - lower, 1), 0)
         fixed = max(0, *(math.ceil(excess - slope * n) for n, excess in seen.items()))
@@ -105,7 +110,7 @@ class Workspaces:
         return Excess(fixed, max(whole - fixed, math.ceil(slope * length)), operand, dim)
 
     def _find_excess(self, node: Node) -> int:
-        if _count(node) > _SMALL_BYTES and _count(node) > self._most_bytes:
+        if count_bytes(node) > _SMALL_BYTES and count_bytes(node) > self._most_bytes:
             return 0
         device, estimate = self._target.device, int(operators.describe(node).workspace)
         settings = (
@@ -115,7 +120,7 @@ class Workspaces:
         )
         key = f"{node.op} {node.args} {node.results} {device} {settings}"
         if key not in _known:
-            is_kept = device.type == "cpu" and _count(node) > _QUICK_BYTES
+            is_kept = device.type == "cpu" and count_bytes(node) > _QUICK_BYTES
             entry = cache.read(_describe_host() + key, "workspace") if is_kept else None
             taken = int(entry) if entry else _run(node, device)
             if taken is None:
@@ -130,78 +135,11 @@ _known: dict[str, int] = {}
 _describe_host = functools.cache(cache.describe_host)
 
 
-def _at(node: Node, symbols: Sequence[int]) -> Node:
-    """`node` with numbers for its sizes, on tensors that refer to no others."""
-
-    def numbers(sizes: Sequence[Size]) -> tuple[int, ...]:
-        return tuple(at_bounds(size, symbols) for size in sizes)
-
-    @functools.cache
-    def stand_in(tensor: Tensor) -> Tensor:
-        layout = numbers(tensor.sizes), numbers(tensor.strides)
-        return Tensor(tensor.dtype, *layout, on_host=tensor.storage.on_host)
-
-    def convert(value: Any) -> Any:
-        if isinstance(value, sympy.Expr):
-            return at_bounds(value, symbols)
-        return stand_in(value) if isinstance(value, Tensor) else value
-
-    args, results = _torch.tree_map(convert, (node.args, node.results))
-    return replace(node, args=args, results=results)
-
-
-def _count_units(loop: Loop) -> int:
-    return min(int(tensor.sizes[dim]) for tensor, dim in loop.items())
-
-
-def _narrow(node: Node, loop: Loop, length: int) -> Node:
-    """A tile of a dense tensor is dense too."""
-
-    def convert(value: Any) -> Any:
-        if not isinstance(value, Tensor) or value not in loop:
-            return value
-        piece = value.narrow(
-            loop[value], 0, length * value.sizes[loop[value]] // _count_units(loop)
-        )
-        if value.order is None:
-            return replace(piece, base=None)
-        order = sorted(range(value.rank), key=lambda d: (value.strides[d], value.sizes[d] != 1))
-        return Tensor.dense(value.dtype, piece.sizes, order)
-
-    args, results = _torch.tree_map(convert, (node.args, node.results))
-    return replace(node, args=args, results=results)
-
-
-def _span(tensor: Tensor) -> int:
-    last = sum((n - 1) * step for n, step in zip(tensor.sizes, tensor.strides, strict=True))
-    return int(last + 1) * tensor.dtype.itemsize if tensor.numel else 0
-
-
-def _count(node: Node) -> int:
-    """What a trial holds besides the temporaries. Its operands share one buffer."""
-    return max(map(_span, node.inputs), default=0) + sum(map(_span, node.outputs))
-
-
 def _run(node: Node, device: torch.device) -> int | None:
     """The bytes that the call takes beside its operands and results, or None if it fails."""
 
     def attempt(value: int, meter: "Meter") -> int:
-        words = -(-max(map(_span, node.inputs), default=0) // 16)
-        shared = torch.zeros(words, dtype=torch.complex128, device=device)
-
-        def make(tensor: Any) -> Any:
-            if not isinstance(tensor, Tensor):
-                return tensor
-            if tensor.on_host or value:
-                count, where = _span(tensor) // tensor.dtype.itemsize, torch.device("cpu")
-                memory = torch.full((count,), value, dtype=tensor.dtype, device=where)
-            else:
-                memory = shared.view(tensor.dtype)
-            return memory.as_strided(tensor.sizes, tensor.strides)
-
-        formals, args = _torch.schema(node.op).arguments, _torch.tree_map(make, node.args)
-        # The traced state of attention's dropout is no state that a GPU could draw from.
-        args = [0.0 if f.name == "dropout_p" else arg for f, arg in zip(formals, args, strict=True)]
+        args = make_arguments(node, device, value)
         meter.reset()
         results = trials.call(node.op, args)
         dropped = copied = 0

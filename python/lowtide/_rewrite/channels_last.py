@@ -30,6 +30,8 @@ _POOLS = {
     aten.max_pool2d_with_indices_backward.default,
     aten.avg_pool2d.default,
     aten.avg_pool2d_backward.default,
+    aten.upsample_bilinear2d.default,
+    aten.upsample_bilinear2d_backward.default,
 }
 
 

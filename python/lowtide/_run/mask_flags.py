@@ -7,6 +7,7 @@ import torch
 from lowtide._ir.sizes import Symbols
 from lowtide._options import Options
 from lowtide._rewrite.masks import Flags, Masks
+from lowtide._run import mask_regions
 from lowtide._run.programs import Programs, run_probe
 from lowtide._toolchain.targets import Target
 
@@ -43,6 +44,7 @@ class MaskReader:
 
     def _read_fixed(self, symbols: list[int], args: list[Any]) -> Flags:
         if self._fixed.outputs and tuple(symbols) not in self._by_size:
-            found = run_probe(self._on_host, self._fixed, symbols, args)
+            settled = mask_regions.settle(self._fixed, symbols)
+            found = settled or run_probe(self._on_host, self._fixed, symbols, args)
             self._by_size[tuple(symbols)] = tuple(map(bool, found))
         return self._by_size.get(tuple(symbols), ())

@@ -52,6 +52,16 @@ tide.graph version 1 attributes {rates = {flops = 1.0, bytes = 1.0e30}} {
   tide.end_forward %c : tensor<512x512xf32>
 }
 """
+_HALF_PRODUCT = """
+!matrix = tensor<256x256xbf16>
+tide.graph version 1 attributes {rates = {half_flops = 1.0, bytes = 1.0e30}} {
+  %a = tide.input 0 <[256, 256]> : !matrix
+  %b = tide.input 1 <[256, 256]> : !matrix
+  %c = tide.call pure "aten::mm"(%a, %b) layouts [#tide.layout<[256, 256]>]
+      {out = "out", flops = #tide.size<33554432>} : (!matrix, !matrix) -> !matrix
+  tide.end_forward %c : !matrix
+}
+"""
 # Two products, and a softmax that counts as a third.
 _ATTENTION_SIZES, _ATTENTION_FLOPS = [1, 4, 512, 64], 6 * 4 * 512 * 64 * 512
 _ATTENTION = f"""
@@ -99,7 +109,8 @@ def host_rates() -> Rates | None:
 
 @functools.cache
 def _load(threads: int) -> Rates:
-    key = f"{cache.describe_host()} {threads} {[field.name for field in fields(Rates)]}"
+    own = os.environ.get("LOWTIDE_OWN_PRODUCTS") != "0"
+    key = f"{cache.describe_host()} {threads} {own} {[field.name for field in fields(Rates)]}"
     if (known := cache.read(key, "rates")) is not None:
         return Rates(**json.loads(known))
     rates = measure()
@@ -122,7 +133,7 @@ def _measure() -> Rates:
         _stream(),
         _program(_KERNEL, [2048]),
         _program(_PRODUCT, [512, 1024], [1024, 512]),
-        product(torch.bfloat16, 256, 256),
+        _program(_HALF_PRODUCT, [256, 256], [256, 256], dtype=torch.bfloat16),
         _convolution(),
         _program(_ATTENTION, _ATTENTION_SIZES),
         product(torch.float32, 1024, 512),
@@ -160,9 +171,9 @@ def product(dtype: torch.dtype, rows: int, width: int) -> Probe:
     return 2 * rows * width * width, lambda: torch.mm(left, right, out=result)
 
 
-def _program(graph: str, *shapes: list[int]) -> Probe:
+def _program(graph: str, *shapes: list[int], dtype: torch.dtype = torch.float32) -> Probe:
     program, runtime = compiler.compile_program(graph, "auto", Target()), _native.runtime()
-    args = [_ones(torch.float32, *sizes) for sizes in shapes]
+    args = [_ones(dtype, *sizes) for sizes in shapes]
     call = runtime.CallOptions([], args[0].device, None, False, None)
     return program.summary.seconds, lambda: program.forward(
         [*args], call, runtime.Differentiation()

@@ -1,5 +1,6 @@
 """Takes over from AOTAutograd once it has traced the joint graph."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,9 +17,11 @@ from torch._higher_order_ops.effects import with_effects
 from torch._inductor import config as inductor_config
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._pytree import tree_leaves
 
 from lowtide._errors import UnplannableError
+from lowtide._torch.decompositions import keeping_upsampling
 from lowtide._torch.subclasses import Boxed, Subclasses
 
 AUTO_FUNCTIONALIZED = auto_functionalized_v2
@@ -83,7 +86,13 @@ def trace(
     backward_casts = functorch_config.patch(
         backward_pass_autocast="off" if casts == "same_as_forward" else casts
     )
-    with keep_draws, backward_casts, mock.patch.object(aot, "aot_stage2_compile", second_stage):
+    is_static = not any(map(free_symbols, _list_examples(module)))
+    with (
+        keep_draws,
+        backward_casts,
+        keeping_upsampling() if is_static else contextlib.nullcontext(),
+        mock.patch.object(aot, "aot_stage2_compile", second_stage),
+    ):
         # Not through Dynamo's `aot_autograd`, after which DDP would call the result on fakes.
         return aot.aot_module_simplified(
             module,
@@ -92,6 +101,11 @@ def trace(
             decompositions=decompositions,
             keep_inference_input_mutations=True,
         )
+
+
+def _list_examples(module: GraphModule) -> list[Any]:
+    examples = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    return [each for each in examples if isinstance(each, torch.SymInt | torch.Tensor)]
 
 
 def _describe(state: Any, capture: Any) -> tuple[Joint, Subclasses | None]:

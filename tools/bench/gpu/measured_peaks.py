@@ -3,7 +3,7 @@
     tools/run python -m bench.gpu.measured_peaks FOLDER
 
 The folder has the `steps.csv` that `cost_model.py` describes. Its rows with a peak are in bf16,
-with a checkpoint on each layer and AdamW with foreach. The exit status is 1 if one is off by over 8%.
+with a checkpoint on each layer and AdamW with foreach. The exit status is 1 if one is over 8% off.
 """
 
 import argparse

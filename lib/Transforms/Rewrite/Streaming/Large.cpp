@@ -24,7 +24,7 @@ static constexpr ptrdiff_t kLongPlateau = 6;
 
 bool tide::isProduct(Operation *op) {
   auto call = dyn_cast<CallOp>(op);
-  return call && call.getFlopsAttr();
+  return call && call.getFlopsAttr() && call.getRate() != "scalar_ops";
 }
 
 int64_t tide::countElements(GraphOp graph, Value storage) {

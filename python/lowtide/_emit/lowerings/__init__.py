@@ -8,6 +8,7 @@ from lowtide._emit.lowerings import (
     norms,
     pointwise,
     reductions,
+    resampling,
 )
 from lowtide._emit.lowerings.registry import has_lowering, lower
 
@@ -21,4 +22,5 @@ __all__ = [
     "norms",
     "pointwise",
     "reductions",
+    "resampling",
 ]

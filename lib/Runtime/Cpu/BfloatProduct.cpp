@@ -1,0 +1,171 @@
+//===- BfloatProduct.cpp - bf16 matrix products with AVX2 -----------------===//
+//
+// A task is one block of the result, whose sums stay in fp32 while blocks of the
+// two operands pass by. A tile of six rows and 16 columns is twelve registers.
+//
+//===----------------------------------------------------------------------===//
+
+#include "lowtide/Runtime/BfloatProduct.h"
+
+#include <algorithm>
+#include <bit>
+#include <memory>
+
+using namespace lowtide::runtime;
+
+namespace {
+
+constexpr int64_t kTileRows = 6, kTileColumns = 16;
+constexpr int64_t kBlockRows = 192, kBlockColumns = 256, kBlockDepth = 256;
+
+int64_t divideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+} // namespace
+
+int64_t BfloatProduct::countTasks(int64_t /*threads*/) const {
+  return divideUp(rows, kBlockRows) * divideUp(columns, kBlockColumns) * batches;
+}
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define LOWTIDE_AVX2 __attribute__((target("avx2,fma")))
+
+namespace {
+
+constexpr int64_t kLanes = 8;
+using Operand = Matrices<const uint16_t>;
+
+/// One thread's block of the left operand, strip of the right one, and sums.
+struct alignas(64) Scratch {
+  float right[kBlockDepth * kTileColumns], left[kBlockRows * kBlockDepth];
+  float sums[kBlockRows * kBlockColumns];
+};
+
+inline float widen(uint16_t half) { return std::bit_cast<float>(uint32_t{half} << 16); }
+
+inline uint16_t narrow(float value) {
+  constexpr uint16_t kNan = 0x7fc0;
+  auto bits = std::bit_cast<uint32_t>(value);
+  return __builtin_isnan(value) ? kNan
+                                : static_cast<uint16_t>((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+LOWTIDE_AVX2 inline __m256 widenVector(const uint16_t *from) {
+  __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i *>(from));
+  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
+}
+
+/// Widens a square whose columns are contiguous in `from`, and whose rows are in `to`.
+LOWTIDE_AVX2 inline void widenTransposed(const Operand &from, float *to, int64_t width) {
+  __m256 lines[kLanes], mixed[kLanes];
+  for (int64_t n = 0; n < kLanes; ++n)
+    lines[n] = widenVector(from.data + n * from.column);
+  for (int64_t n = 0; n < kLanes; n += 2) {
+    mixed[n] = _mm256_unpacklo_ps(lines[n], lines[n + 1]);
+    mixed[n + 1] = _mm256_unpackhi_ps(lines[n], lines[n + 1]);
+  }
+  for (int64_t n = 0; n < kLanes; n += 2) {
+    int64_t first = n / 4 * 4 + n % 4 / 2;
+    lines[n] = _mm256_shuffle_ps(mixed[first], mixed[first + 2], 0x44);
+    lines[n + 1] = _mm256_shuffle_ps(mixed[first], mixed[first + 2], 0xee);
+  }
+  for (int64_t n = 0; n < kLanes / 2; ++n) {
+    _mm256_storeu_ps(to + n * width, _mm256_permute2f128_ps(lines[n], lines[n + 4], 0x20));
+    _mm256_storeu_ps(to + (n + 4) * width, _mm256_permute2f128_ps(lines[n], lines[n + 4], 0x31));
+  }
+}
+
+/// Widens `rows` by `columns` of `from` into rows that are `width` apart.
+LOWTIDE_AVX2 void pack(const Operand &from, int64_t rows, int64_t columns, float *to,
+                       int64_t width) {
+  bool isTransposed = from.row == 1 && from.column != 1;
+  int64_t quickRows = isTransposed ? rows / kLanes * kLanes : rows;
+  int64_t quickColumns = isTransposed || from.column == 1 ? columns / kLanes * kLanes : 0;
+  for (int64_t i = 0; i < quickRows; i += isTransposed ? kLanes : 1) {
+    for (int64_t j = 0; j < quickColumns; j += kLanes) {
+      if (isTransposed)
+        widenTransposed(from.at(i, j), to + i * width + j, width);
+      else
+        _mm256_storeu_ps(to + i * width + j, widenVector(from.data + i * from.row + j));
+    }
+  }
+  for (int64_t i = 0; i < rows; ++i)
+    for (int64_t j = i < quickRows ? quickColumns : 0; j < columns; ++j)
+      to[i * width + j] = widen(from.data[i * from.row + j * from.column]);
+}
+
+LOWTIDE_AVX2 void multiplyTile(const float *left, const float *strip, int64_t depth, float *to) {
+  __m256 sums[kTileRows][2];
+#pragma GCC unroll 12
+  for (int64_t n = 0; n < 2 * kTileRows; ++n)
+    sums[n / 2][n % 2] = _mm256_load_ps(to + n / 2 * kBlockColumns + n % 2 * kLanes);
+#pragma GCC unroll 4
+  for (int64_t k = 0; k < depth; ++k, strip += kTileColumns) {
+    __m256 low = _mm256_load_ps(strip), high = _mm256_load_ps(strip + kLanes);
+#pragma GCC unroll 6
+    for (int64_t i = 0; i < kTileRows; ++i) {
+      __m256 factor = _mm256_broadcast_ss(left + i * kBlockDepth + k);
+      sums[i][0] = _mm256_fmadd_ps(factor, low, sums[i][0]);
+      sums[i][1] = _mm256_fmadd_ps(factor, high, sums[i][1]);
+    }
+  }
+#pragma GCC unroll 12
+  for (int64_t n = 0; n < 2 * kTileRows; ++n)
+    _mm256_store_ps(to + n / 2 * kBlockColumns + n % 2 * kLanes, sums[n / 2][n % 2]);
+}
+
+/// A partial tile is padded with zeros, since stale numbers could be slow to multiply.
+LOWTIDE_AVX2 void multiplyBlock(const BfloatProduct &block) {
+  thread_local const auto scratch = std::make_unique_for_overwrite<Scratch>();
+  int64_t height = divideUp(block.rows, kTileRows) * kTileRows;
+  for (int64_t i = 0; i < height; ++i)
+    std::fill_n(scratch->sums + i * kBlockColumns,
+                divideUp(block.columns, kTileColumns) * kTileColumns, 0.0F);
+  if (block.addend.data)
+    pack(block.addend, block.rows, block.columns, scratch->sums, kBlockColumns);
+  std::fill(scratch->left + block.rows * kBlockDepth, scratch->left + height * kBlockDepth, 0.0F);
+  for (int64_t k = 0; k < block.depth; k += kBlockDepth) {
+    int64_t depth = std::min(kBlockDepth, block.depth - k);
+    pack(block.left.at(0, k), block.rows, depth, scratch->left, kBlockDepth);
+    for (int64_t j = 0; j < block.columns; j += kTileColumns) {
+      int64_t columns = std::min(kTileColumns, block.columns - j);
+      if (columns < kTileColumns)
+        std::fill_n(scratch->right, depth * kTileColumns, 0.0F);
+      pack(block.right.at(k, j), depth, columns, scratch->right, kTileColumns);
+      for (int64_t i = 0; i < height; i += kTileRows)
+        multiplyTile(scratch->left + i * kBlockDepth, scratch->right, depth,
+                     scratch->sums + i * kBlockColumns + j);
+    }
+  }
+  for (int64_t i = 0; i < block.rows; ++i) {
+    uint16_t *row = block.result.at(i, 0).data;
+    for (int64_t j = 0, step = block.result.column; j < block.columns; ++j)
+      row[j * step] = narrow(scratch->sums[i * kBlockColumns + j]);
+  }
+}
+
+} // namespace
+
+bool BfloatProduct::isSupported() const {
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+         std::min({rows, columns, depth, batches}) > 0;
+}
+
+void BfloatProduct::run(int64_t threads, int64_t begin, int64_t end) const {
+  int64_t across = divideUp(columns, kBlockColumns), down = divideUp(rows, kBlockRows);
+  for (int64_t task = begin; task < std::min(end, countTasks(threads)); ++task) {
+    int64_t j = task % across * kBlockColumns, i = task / across % down * kBlockRows;
+    int64_t index = task / across / down;
+    multiplyBlock({std::min(kBlockRows, rows - i), std::min(kBlockColumns, columns - j), depth, 1,
+                   left.at(i, 0, index), right.at(0, j, index), addend.at(i, j, index),
+                   result.at(i, j, index)});
+  }
+}
+
+#else
+
+bool BfloatProduct::isSupported() const { return false; }
+void BfloatProduct::run(int64_t, int64_t, int64_t) const {}
+
+#endif

@@ -1,0 +1,75 @@
+"""Nearest-neighbour upsampling by powers of two, and its backward.
+
+Each side of the larger tensor is viewed as blocks. So one is a broadcast and the other a sum, and
+both fuse with their neighbours. Any other factor stays with the library.
+"""
+
+import math
+from collections.abc import Sequence
+
+from lowtide._emit.lowerings.registry import Context, lowers
+from lowtide._emit.scalars import Expr, load, require
+from lowtide._ir.graph import Tensor
+from lowtide._ir.sizes import Size
+
+_NEAREST = [
+    f"{kind}{axes}d"
+    for kind in ("upsample_nearest", "_upsample_nearest_exact")
+    for axes in (1, 2, 3)
+]
+_MOST_TERMS = 16  # Of a block that is summed term by term.
+
+
+def _find_factors(large: Tensor, small: Tensor) -> list[int]:
+    """For each dimension. A library's rounding of its scale is exact for a power of two."""
+    pairs = list(zip(large.sizes, small.sizes, strict=True))
+    require(
+        all(
+            m == n or (isinstance(m, int) and isinstance(n, int) and n and m % n == 0)
+            for m, n in pairs
+        )
+    )
+    factors = [1 if m == n else m // n for m, n in pairs]
+    require(all(factor.bit_count() == 1 for factor in factors))
+    return factors
+
+
+def _spread(c: Context, small: Tensor) -> Expr:
+    result, factors = c.result, _find_factors(c.result, small)
+    order = result.order
+    require(order is not None)
+    sizes = tuple(n for pair in zip(small.sizes, factors, strict=True) for n in pair)
+    repeated = small.view(sizes, tuple(n for stride in small.strides for n in (stride, 0)))
+    blocks = Tensor.dense(small.dtype, sizes, [n for d in order or () for n in (2 * d + 1, 2 * d)])
+    c.builder.store(load(repeated, small.dtype), blocks)
+    return c.load(blocks.view(result.sizes, result.strides))
+
+
+def _sum_blocks(c: Context, large: Tensor) -> Expr:
+    factors = _find_factors(large, c.result)
+    require(math.prod(factors) <= _MOST_TERMS)
+    shifts: list[Size] = [0]
+    for factor, stride in zip(factors, large.strides, strict=True):
+        shifts = [shift + index * stride for shift in shifts for index in range(factor)]
+    strides = tuple(stride * factor for stride, factor in zip(large.strides, factors, strict=True))
+    first, *others = (c.load(large.view(c.result.sizes, strides, shift)) for shift in shifts)
+    return sum(others, first)
+
+
+def _check_scales(large: Tensor, small: Tensor, scales: Sequence[float | None]) -> None:
+    factors = _find_factors(large, small)[2:]
+    require(all(scale in (None, n) for scale, n in zip(scales, factors, strict=True)))
+
+
+@lowers(" ".join(_NEAREST))
+def _nearest(c: Context, x: Tensor, _sizes: object, *scales: float | None) -> Expr:
+    _check_scales(c.result, x, scales)
+    return _spread(c, x)
+
+
+@lowers(" ".join(f"{name}_backward" for name in _NEAREST))
+def _nearest_backward(
+    c: Context, g: Tensor, _to: object, _from: object, *scales: float | None
+) -> Expr:
+    _check_scales(g, c.result, scales)
+    return _sum_blocks(c, g)
