@@ -102,7 +102,8 @@ static LogicalResult verifyArgument(CallOp call, Attribute argument) {
 }
 
 LogicalResult CallOp::verify() {
-  constexpr StringRef kRates[] = {"convolution_flops", "attention_flops", "tf32_flops"};
+  constexpr StringRef kRates[] = {"convolution_flops", "attention_flops", "tf32_flops",
+                                  "scalar_ops"};
   if (getRate() && !llvm::is_contained(kRates, *getRate()))
     return emitOpError("has the unknown rate ")
            << getRateAttr() << "; give one of " << llvm::join(ArrayRef(kRates), ", ");

@@ -4,10 +4,13 @@ Accelerate checks the name against a closed enumeration. This adds a member to i
 are imported, in either order.
 """
 
+import functools
 import importlib.util
 import sys
 from importlib.machinery import ModuleSpec
 from typing import Any
+
+from lowtide._trainers import fused_head
 
 _MODULE, _NAME = "accelerate.utils.dataclasses", "LOWTIDE"
 
@@ -24,6 +27,20 @@ def _add_member(module: Any) -> None:
         member: Any = str.__new__(backends, _NAME)
         member._name_ = member._value_ = _NAME
         backends._value2member_map_.setdefault(_NAME, member)
+        _watch_compiles(module.TorchDynamoPlugin)
+
+
+def _watch_compiles(plugin: Any) -> None:
+    """Accelerate asks for these arguments just before it compiles a trainer's model."""
+    original = plugin.to_kwargs
+
+    @functools.wraps(original)
+    def to_kwargs(self: Any) -> Any:
+        if self.backend == _NAME:
+            fused_head.install()
+        return original(self)
+
+    plugin.to_kwargs = to_kwargs
 
 
 class _Finder:

@@ -64,7 +64,8 @@ class Gauge:
     peak: int
     held: int
 
-class Transfer: ...
+class Transfer:
+    """A copy in flight."""
 
 class Link:
     def __init__(self, emulator: str, device: torch.device, /) -> None: ...

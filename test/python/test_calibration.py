@@ -1,11 +1,15 @@
 """The host's rates are measured once, and then decide the predicted time. Nothing here is timed."""
 
 import dataclasses
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
 
 import lowtide
+from lowtide._ops import timings
 from lowtide._toolchain import calibration
 from support import leaf, mlp
 
@@ -64,3 +68,28 @@ def test_the_predicted_time_follows_the_rates(monkeypatch):
     flops = 6 * 2 * 1024 * 64 * 256  # Two products forward, and four backward.
     saved = seconds(RATES) - seconds(dataclasses.replace(RATES, flops=2e9))
     assert saved == pytest.approx(flops / 1e9 - flops / 2e9)
+
+
+def test_an_unknown_call_is_timed_once_and_priced_by_that(monkeypatch):
+    def seconds():
+        torch.compiler.reset()
+        monkeypatch.setattr(timings, "_known", {})
+        torch.compile(lambda x: x.cumprod(-1), backend="lowtide")(torch.ones(512, 512))
+        return lowtide.plans()[-1].seconds
+
+    monkeypatch.setattr(calibration, "host_rates", lambda: RATES)
+    monkeypatch.setattr(timings, "_measure", lambda node: 3.0)
+    assert seconds() == pytest.approx(3, rel=0.01)
+    monkeypatch.setattr(timings, "_measure", lambda node: 1 / 0)
+    assert seconds() == pytest.approx(3, rel=0.01)
+
+
+def test_products_can_be_left_to_pytorch():
+    code = """if True:
+        import torch
+        for dtype in torch.float32, torch.bfloat16:
+            a, b = torch.randn(2, 300, 300, dtype=dtype)
+            assert torch.equal(torch.compile(lambda a, b: a @ b, backend="lowtide")(a, b), a @ b)
+    """
+    settings = {"LOWTIDE_OWN_PRODUCTS": "0", "LOWTIDE_CALIBRATE": "0"}
+    assert subprocess.call([sys.executable, "-c", code], env=os.environ | settings) == 0

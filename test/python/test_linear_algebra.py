@@ -29,7 +29,7 @@ def test_a_singular_matrix_raises_as_in_eager(trains):
         invert(torch.ones(4, 4, requires_grad=trains))
 
 
-def test_another_effect_runs_unplanned_and_once():
+def test_another_effect_is_planned_and_runs_once():
     calls = []
 
     @torch.library.custom_op("lowtide_test::count", mutates_args=())
@@ -43,9 +43,8 @@ def test_another_effect_runs_unplanned_and_once():
         count(x.detach())
         return x.sin()
 
-    with pytest.warns(lowtide.UnplannedWarning, match="side effects"):
-        compiled(function)(leaf(4)).sum().backward()
-    assert calls == [(4,)]
+    compiled(function)(leaf(4)).sum().backward()
+    assert calls == [(4,)] and lowtide.plans()[0].planned_share == 1
 
 
 @pytest.mark.parametrize(

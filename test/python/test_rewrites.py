@@ -157,3 +157,16 @@ def test_a_wait_moves_down_to_its_first_reader():
     graph = Graph(inputs={0: x}, forward=nodes, outputs=[total])
     [form] = rewrite(Request(graph), generated, may_reorder=True).forms
     assert names(form.forward) == ["all_reduce", "exp", "wait_tensor", "add"]
+
+
+def test_an_activation_is_cast_once_for_all_its_products(tmp_path):
+    weights = [leaf(8, 8) for _ in range(3)]
+
+    @torch.autocast("cpu", torch.bfloat16)
+    def project(x):
+        x = x.exp()
+        return [F.linear(x, weight) for weight in weights]
+
+    torch.compile(project, backend="lowtide", options={"save_graphs": tmp_path})(torch.ones(4, 8))
+    forward = next(tmp_path.iterdir()).read_text().partition("tide.end_forward")[0]
+    assert forward.count("arith.truncf") == 1 + len(weights)

@@ -2,8 +2,10 @@
 
 import copy
 import math
+import os
 import pickle
 
+import accelerate
 import peft
 import pytest
 import tokenizers
@@ -100,6 +102,41 @@ def test_no_logits_are_built_and_the_rest_works_as_before(kind, folder, tmp_path
     resumed = attach(make_plain(kind, folder, tmp_path / "resumed"))
     resumed.train(resume_from_checkpoint=str(tmp_path / "planned" / "checkpoint-2"))
     support.assert_same(weights(resumed), weights(want))
+
+
+def test_trl_with_a_loss_of_the_users_own(folder, tmp_path):
+    def smoothed(outputs, labels, num_items_in_batch=None):
+        logits = outputs.logits[:, :-1].flatten(0, 1)
+        return F.cross_entropy(logits, labels[:, 1:].flatten(), label_smoothing=0.1)
+
+    def train(prepare):
+        settings = {"bf16": False, "optim": "sgd", "learning_rate": 0.05, "loss_type": "nll"}
+        trainer = make_trainer("sft", folder, str(tmp_path), 3, 96, **settings)
+        trainer.compute_loss_func = smoothed
+        prepare(trainer).train()
+        return trainer
+
+    support.assert_same(weights(train(attach)), weights(train(lambda trainer: trainer)))
+    assert lowtide.plans()[0].peak_bytes < lowtide.plans()[0].eager_peak_bytes / 2
+
+
+def test_the_backends_name_keeps_its_budget_under_trl(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # The trainer leaves its settings there.
+    settings = {"torch_compile_backend": "lowtide", "torch_compile_mode": "6MiB", "bf16": False}
+    accelerate.state.AcceleratorState._reset_state(True)
+    try:
+        make_trainer("sft", folder, str(tmp_path), 2, 96, **settings).train()
+    finally:
+        accelerate.state.AcceleratorState._reset_state(True)
+    plans = lowtide.plans()
+    assert all(plan.planned_share == 1 and plan.peak_bytes <= 6 * 2**20 for plan in plans)
+    assert plans[0].eager_peak_bytes > 12 * 2**20
+
+
+def test_returned_logits_are_named_as_the_floor(folder):
+    model = hf.AutoModelForCausalLM.from_pretrained(folder, use_cache=False).train()
+    plan = lowtide.plan(model, [torch.zeros(8, 256, dtype=torch.int64)], budget="min", device="t4")
+    assert "The outputs set this floor" in plan.explain()
 
 
 def test_errors(folder, tmp_path):

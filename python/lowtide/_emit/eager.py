@@ -25,6 +25,7 @@ class EagerStep:
     launches: int
     traffic: int
     randoms: int
+    saved: int  # From forward until backward, besides the inputs.
 
     @property
     def peak(self) -> int:
@@ -48,11 +49,13 @@ def predict_eager(graph: Graph, generated: Collection[Node], bounds: Sequence[in
     # On a CPU, eager's dropout saves its noise in the input's type, where a traced one has a mask.
     dropouts = (node for node in graph.forward if node.op is torch.ops.aten.native_dropout.default)
     noise = {node.results[1]: node.outputs[0].nbytes for node in dropouts if not node.on_gpu}
-    made = {}
+    made, end, saved = {}, len(graph.forward), 0
     for first, last, storage in _find_lifetimes(graph, nodes):
         made[storage] = first
-        change[first] += amount(noise.get(storage, storage.nbytes))
-        change[last + 1] -= amount(noise.get(storage, storage.nbytes))
+        size = amount(noise.get(storage, storage.nbytes))
+        change[first] += size
+        change[last + 1] -= size
+        saved += size if first < end < last else 0
     for index in graph.consumed & graph.gradients.keys() if graph.ranks > 1 else ():
         storage = graph.gradients[index].storage
         change[made.get(storage, 0) + 1] -= (
@@ -68,9 +71,8 @@ def predict_eager(graph: Graph, generated: Collection[Node], bounds: Sequence[in
 
     lives = zip(itertools.accumulate(change), nodes, strict=False)
     held = [live + count_workspace(node) for live, node in lives]
-    end = len(graph.forward)
     profile = _sample(held[: end + 1], _FORWARD_POINTS) + _sample(held[end:], 2 * _FORWARD_POINTS)
-    return EagerStep(profile, len(generated), traffic, randoms)
+    return EagerStep(profile, len(generated), traffic, randoms, saved)
 
 
 def _count_partial_sums(node: Node, bounds: Sequence[int]) -> int:

@@ -170,6 +170,9 @@ class NoAnswer(Plan):
     def fitting_slowdown(self) -> None:
         return None
 
+    def explain(self) -> str:
+        return f"Lowtide cannot answer for this step: {self.unplanned_reason}."
+
 
 def describe_plan(
     summary: Any, budget: str, source: Source, retained: int, setting: Setting

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from lowtide import _native, _torch
-from lowtide._emit.eager import predict_eager
+from lowtide._emit.eager import EagerStep, predict_eager
 from lowtide._emit.importer import find_generated
 from lowtide._errors import BudgetError
 from lowtide._explain.plan import Plan, Point, describe_plan
@@ -51,15 +51,14 @@ class _Graph:
         found = describe(self._plans[budget]._require_source())
         return replace(found, keeps_gradients=self.graph.why_kept if self.graph.gradients else None)
 
-    def predict_eager(self, find_region: Callable[[Origin], int | None]) -> list[int]:
-        """What eager holds over the step, with a checkpoint around each of the regions."""
+    def predict_eager(self, find_region: Callable[[Origin], int | None] | None) -> EagerStep:
+        """With a checkpoint around each of the regions, or else with the model's own."""
         graph = self.graph
-        regions = {origin: find_region(origin) for origin in {n.origin for n in graph.forward}}
-        forward = [replace(node, checkpoint=regions[node.origin]) for node in graph.forward]
-        graph = replace(
-            graph, forward=forward, consumed=graph.consumed if graph.ranks > 1 else frozenset()
-        )
-        return predict_eager(graph, find_generated(graph, self._options), self.bounds).profile
+        if find_region:
+            regions = {origin: find_region(origin) for origin in {n.origin for n in graph.forward}}
+            forward = [replace(node, checkpoint=regions[node.origin]) for node in graph.forward]
+            graph = replace(graph, forward=forward)
+        return predict_eager(graph, find_generated(graph, self._options), self.bounds)
 
 
 class Graphs:
@@ -185,11 +184,21 @@ class Graphs:
 
     def predict_eager(self, find_region: Callable[[Origin], int | None] | None) -> int:
         """Eager's peak, without the libraries' own. By default it has the model's checkpoints."""
-        profiles = {
-            graph: graph.predict_eager(find_region)
-            if find_region
-            else graph.plan._require_source().report.eager_profile
-            for graph in set(self._graphs)
-        }
-        each = map(profiles.__getitem__, self._graphs)
-        return max(self._stack([(held[len(held) // 3 - 1], max(held)) for held in each]))
+        steps = {graph: graph.predict_eager(find_region) for graph in set(self._graphs)}
+        finished: dict[int, int] = {}  # The gradients of weights that later graphs leave.
+        peak = 0
+        for graph, (_, args) in zip(self._graphs[::-1], self.traced.calls[::-1], strict=True):
+            step, inputs = steps[graph], graph.graph.inputs
+            given = {t: args[i].nbytes for i, t in inputs.items() if _is_computed(args[i : i + 1])}
+            read = {tensor.storage for node in graph.graph.backward for tensor in node.inputs}
+            kept, end = sum(given.get(each, 0) for each in read), len(step.profile) // 3
+            forward = max(step.profile[:end]) + sum(given.values())
+            backward = max(step.profile[end:]) + kept + sum(finished.values())
+            peak = max(forward, backward, peak and step.saved + kept + peak)
+            weights = (args[index] for index in graph.graph.gradients if args[index].is_leaf)
+            finished |= {id(weight): weight.nbytes // self.ranks for weight in weights}
+        return peak + self.traced.eager_bytes
+
+
+def _is_computed(values: list[Any]) -> bool:
+    return any(getattr(value, "grad_fn", None) is not None for value in values)

@@ -10,7 +10,7 @@ import torch
 
 from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Node, Tensor, is_same
-from lowtide._ir.sizes import Size, product
+from lowtide._ir.sizes import Size, at_usual_sizes, product
 from lowtide._ops import tiled_attention
 
 aten = torch.ops.aten
@@ -101,7 +101,9 @@ def backward_cost(node: Node) -> tuple[Size, Size]:
     workspace += sum(tensor.nbytes for tensor in (tangent, result) if not _lies_by_token(tensor))
     if key.sizes[1] != heads:
         # Shared heads get a gradient each before they are summed.
-        workspace += 2 * product((batch, heads, *key.sizes[2:])) * key.dtype.itemsize
+        each = product((batch, heads, *key.sizes[2:])) * key.dtype.itemsize
+        # A sum too large for 32-bit offsets runs in parts, and adds those up in fp32.
+        workspace += 2 * each + (4 * key.numel if at_usual_sizes(each) >= 2**31 else 0)
     return _flops(node, 5), workspace
 
 

@@ -39,6 +39,13 @@ def adjusted(backend: Backend) -> Backend:
     return backend
 
 
+@torch.compiler.assume_constant_result
+def is_tracing() -> bool:
+    """Whether the caller is being traced for Lowtide, and not run or traced for another backend."""
+    translator = getattr(symbolic_convert.tls, "current_tx", None)
+    return translator is not None and _is_ours(translator.output)
+
+
 def _is_ours(output: Any) -> bool:
     backend = output.compiler_fn
     while backend is not None and not getattr(backend, _MARK, False):

@@ -59,7 +59,7 @@ class _Attachment:
     """The planned functions of one trainer."""
 
     def __init__(self, trainer: Any, options: Options) -> None:
-        self._trainer, self._head = trainer, fused_head.PlainHead()
+        self._trainer, self._head = trainer, fused_head.install()
         self._is_active = False
 
         def plan(function: Any, **told: Any) -> Callable[..., Any]:
@@ -109,16 +109,17 @@ class _Attachment:
             return original(*args, **kwargs)
 
     def _call_with_head(self, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not fused_head.is_asked_for(kwargs):
+        if self._head is None or not fused_head.is_asked_for(kwargs):
             return self._whole(forward, args, kwargs)
-        with self._head.standing_in(kwargs):
+        rows = fused_head.find_rows(kwargs)
+        with self._head.limited_to(rows):
             # TRL pads each batch to its own length. One plan for the longest serves them all.
             batch, length = kwargs["labels"].shape
             longest = max(getattr(self._trainer.args, "max_length", None) or 2 * length, length)
             for value in _torch.tree_leaves((args, kwargs)):
                 if isinstance(value, Tensor) and value.shape[:2] == (batch, length):
                     _vary(value, batch, longest)
-            _vary(self._head.rows, batch * longest)
+            _vary(rows, batch * longest)
             return self._scores(forward, args, kwargs)
 
     @contextlib.contextmanager

@@ -9,50 +9,63 @@ import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from lowtide._torch import tracer
 
 _MODULE, _FUNCTION, _COMPACTS = "trl.trainer.utils", "_ChunkedLogProbFunction", "_use_triton"
 _IGNORED = -100
 _ROUNDING = 64  # Of the rows, so that a library meets few distinct shapes.
 
 
+def install() -> "PlainHead | None":
+    """From now on, in whatever Lowtide traces. None unless TRL is there with a head like this."""
+    module = sys.modules.get(_MODULE)
+    theirs, compacts = (getattr(module, name, None) for name in (_FUNCTION, _COMPACTS))
+    if theirs is None or compacts is None or isinstance(theirs, PlainHead):
+        return theirs if compacts else None
+    signatures = map(inspect.signature, (theirs.forward, PlainHead.apply))
+    if len({tuple(signature.parameters)[1:] for signature in signatures}) > 1:
+        return None
+    head = PlainHead(theirs)
+    setattr(module, _FUNCTION, head)
+    setattr(module, _COMPACTS, lambda device: not tracer.is_tracing() and compacts(device))
+    return head
+
+
 def is_asked_for(kwargs: Mapping[str, Any]) -> bool:
     """Whether a model's call goes to a fused head, and asks of it only what `PlainHead` gives."""
-    if not kwargs.get("fused_lm_head") or any(
-        kwargs.get(name) is not None for name in ("support_ids", "score_ids")
-    ):
-        return False
-    module = sys.modules.get(_MODULE)
-    if not hasattr(module, _FUNCTION) or not hasattr(module, _COMPACTS):
-        return False
-    theirs = inspect.signature(getattr(module, _FUNCTION).forward).parameters
-    return list(theirs)[1:] == list(inspect.signature(PlainHead.apply).parameters)[1:]
+    extras = (kwargs.get(name) for name in ("support_ids", "score_ids"))
+    return bool(kwargs.get("fused_lm_head")) and all(extra is None for extra in extras)
 
 
-def _never(device: torch.device) -> bool:
-    return False
+def find_rows(kwargs: Mapping[str, Any]) -> Tensor:
+    """Those with a label. The rounding takes in some others, whose results TRL masks."""
+    shifted = kwargs.get("shift_labels")
+    is_ignored = (kwargs["labels"][:, 1:] if shifted is None else shifted).flatten() == _IGNORED
+    counted = max(is_ignored.numel() - int(is_ignored.sum()), 1)
+    order: Tensor = is_ignored.to(torch.uint8).argsort(stable=True)
+    return order[: -(-counted // _ROUNDING) * _ROUNDING].clone()
 
 
 class PlainHead:
-    """Works on `rows` alone. They are found ahead of the call, so that no size depends on data."""
+    """Outside a trace of Lowtide's, it passes each call on to TRL's own."""
 
-    def __init__(self) -> None:
-        self.rows = torch.empty(0, dtype=torch.int64)
+    def __init__(self, theirs: Any) -> None:
+        self._theirs = theirs
+        self._rows: Tensor | None = None
 
     @contextlib.contextmanager
-    def standing_in(self, kwargs: Mapping[str, Any]) -> Iterator[None]:
-        shifted = kwargs.get("shift_labels")
-        is_ignored = (kwargs["labels"][:, 1:] if shifted is None else shifted).flatten() == _IGNORED
-        counted = max(is_ignored.numel() - int(is_ignored.sum()), 1)
-        # The rounding takes in some ignored rows, whose results TRL masks.
-        order = is_ignored.to(torch.uint8).argsort(stable=True)
-        self.rows = order[: -(-counted // _ROUNDING) * _ROUNDING].clone()
-        with mock.patch.multiple(sys.modules[_MODULE], **{_FUNCTION: self, _COMPACTS: _never}):
+    def limited_to(self, rows: Tensor) -> Iterator[None]:
+        """They are found ahead of the call, so that no size depends on data."""
+        self._rows = rows
+        try:
             yield
+        finally:
+            self._rows = None
 
     def apply(
         self,
@@ -65,11 +78,17 @@ class PlainHead:
         final_logit_softcapping: float | None,
         logit_scale: float,
         outputs: tuple[str, ...],
-        support_ids: None,
-        score_ids: None,
-    ) -> tuple[Tensor | None, ...]:
-        rows, count = self.rows, hidden.shape[0]
-        hidden, targets = hidden.index_select(0, rows), targets.index_select(0, rows)
+        support_ids: Tensor | None,
+        score_ids: Tensor | None,
+    ) -> Any:
+        if support_ids is not None or score_ids is not None or not tracer.is_tracing():
+            settings = temperature, chunk_size, final_logit_softcapping, logit_scale, outputs
+            return self._theirs.apply(
+                hidden, weight, bias, targets, *settings, support_ids, score_ids
+            )
+        rows, count = self._rows, hidden.shape[0]
+        if rows is not None:
+            hidden, targets = hidden.index_select(0, rows), targets.index_select(0, rows)
         if not torch.is_autocast_enabled(hidden.device.type):
             weight, bias = weight.to(hidden.dtype), bias if bias is None else bias.to(hidden.dtype)
         logits = F.linear(hidden, weight, bias).float() * logit_scale
@@ -86,6 +105,7 @@ class PlainHead:
             found["mean_logits"] = logits.detach().mean(-1)
         if "is_top1" in outputs:
             found["is_top1"] = logits.argmax(-1) == targets
-        whole = {name: x.new_zeros(count).index_copy(0, rows, x) for name, x in found.items()}
+        if rows is not None:
+            found = {name: x.new_zeros(count).index_copy(0, rows, x) for name, x in found.items()}
         names = "log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1", "scores"
-        return tuple(whole.get(name) for name in names)
+        return tuple(found.get(name) for name in names)

@@ -10,6 +10,7 @@ layer. The exit status is 1 if a job runs out of memory or takes over 1.15 of th
 import argparse
 import json
 import sys
+import traceback
 import warnings
 from typing import Any, NamedTuple
 
@@ -70,6 +71,7 @@ def train(name: str) -> dict[str, Any]:
         try:
             peak = dry_gpu.measure(lambda: [step(input_ids=ids, labels=ids) for _ in range(3)])[1]
         except torch.OutOfMemoryError:
+            traceback.print_exc()
             outcome = "runs out"
     plan = lowtide.plans()[-1]
     print(plan.explain(), file=sys.stderr)
