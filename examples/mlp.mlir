@@ -5,7 +5,7 @@ tide.graph version 1 attributes {device = "a100-80gb", library_bytes = 19136512,
   %1 = tide.input 1 <[4096, 16]> : tensor<4096x16xf32>
   %2 = tide.input 2 <[16, 64]> : tensor<16x64xf32>
   %3 = tide.view %0 <[16, 64] strides [1, 16]> : tensor<64x16xf32> to tensor<16x64xf32>
-  %4 = tide.call pure "aten::mm"(%1, %3) layouts [#tide.layout<[4096, 64]>] {arguments = [#tide.operand<0>, #tide.operand<1>], out = "out", flops = #tide.size<8388608>, loops = [array<i32: 0, -1, 0>, array<i32: -1, 1, 1>, array<i32: 1, 0, -1>], adding = "aten::addmm"} : (tensor<4096x16xf32>, tensor<16x64xf32>) -> (tensor<4096x64xf32>)
+  %4 = tide.call pure "aten::mm"(%1, %3) layouts [#tide.layout<[4096, 64]>] {arguments = [#tide.operand<0>, #tide.operand<1>], out = "out", flops = #tide.size<8388608>, loops = [array<i32: 0, -1, 0>, array<i32: -1, 1, 1>], adding = "aten::addmm"} : (tensor<4096x16xf32>, tensor<16x64xf32>) -> (tensor<4096x64xf32>)
   %5 = tide.empty <[4096, 64]> : tensor<4096x64xf32>
   %6 = linalg.generic {indexing_maps = [affine_map<(d0, d1) -> (d0, d1)>, affine_map<(d0, d1) -> (d0, d1)>], iterator_types = ["parallel", "parallel"]} ins(%4 : tensor<4096x64xf32>) outs(%5 : tensor<4096x64xf32>) {
   ^bb0(%in0: f32, %out: f32):
@@ -19,7 +19,7 @@ tide.graph version 1 attributes {device = "a100-80gb", library_bytes = 19136512,
     linalg.yield %v6 : f32
   } -> tensor<4096x64xf32>
   %7 = tide.view %2 <[64, 16] strides [1, 64]> : tensor<16x64xf32> to tensor<64x16xf32>
-  %8 = tide.call pure "aten::mm"(%6, %7) layouts [#tide.layout<[4096, 16]>] {arguments = [#tide.operand<0>, #tide.operand<1>], out = "out", flops = #tide.size<8388608>, loops = [array<i32: 0, -1, 0>, array<i32: -1, 1, 1>, array<i32: 1, 0, -1>], adding = "aten::addmm"} : (tensor<4096x64xf32>, tensor<64x16xf32>) -> (tensor<4096x16xf32>)
+  %8 = tide.call pure "aten::mm"(%6, %7) layouts [#tide.layout<[4096, 16]>] {arguments = [#tide.operand<0>, #tide.operand<1>], out = "out", flops = #tide.size<8388608>, loops = [array<i32: 0, -1, 0>, array<i32: -1, 1, 1>], adding = "aten::addmm"} : (tensor<4096x64xf32>, tensor<64x16xf32>) -> (tensor<4096x16xf32>)
   tide.end_forward %8 : tensor<4096x16xf32>
   %9 = tide.tangent 0 relaid <[4096, 16]> : tensor<4096x16xf32>
   %10 = tide.view %9 <[16, 4096] strides [1, 16]> : tensor<4096x16xf32> to tensor<16x4096xf32>

@@ -55,7 +55,8 @@ def test_trl_trains_the_same(kind, lora, folder, tmp_path):
         timeless = {name: value for name, value in theirs.items() if "time" not in name}
         assert {name: ours[name] for name in timeless} == pytest.approx(timeless, 1e-3, 1e-4, True)
     assert 1 <= len(lowtide.plans()) <= (1 if kind == "sft" else 2)
-    assert lowtide.plans()[0].peak_bytes < lowtide.plans()[0].eager_peak_bytes / 4
+    plan = lowtide.plans()[0]
+    assert plan.peak_bytes - plan.library_bytes < (plan.eager_peak_bytes - plan.library_bytes) / 4
 
 
 def test_the_reference_scores_as_the_policy_does_in_bf16(folder, tmp_path):

@@ -133,14 +133,12 @@ def _answer(recipe: Recipe, finds_length: bool, report: Any) -> dict[str, Any]:
 
 
 def _list_notes(recipe: Recipe, longest: int) -> list[str]:
-    most, head = recipe.model.longest, recipe.model.head
+    most = recipe.model.longest
     notes = {
         "That is the longest that fits, to within 2%.": longest and longest != most,
         "That is the longest that the model's positions allow.": longest and longest == most,
         f"The config has positions for only {most} tokens.": most and recipe.length > most,
-        "The batch is text alone. An image adds what its encoder saves.": head.startswith(
-            "IMAGE_T"
-        ),
+        "The batch is text alone. Images add to this.": recipe.model.reads_images,
     }
     return [note for note, applies in notes.items() if applies]
 

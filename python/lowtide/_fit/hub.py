@@ -45,6 +45,11 @@ class Model:
         return units.get(self.head, "tokens")
 
     @property
+    def reads_images(self) -> bool:
+        """Beside text, of which its batch is made."""
+        return self.head == "IMAGE_TEXT_TO_TEXT"
+
+    @property
     def longest(self) -> int | None:
         """The length that its positions allow."""
         limits = (getattr(self.config.get_text_config(), name, None) for name in _LIMITS)
@@ -54,6 +59,10 @@ class Model:
     def build(self, dtype: torch.dtype, lora: int, quantize: str | None) -> nn.Module:
         """On the default device, in training mode."""
         model = self.kind._from_config(self.config, dtype=dtype)
+        if self.reads_images:  # Text reaches no other weight, so none gets a gradient or a state.
+            model.requires_grad_(False)
+            for part in model.get_decoder(), model.get_output_embeddings():
+                part.requires_grad_(True)
         if quantize:
             with torch.device("cpu"):  # For the codebooks, which are computed from values.
                 _quantize(model, quantize, dtype)
