@@ -110,7 +110,8 @@ add_library(LowtideConversion STATIC
   Conversion/Host/HostKernel.cpp
   Conversion/Host/HostTranspose.cpp
   Conversion/LowerKernels.cpp
-  Conversion/Philox.cpp)
+  Conversion/Philox.cpp
+  Conversion/Polynomials.cpp)
 target_link_libraries(LowtideConversion PUBLIC LowtideAnalysis)
 
 add_library(LowtideTarget STATIC

@@ -65,7 +65,7 @@ std::optional<planning::Device> tide::getCostModel(GraphOp graph) {
 /// the exponential, and four random numbers share one Philox.
 static double getGpuCost(const Nest::Node &node) {
   if (node.kind != Nest::Node::Kind::Arithmetic)
-    return node.kind == Nest::Node::Kind::Random ? 22 : node.getCost();
+    return node.kind == Nest::Node::Kind::Random ? (node.isCoarse ? 12 : 22) : node.getCost();
   return llvm::StringSwitch<double>(node.name.getValue())
       .Case("math.exp", 10)
       .Case("math.erf", 25)
@@ -174,7 +174,7 @@ double tide::getSeconds(GraphOp graph, const planning::Device &device, Operation
   GraphOp body = stream.getGraph();
   double seconds = 0;
   for (Operation &inner : *body.getBody()) {
-    seconds += device.seconds(getWork(body, &inner, device));
+    seconds += getSeconds(body, device, &inner);
     auto write = dyn_cast<WriteOp>(inner);
     if (!write)
       continue;

@@ -249,66 +249,6 @@ void BodyEmitter::storeScratch(Value memory, Value value, const Point &point) {
 // Nodes
 //===----------------------------------------------------------------------===//
 
-std::array<Value, 4> BodyEmitter::drawWords(const Nest::Node &node, Value position) {
-  int64_t lanes = getLanes(position.getType());
-  Value counter =
-      arith::ShRUIOp::create(b, position, widen(arith::ConstantIntOp::create(b, 2, 64), lanes));
-  return emitPhilox(b, widen(arguments.seed, lanes), widen(arguments.sequences[node.id], lanes),
-                    counter, arguments.hasNarrowWords);
-}
-
-Value BodyEmitter::toUniform(Value word) {
-  int64_t lanes = getLanes(word.getType());
-  Value top = arith::ShRUIOp::create(b, word, widen(arith::ConstantIntOp::create(b, 8, 32), lanes));
-  Value scale = widen(arith::ConstantOp::create(b, b.getF32FloatAttr(0x1p-24F)), lanes);
-  return arith::MulFOp::create(b, arith::SIToFPOp::create(b, scale.getType(), top), scale);
-}
-
-std::array<Value, 4> BodyEmitter::emitFourRandoms(const Nest::Node &node, const Point &point) {
-  std::array<Value, 4> numbers = drawWords(node, evaluateWide(node.at, point, 1));
-  for (Value &number : numbers)
-    number = toUniform(resize(number, 32));
-  return numbers;
-}
-
-Value BodyEmitter::emitRandom(const Nest::Node &node, const Point &point, int64_t lanes) {
-  // When the lanes are whole groups of four, each group costs one Philox.
-  auto isAligned = [](const Size &size) { return size.divideExactly(4).has_value(); };
-  bool grouped = lanes >= 8 && node.at.coefficients.back() == 1 && isAligned(node.at.offset) &&
-                 llvm::all_of(ArrayRef(node.at.coefficients).drop_back(), isAligned);
-  int64_t counters = grouped ? lanes / 4 : lanes;
-  auto splat = [&](int64_t value, int64_t count) {
-    return widen(arith::ConstantIntOp::create(b, value, 64), count);
-  };
-  Linear at = node.at;
-  Point origin = point;
-  if (grouped) {
-    at.coefficients.back() = 4;
-    origin.indices.back() = arith::ShRUIOp::create(b, point.indices.back(), constant(2));
-  }
-  Value position = evaluateWide(at, origin, counters);
-  std::array<Value, 4> words = drawWords(node, position);
-  Value word;
-  if (grouped) {
-    auto pack = [&](Value low, Value high) -> Value {
-      return arith::OrIOp::create(b, low, arith::ShLIOp::create(b, high, splat(32, counters)));
-    };
-    Value pairs =
-        vector::InterleaveOp::create(b, pack(words[0], words[1]), pack(words[2], words[3]));
-    word = vector::BitCastOp::create(b, withLanes(b.getI32Type(), lanes), pairs);
-  } else {
-    auto choose = [&](int64_t bit, Value clear, Value set) -> Value {
-      Value masked = arith::AndIOp::create(b, position, splat(bit, lanes));
-      return arith::SelectOp::create(
-          b, arith::CmpIOp::create(b, arith::CmpIPredicate::eq, masked, splat(0, lanes)), clear,
-          set);
-    };
-    Value even = choose(1, words[0], words[1]), odd = choose(1, words[2], words[3]);
-    word = arith::TruncIOp::create(b, withLanes(b.getI32Type(), lanes), choose(2, even, odd));
-  }
-  return toUniform(word);
-}
-
 Value BodyEmitter::create(int index, Point &point) {
   const Nest::Node &node = nest.nodes[index];
   int64_t lanes = variesAlong(index, DimSet{1} << (nest.getRank() - 1)) ? point.lanes : 1;

@@ -58,8 +58,8 @@ public:
   /// Emits what `roots` need that does not vary along `dims`.
   void hoist(llvm::ArrayRef<int> roots, DimSet dims, Point &point);
   void emitStores(llvm::ArrayRef<Nest::Store> stores, Point &point);
-  /// The random `node` at `point`, whose position is a multiple of four, and at the next three.
-  std::array<mlir::Value, 4> emitFourRandoms(const Nest::Node &node, const Point &point);
+  /// All the numbers of one Philox, for a `point` whose position is the first of them.
+  llvm::SmallVector<mlir::Value> emitRandomGroup(const Nest::Node &node, const Point &point);
 
   /// Returns the address of the element of `type` at `at` in argument `buffer`.
   mlir::Value getAddress(int buffer, const Linear &at, mlir::Type type, const Point &point);
@@ -107,7 +107,7 @@ private:
   mlir::Value getAllLanes(int64_t lanes);
   mlir::Value evaluateWide(const Linear &at, const Point &point, int64_t lanes);
   std::array<mlir::Value, 4> drawWords(const Nest::Node &node, mlir::Value position);
-  mlir::Value toUniform(mlir::Value word);
+  mlir::Value toUniform(const Nest::Node &node, mlir::Value bits);
 
   mlir::ImplicitLocOpBuilder &b;
   const Nest &nest;
@@ -126,6 +126,10 @@ mlir::Type withLanes(mlir::Type type, int64_t lanes);
 mlir::Type getMemoryType(mlir::Type element);
 
 llvm::SmallVector<int> getNodes(llvm::ArrayRef<Nest::Store> stores);
+
+/// The type of the bits that make one random number, and how many of those one Philox gives.
+mlir::IntegerType getRandomBitsType(const Nest::Node &node);
+int64_t getRandomGroupSize(const Nest::Node &node);
 
 /// The four 32-bit words of Philox4x32-10, each in an i64 as wide as `counter`.
 std::array<mlir::Value, 4> emitPhilox(mlir::ImplicitLocOpBuilder &builder, mlir::Value seed,

@@ -1,12 +1,13 @@
 //===- CoverAllNumbers.cpp - Give eager's result for every number ---------===//
 //
-// LLVM leaves a cast out of range undefined, and MLIR's polynomials for `log`
-// and `exp` are wrong about subnormals. Training does reach such numbers, and a
+// LLVM leaves a cast out of range undefined, and MLIR's polynomial for `log` is
+// wrong about subnormals. Training does reach such numbers, and a
 // kernel must then give what PyTorch gives. So those ops are wrapped in
 // arithmetic that keeps them within the range where they are right.
 //
 //===----------------------------------------------------------------------===//
 
+#include "Constants.h"
 #include "lowtide/Conversion/Passes.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -23,33 +24,9 @@ namespace lowtide::tide {
 
 using namespace mlir;
 using namespace lowtide;
+using tide::Constants;
 
 namespace {
-
-/// Builds scalar or vector constants in the shape of one value.
-struct Constants {
-  Type like(Type element) const {
-    auto vector = dyn_cast<VectorType>(value.getType());
-    return vector ? vector.clone(element) : element;
-  }
-
-  Value get(TypedAttr scalar) const {
-    if (auto vector = dyn_cast<VectorType>(like(scalar.getType())))
-      scalar = DenseElementsAttr::get(vector, ArrayRef<Attribute>(scalar));
-    return arith::ConstantOp::create(b, scalar);
-  }
-
-  Value real(double number) const {
-    return get(b.getFloatAttr(getElementTypeOrSelf(value), number));
-  }
-
-  Value integer(const APInt &number) const {
-    return get(b.getIntegerAttr(b.getIntegerType(number.getBitWidth()), number));
-  }
-
-  ImplicitLocOpBuilder &b;
-  Value value;
-};
 
 /// A float that its integer type cannot hold converts to poison, and LLVM may then give each reader
 /// another value. This gives what PyTorch's own kernels do. They convert to at least 32 bits and
@@ -88,19 +65,6 @@ Value takeAnyLogarithm(ImplicitLocOpBuilder &b, Value x) {
   return arith::SubFOp::create(b, math::LogOp::create(b, scaled), excess);
 }
 
-/// The polynomial for `exp` gives 0 in place of a subnormal, whose logarithm is far from -inf.
-Value takeAnyExponential(ImplicitLocOpBuilder &b, Value x) {
-  constexpr double kShift = 32, kLeastNormalResult = -87;
-  Constants constants{b, x};
-  Value isTiny =
-      arith::CmpFOp::create(b, arith::CmpFPredicate::OLT, x, constants.real(kLeastNormalResult));
-  Value shifted =
-      arith::SelectOp::create(b, isTiny, arith::AddFOp::create(b, x, constants.real(kShift)), x);
-  Value factor =
-      arith::SelectOp::create(b, isTiny, constants.real(std::exp(-kShift)), constants.real(1));
-  return arith::MulFOp::create(b, math::ExpOp::create(b, shifted), factor);
-}
-
 struct CoverAllNumbersPass : tide::impl::CoverAllNumbersPassBase<CoverAllNumbersPass> {
   using Base::Base;
 
@@ -112,8 +76,6 @@ struct CoverAllNumbersPass : tide::impl::CoverAllNumbersPassBase<CoverAllNumbers
         replacement = convertAnyFloat(b, op, saturates);
       else if (isa<math::LogOp>(op) && isPolynomial(op))
         replacement = takeAnyLogarithm(b, op->getOperand(0));
-      else if (isa<math::ExpOp>(op) && isPolynomial(op))
-        replacement = takeAnyExponential(b, op->getOperand(0));
       if (replacement)
         IRRewriter(b).replaceOp(op, replacement);
     });

@@ -1,17 +1,16 @@
 //===- ExpandMath.cpp - Spell out the math that a target lacks ------------===//
 //
 // Kernels are never linked at run time, so they cannot call a math library.
-// What the target has no instruction for becomes plain arithmetic here, by
-// MLIR's own patterns.
+// What the target has no instruction for becomes plain arithmetic here.
 //
 //===----------------------------------------------------------------------===//
 
+#include "Polynomials.h"
 #include "lowtide/Conversion/Passes.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Arith/Transforms/Passes.h"
 #include "mlir/Dialect/Math/IR/Math.h"
-#include "mlir/Dialect/Math/Transforms/Passes.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/Transforms/GreedyPatternRewriteDriver.h"
 
@@ -31,8 +30,7 @@ struct ExpandMathPass : tide::impl::ExpandMathPassBase<ExpandMathPass> {
   LogicalResult initialize(MLIRContext *context) override {
     RewritePatternSet set(context);
     if (!nativeTranscendentals)
-      populateMathPolynomialApproximationPatterns(
-          set, [](StringRef name) { return name != "math.rsqrt"; });
+      tide::populatePolynomialPatterns(set);
     if (!nativeBfloat16)
       arith::populateExpandBFloat16Patterns(set);
     patterns = std::move(set);

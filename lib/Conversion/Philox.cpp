@@ -8,9 +8,13 @@
 //===----------------------------------------------------------------------===//
 
 #include "BodyEmitter.h"
+#include "Constants.h"
+
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
 
 using namespace mlir;
 using namespace lowtide;
+using namespace lowtide::tide;
 
 std::array<Value, 4> tide::emitPhilox(ImplicitLocOpBuilder &b, Value seed, Value sequence,
                                       Value counter, bool hasNarrowWords) {
@@ -41,4 +45,84 @@ std::array<Value, 4> tide::emitPhilox(ImplicitLocOpBuilder &b, Value seed, Value
            arith::AddIOp::create(b, key[1], low(constant(0xBB67AE85)))};
   }
   return {extend(words[0]), extend(words[1]), extend(words[2]), extend(words[3])};
+}
+
+IntegerType tide::getRandomBitsType(const Nest::Node &node) {
+  return IntegerType::get(node.type.getContext(), node.isCoarse ? 16 : 32);
+}
+
+int64_t tide::getRandomGroupSize(const Nest::Node &node) { return node.isCoarse ? 8 : 4; }
+
+static Value splatLike(ImplicitLocOpBuilder &b, Value like, uint64_t number) {
+  return Constants{b, like}.integer(
+      APInt(getElementTypeOrSelf(like).getIntOrFloatBitWidth(), number));
+}
+
+std::array<Value, 4> BodyEmitter::drawWords(const Nest::Node &node, Value position) {
+  auto vector = dyn_cast<VectorType>(position.getType());
+  int64_t lanes = vector ? vector.getNumElements() : 1;
+  Value counter = arith::ShRUIOp::create(
+      b, position, splatLike(b, position, llvm::Log2_64(getRandomGroupSize(node))));
+  return emitPhilox(b, widen(arguments.seed, lanes), widen(arguments.sequences[node.id], lanes),
+                    counter, arguments.hasNarrowWords);
+}
+
+Value BodyEmitter::toUniform(const Nest::Node &node, Value bits) {
+  Constants constants{b, bits};
+  Value whole = node.isCoarse ? Value(arith::ExtUIOp::create(b, constants.like(b.getI32Type()), bits))
+                              : arith::ShRUIOp::create(b, bits, splatLike(b, bits, 8));
+  Value scale = constants.get(b.getF32FloatAttr(node.isCoarse ? 0x1p-16F : 0x1p-24F));
+  return arith::MulFOp::create(b, arith::SIToFPOp::create(b, scale.getType(), whole), scale);
+}
+
+SmallVector<Value> BodyEmitter::emitRandomGroup(const Nest::Node &node, const Point &point) {
+  unsigned width = getRandomBitsType(node).getWidth();
+  SmallVector<Value> numbers;
+  for (Value word : drawWords(node, evaluateWide(node.at, point, 1))) {
+    numbers.push_back(toUniform(node, resize(word, width)));
+    if (node.isCoarse)
+      numbers.push_back(toUniform(
+          node, resize(arith::ShRUIOp::create(b, word, splatLike(b, word, width)), width)));
+  }
+  return numbers;
+}
+
+/// Each lane picks its own bits from its own Philox.
+static Value pickBits(ImplicitLocOpBuilder &b, const Nest::Node &node, Value position,
+                      const std::array<Value, 4> &words) {
+  auto choose = [&](uint64_t bit, Value clear, Value set) -> Value {
+    Value masked = arith::AndIOp::create(b, position, splatLike(b, position, bit));
+    Value zero = splatLike(b, position, 0);
+    return arith::SelectOp::create(
+        b, arith::CmpIOp::create(b, arith::CmpIPredicate::eq, masked, zero), clear, set);
+  };
+  uint64_t perWord = node.isCoarse ? 2 : 1;
+  Value even = choose(perWord, words[0], words[1]), odd = choose(perWord, words[2], words[3]);
+  Value word = choose(2 * perWord, even, odd);
+  if (node.isCoarse)
+    word = choose(1, word, arith::ShRUIOp::create(b, word, splatLike(b, word, 16)));
+  return arith::TruncIOp::create(b, Constants{b, word}.like(getRandomBitsType(node)), word);
+}
+
+Value BodyEmitter::emitRandom(const Nest::Node &node, const Point &point, int64_t lanes) {
+  // When the lanes are whole groups, each group costs one Philox.
+  int64_t group = getRandomGroupSize(node);
+  auto isAligned = [&](const Size &size) { return size.divideExactly(group).has_value(); };
+  if (lanes < 2 * group || node.at.coefficients.back() != 1 || !isAligned(node.at.offset) ||
+      !llvm::all_of(ArrayRef(node.at.coefficients).drop_back(), isAligned)) {
+    Value position = evaluateWide(node.at, point, lanes);
+    return toUniform(node, pickBits(b, node, position, drawWords(node, position)));
+  }
+  Linear at = node.at;
+  at.coefficients.back() = group;
+  Point origin = point;
+  origin.indices.back() =
+      arith::ShRUIOp::create(b, point.indices.back(), constant(llvm::Log2_64(group)));
+  std::array<Value, 4> words = drawWords(node, evaluateWide(at, origin, lanes / group));
+  auto pack = [&](Value low, Value high) -> Value {
+    return arith::OrIOp::create(b, low, arith::ShLIOp::create(b, high, splatLike(b, high, 32)));
+  };
+  Value pairs = vector::InterleaveOp::create(b, pack(words[0], words[1]), pack(words[2], words[3]));
+  return toUniform(node,
+                   vector::BitCastOp::create(b, withLanes(getRandomBitsType(node), lanes), pairs));
 }

@@ -21,6 +21,8 @@ void collectSizes(Attribute attribute, SmallVectorImpl<const Size *> &sizes) {
   auto add = [&](const Sizes &list) { llvm::append_range(sizes, llvm::make_pointer_range(list)); };
   if (auto size = dyn_cast<SizeAttr>(attribute)) {
     sizes.push_back(&size.getValue());
+  } else if (auto piece = dyn_cast<PieceAttr>(attribute)) {
+    sizes.append({&piece.getFlops().getValue(), &piece.getWorkspace().getValue()});
   } else if (auto list = dyn_cast<SizesAttr>(attribute)) {
     add(list.getValue());
   } else if (auto linear = dyn_cast<LinearAttr>(attribute)) {

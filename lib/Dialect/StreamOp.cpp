@@ -45,9 +45,10 @@ static LogicalResult verifyEdge(GraphOp graph, StreamOp stream, InputOp input) {
 }
 
 LogicalResult tide::verifyStream(GraphOp graph, StreamOp stream) {
-  if (graph->getParentOfType<StreamOp>() || !llvm::hasSingleElement(*stream.getBody()) ||
+  auto outer = graph->getParentOfType<StreamOp>();
+  if ((outer && outer->getParentOfType<StreamOp>()) || !llvm::hasSingleElement(*stream.getBody()) ||
       !isa<GraphOp>(stream.getBody()->front()))
-    return stream.emitOpError("must hold one tide.graph, and be in no other stream");
+    return stream.emitOpError("must hold one tide.graph, and be in at most one other stream");
   GraphOp body = stream.getGraph();
   auto tile = static_cast<int64_t>(stream.getTile());
   if (tile < 1 || !Size(1).isAtMost(stream.getUnits()))
@@ -85,6 +86,8 @@ LogicalResult tide::verifyCallLoops(CallOp call) {
   size_t loops = call.getLoops() ? call.getLoopsAttr().size() : 0;
   if (call.getFixedWorkspaceAttr() && call.getFixedWorkspaceAttr().size() != loops)
     return call.emitOpError("needs a fixed workspace for each loop");
+  if (call.getPiece() && (loops == 0 || !call.getArguments() || call.getOut()))
+    return call.emitOpError("needs a loop and arguments, and no `out` overload, to have a piece");
   if (loops == 0)
     return success();
   auto tensors = llvm::to_vector(llvm::concat<Value>(call.getInputs(), call.getResults()));

@@ -12,7 +12,7 @@ using Kind = Nest::Node::Kind;
 
 double Nest::Node::getCost() const {
   if (kind == Kind::Random)
-    return 80;
+    return isCoarse ? 40 : 80;
   if (kind != Kind::Arithmetic)
     return kind == Kind::Load ? 0 : 1;
   return llvm::StringSwitch<double>(name.getValue())

@@ -28,7 +28,9 @@ static void readScalarOp(Operation *op, Nest &nest, DenseMap<Value, int> &nodes)
       TypeSwitch<Operation *, Node>(op)
           .Case([&](IndexOp op) { return makeIndexed(Kind::Index, type, 0, op.getAt()); })
           .Case([&](RandomOp op) {
-            return makeIndexed(Kind::Random, type, op.getStream(), op.getAt());
+            Node random = makeIndexed(Kind::Random, type, op.getStream(), op.getAt());
+            random.isCoarse = op.getCoarse();
+            return random;
           })
           .Case([&](LoadOp op) { return makeIndexed(Kind::Load, type, op.getInput(), op.getAt()); })
           .Case([&](ReduceOp op) { return makeReduce(op.getCombiner(), type, 0); })
@@ -129,7 +131,7 @@ static Value buildNode(OpBuilder &builder, Location loc, const Node &node, Value
   case Kind::Index:
     return IndexOp::create(builder, loc, node.at);
   case Kind::Random:
-    return RandomOp::create(builder, loc, node.id, node.at);
+    return RandomOp::create(builder, loc, node.id, node.at, node.isCoarse);
   case Kind::Load:
     return LoadOp::create(builder, loc, node.type, llvm::find(buffers, node.id) - buffers.begin(),
                           node.at, operands.empty() ? Value() : operands[0]);

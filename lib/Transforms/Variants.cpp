@@ -96,8 +96,9 @@ LogicalResult Variants::stream(const VariantRecipe &recipe) {
       })))
     return failure();
   auto repeats = std::ranges::unique(variants, {}, [](const Variant &variant) {
-    return llvm::map_to_vector(variant.graph.get().getOps<StreamOp>(),
-                               [](StreamOp op) { return op.getTile(); });
+    SmallVector<uint64_t> tiles;
+    variant.graph.get().walk([&](StreamOp op) { tiles.push_back(op.getTile()); });
+    return tiles;
   });
   variants.erase(repeats.begin(), repeats.end());
   return success();

@@ -9,7 +9,7 @@ class Loops:
 
     def __init__(self, monkeypatch, folder):
         self.monkeypatch, self.folder, self.count = monkeypatch, folder, 0
-        self.compile = compiler.run
+        self.compile, self.programs = compiler.run, b""
 
     def above(self, limit):
         """A negative limit leaves the choice to the planner."""
@@ -19,6 +19,7 @@ class Loops:
             is_emulated = "--target=emulated-cuda" in flags
             emulator = str(_native.find("liblowtide-emulator.so")) if is_emulated else ""
             self.count += _native.runtime().Program(program, emulator).num_loops
+            self.programs += program
             return program
 
         torch.compiler.reset()

@@ -10,7 +10,10 @@ from bench.harness import dry_gpu
 
 @pytest.mark.parametrize(
     ("architecture", "name"),
-    [(80, "attention"), (90, "attention"), (80, "allocator"), (80, "full_device"), (80, "kernels")],
+    [
+        (90, "attention"),
+        *((80, name) for name in ("attention", "allocator", "full_device", "kernels", "enclosed_kernels")),
+    ],
 )
 def test_on_the_dry_gpu(architecture, name, target):
     if target != "host":

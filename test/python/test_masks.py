@@ -33,7 +33,7 @@ def test_each_call_gets_the_plan_for_its_mask(dynamic, tmp_path):
     for plan in lowtide.plans():
         plan.save_mlir(tmp_path / "graph.mlir")
         builds_mask.append("arith.select" in (tmp_path / "graph.mlir").read_text())
-    assert builds_mask == [False, True, False]
+    assert builds_mask == [False, True, False, True]
 
 
 def test_a_mask_that_is_the_same_for_every_query():
@@ -55,12 +55,12 @@ def test_a_mask_that_takes_its_type_from_an_activation(tmp_path):
 
 
 RULES = {
-    "causal": (lambda q, k: k <= q, (True, False)),
-    "one document": (lambda q, k: (k <= q) & (q // 99 == k // 99), (True, False)),
-    "a wide window": (lambda q, k: (q >= k) & (k > q - 99), (True, False)),
-    "all": (lambda q, k: (k <= q) | (k > q), (False, True)),
-    "documents": (lambda q, k: (k <= q) & (q // 8 == k // 8), (False, False)),
-    "a window": (lambda q, k: (k <= q) & (k > q - 8), (False, False)),
+    "causal": (lambda q, k: k <= q, (True, False, True)),
+    "one document": (lambda q, k: (k <= q) & (q // 99 == k // 99), (True, False, True)),
+    "a wide window": (lambda q, k: (q >= k) & (k > q - 99), (True, False, True)),
+    "all": (lambda q, k: (k <= q) | (k > q), (False, True, False)),
+    "documents": (lambda q, k: (k <= q) & (q // 8 == k // 8), (False, False, True)),
+    "a window": (lambda q, k: (k <= q) & (k > q - 8), (False, False, True)),
     "a hole": (lambda q, k: (k <= q) & (k + 5 != q), None),
     "one key ahead": (lambda q, k: k <= q + 1, None),
     "a difference": (lambda q, k: q - k >= 0, None),

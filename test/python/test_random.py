@@ -43,6 +43,20 @@ def test_masks_are_philox_in_any_loop_order(width):
     torch.testing.assert_close(second, (2.0 * mask(1, 0.5)).softmax(0))
 
 
+@pytest.mark.parametrize("width", [128, 40, 8])
+def test_a_half_takes_sixteen_bits_in_any_loop_order(width):
+    def function(x):
+        dropped = F.dropout(x, 0.25)
+        return dropped, dropped.float().sum(0), dropped[:, 1:].t().contiguous()
+
+    dropped, sums, turned = compiled(function)(torch.ones(9, width, dtype=torch.bfloat16))
+    torch.manual_seed(0)
+    seed = int(torch.empty((), dtype=torch.int64).random_())
+    numbers = [philox(seed, 0, i // 8)[i // 2 % 4] >> i % 2 * 16 & 0xFFFF for i in range(9 * width)]
+    assert torch.equal(dropped != 0, torch.tensor(numbers).view(9, width) >= 0.25 * 2**16)
+    assert torch.equal(sums, dropped.float().sum(0)) and torch.equal(turned, dropped[:, 1:].t())
+
+
 @pytest.mark.parametrize("rng", ["counter", "eager"])
 def test_backward_sees_the_mask_of_forward(budget, rng):
     x = torch.ones(300, 301, requires_grad=True)

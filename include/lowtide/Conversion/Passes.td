@@ -47,7 +47,7 @@ def LowerKernelsPass : Pass<"tide-lower-kernels", "::mlir::ModuleOp"> {
 def CoverAllNumbersPass : Pass<"tide-cover-all-numbers", "::mlir::ModuleOp"> {
   let summary = "Give PyTorch's result for casts out of range and for subnormals";
   let description = [{
-    LLVM leaves a cast out of range undefined, and MLIR's polynomials for `exp` and `log` are wrong
+    LLVM leaves a cast out of range undefined, and MLIR's polynomial for `log` is wrong
     about subnormals. This pass wraps those ops in arithmetic that keeps them within the range where
     they are right.
 
@@ -73,7 +73,7 @@ def CoverAllNumbersPass : Pass<"tide-cover-all-numbers", "::mlir::ModuleOp"> {
     Option<"saturates", "saturate", "bool", "false",
            "Casts out of range saturate, as on a GPU, and do not give the least integer">,
     Option<"nativeTranscendentals", "native-transcendentals", "bool", "false",
-           "exp and log will not become polynomials, so leave them">
+           "log will not become a polynomial, so leave it">
   ];
   let dependentDialects = ["::mlir::arith::ArithDialect", "::mlir::math::MathDialect"];
 }

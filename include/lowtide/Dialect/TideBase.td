@@ -63,6 +63,18 @@ def Tide_OperandAttr : AttrDef<Tide_Dialect, "Operand"> {
   let assemblyFormat = "`<` $index `>`";
 }
 
+def Tide_PieceAttr : AttrDef<Tide_Dialect, "Piece"> {
+  let mnemonic = "piece";
+  let summary = "The operator for a piece of a call that must know where it lies";
+  let description = [{
+    It takes the call's arguments, and then the index at which its piece starts. `flops` and
+    `workspace` are those of all its pieces together. If it `rounds` otherwise than the whole call,
+    only backward uses it.
+  }];
+  let parameters = (ins "::mlir::StringAttr":$callee, "SizeAttr":$flops, "SizeAttr":$workspace,
+                        "bool":$rounds);
+  let assemblyFormat = "`<` struct(params) `>`";
+}
 def Tide_LayoutArrayAttr : TypedArrayAttrBase<Tide_LayoutAttr, "a layout for each result">;
 
 let cppNamespace = "::lowtide::tide" in {

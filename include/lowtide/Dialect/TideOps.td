@@ -192,6 +192,7 @@ def Tide_CallOp : Tide_GraphLevelOp<"call", [AttrSizedOperandSegments, Tide_Comp
     their sum. The dimensions have one size. In a call with `flops`, some may have a multiple of
     that, as the heads that share a key do.
     `fixed_workspace` is, for each loop, the part of the workspace that does not shrink.
+    `piece` stands in for the callee in the last loop, as causal attention needs for its queries.
     `adding` names an operator that takes a sum ahead of the same operands and adds the result to
     it. The result of an `in_place` call may take the memory of its first operand.
     `index_limit` promises that every element of an i64 result is below it, and not negative.
@@ -225,6 +226,7 @@ def Tide_CallOp : Tide_GraphLevelOp<"call", [AttrSizedOperandSegments, Tide_Comp
     OptionalAttr<Tide_SizeAttr>:$workspace,
     OptionalAttr<TypedArrayAttrBase<DenseI32ArrayAttr, "the dimensions of each loop">>:$loops,
     OptionalAttr<TypedArrayAttrBase<Tide_SizeAttr, "a size for each loop">>:$fixed_workspace,
+    OptionalAttr<Tide_PieceAttr>:$piece,
     OptionalAttr<StrAttr>:$adding,
     UnitAttr:$in_place,
     OptionalAttr<Tide_SizeAttr>:$index_limit,
@@ -292,7 +294,7 @@ def Tide_StreamOp : Tide_GraphLevelOp<"stream", [
 
     The graph has an input for each operand and each result, and stores into the latter. Two more
     symbols follow the outer ones: the number of the tile, from 1, and the units in it. `workspace`
-    is at least the graph's peak.
+    is at least the graph's peak. The graph may hold streams in turn, but theirs may not.
 
     ```mlir
     %y = tide.stream(%x) over <64> by 16 dims [0, 0] layouts [#tide.layout<[64, 8]>]
@@ -387,10 +389,13 @@ def Tide_RandomOp : Tide_Op<"random", [Pure]> {
     the call, at the counter (`i / 4`, `stream`). So `stream` numbers a random sequence, and has
     nothing to do with `tide.stream`. The op has no state, so recomputing it, in any loop order
     and on any target, gives the same number.
+
+    A `coarse` one has 16 bits, and so takes half the work. It is half `i % 2`, the low one first,
+    of the word for position `i / 2`.
   }];
-  let arguments = (ins Tide_Position:$stream, Tide_LinearAttr:$at);
+  let arguments = (ins Tide_Position:$stream, Tide_LinearAttr:$at, UnitAttr:$coarse);
   let results = (outs F32:$result);
-  let assemblyFormat = "$stream `at` $at attr-dict";
+  let assemblyFormat = "$stream `at` $at (`coarse` $coarse^)? attr-dict";
 }
 
 def Tide_LoadOp : Tide_KernelLevelOp<"load", [Pure]> {

@@ -32,6 +32,7 @@ struct Nest {
     Linear at;
     mlir::StringAttr name; ///< This and `attributes` give the op of an arithmetic node.
     mlir::DictionaryAttr attributes;
+    bool isCoarse = false; ///< Whether a random number has 16 bits.
 
     bool isIndexed() const { return kind != Kind::Arithmetic && kind != Kind::Reduce; }
     bool loads(int buffer) const { return kind == Kind::Load && id == buffer; }

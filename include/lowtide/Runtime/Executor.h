@@ -25,13 +25,13 @@ public:
   /// The body of a loop of `outer`, whose kernels it shares.
   Executable(std::shared_ptr<const Executable> outer, uint32_t loop);
 
-  const Program &getProgram() const { return outer ? outer->program.bodies[loop] : program; }
+  const Program &getProgram() const { return outer ? outer->getProgram().bodies[loop] : program; }
   const Kernel &getKernel(uint32_t index) const { return getRoot().program.kernels[index]; }
   const Code &getCode() const { return *getRoot().code; }
   Replays &getReplays() const { return replays; }
 
 private:
-  const Executable &getRoot() const { return outer ? *outer : *this; }
+  const Executable &getRoot() const { return outer ? outer->getRoot() : *this; }
 
   std::shared_ptr<const Executable> outer;
   uint32_t loop = 0;

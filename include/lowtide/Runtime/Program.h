@@ -188,7 +188,7 @@ struct Program {
   /// The least compute capability that runs the PTX, times ten.
   uint32_t architecture = 0;
   std::vector<Loop> loops;
-  /// One for each loop. They launch this program's kernels, and have no loops.
+  /// One for each loop. They launch the outermost program's kernels.
   std::vector<Program> bodies;
 };
 

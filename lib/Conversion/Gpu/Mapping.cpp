@@ -258,9 +258,10 @@ private:
       if (isLarge(access) && access.at.coefficients[last] == 1)
         bytes =
             std::min(bytes, getElementBytes(access.type) == 1 ? 4 : getElementBytes(access.type));
-    bool draws =
-        llvm::any_of(nest.nodes, [](const Nest::Node &node) { return node.kind == Kind::Random; });
-    return kVectorBytes / (draws ? std::min<int64_t>(bytes, 4) : bytes);
+    for (const Nest::Node &node : nest.nodes)
+      if (node.kind == Kind::Random)
+        bytes = std::min<int64_t>(bytes, node.isCoarse ? 2 : 4);
+    return kVectorBytes / bytes;
   }
 
   void chooseWidth() {

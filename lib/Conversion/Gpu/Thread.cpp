@@ -152,13 +152,14 @@ void Thread::loadMasked(int index, Chunk &chunk) {
     point.values[index] = body.fromMemory(element, node.type);
 }
 
-/// Four aligned neighbours share one Philox. Any other point draws on its own.
+/// An aligned group of neighbours shares one Philox. Any other point draws on its own.
 void Thread::draw(int index, Chunk &chunk) {
   const Nest::Node &node = nest.nodes[index];
-  if (getAccessWidth(node.at, node.type, std::ssize(chunk.points)) < 4)
+  int64_t group = getRandomGroupSize(node);
+  if (getAccessWidth(node.at, getRandomBitsType(node), std::ssize(chunk.points)) < group)
     return;
-  for (size_t first = 0; first < chunk.points.size(); first += 4)
-    for (auto [lane, number] : llvm::enumerate(body.emitFourRandoms(node, chunk.points[first])))
+  for (size_t first = 0; first < chunk.points.size(); first += group)
+    for (auto [lane, number] : llvm::enumerate(body.emitRandomGroup(node, chunk.points[first])))
       chunk.points[first + lane].values[index] = number;
 }
 

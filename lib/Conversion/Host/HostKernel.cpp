@@ -34,6 +34,13 @@ constexpr int64_t kMaxKeptBytes = 65536;
 /// The processor fetches ahead across shorter rows than this by itself.
 constexpr int64_t kLeastPrefetched = 256;
 
+/// Coarse random numbers need more lanes to fill a register with counters. A row's sum must have
+/// one order in every kernel, so its lanes never change.
+int64_t countLanes(const Nest &nest) {
+  bool isCoarse = llvm::any_of(nest.nodes, [](const Nest::Node &node) { return node.isCoarse; });
+  return isCoarse && !nest.isReduced(nest.getRank() - 1) ? 2 * kLanes : kLanes;
+}
+
 /// Divides a nest into tasks, and emits the loops of one range of them.
 class HostEmitter {
 public:
@@ -41,7 +48,7 @@ public:
               KernelArguments arguments)
       : b(builder), body(builder, nest, std::move(arguments), builder.getI64Type()), nest(nest),
         bounds(bounds), last(nest.getRank() - 1), width(nest.extents[last].upperBound(bounds)),
-        lanes(std::clamp<int64_t>(std::bit_ceil<uint64_t>(width), 1, kLanes)),
+        lanes(std::clamp<int64_t>(std::bit_ceil<uint64_t>(width), 1, countLanes(nest))),
         entry(builder.getInsertionBlock()) {
     for (unsigned dim : llvm::seq(last))
       (nest.isReduced(dim) ? reducedDims : taskDims).push_back(dim);

@@ -14,8 +14,8 @@ from lowtide._emit.scalars import GENERATED_TYPES, Expr, NotGeneratedError, load
 from lowtide._ir.dtypes import ELEMENT_TYPES, FLOATS
 from lowtide._ir.graph import Node, Origin, Tensor
 from lowtide._ir.sizes import Shape, Size, spell
-from lowtide._ops import collectives, operators, races
-from lowtide._ops.loops import find_loops, narrowed
+from lowtide._ops import attention, collectives, operators, races
+from lowtide._ops.loops import find_loops, find_piece_loop, narrowed
 
 _COMBINERS = {"add": ("addf", "addi"), "max": ("maximumf", "maxsi"), "min": ("minimumf", "minsi")}
 
@@ -223,16 +223,31 @@ def _spell_loops(
     loops = find_loops(node)
     if is_in_forward and operators.is_product(node):
         loops = [loop for loop in loops if all(result in loop for result in node.outputs)]
+    fixed = [operators.describe(narrowed(node, loop)).workspace for loop in loops if facts.workspace != 0]
+    attributes = []
+    if queries := find_piece_loop(node):
+        rest = narrowed(node, queries)
+        least = operators.describe(rest).workspace + attention.describe_piece(rest).extra_workspace
+        fixed = [*(fixed or [0] * len(loops)), least]
+        loops.append(queries)
+        attributes.append(_spell_piece(attention.describe_piece(node), facts))
     if not loops:
         return []
     dims = (", ".join(str(loop.get(tensor, -1)) for tensor in tensors) for loop in loops)
-    attributes = [f"loops = [{', '.join(f'array<i32: {each}>' for each in dims)}]"]
-    if facts.workspace != 0:
-        fixed = (operators.describe(narrowed(node, loop)).workspace for loop in loops)
+    attributes.append(f"loops = [{', '.join(f'array<i32: {each}>' for each in dims)}]")
+    if fixed:
         attributes.append(f"fixed_workspace = [{', '.join(map(_spell_size, fixed))}]")
     if facts.adding and len(tensors) == len(node.inputs) + 1:
         attributes.append(f'adding = "{facts.adding}"')
     return attributes
+
+
+def _spell_piece(piece: attention.Piece, facts: operators.Facts) -> str:
+    workspace = facts.workspace + piece.extra_workspace
+    return (
+        f'piece = #tide.piece<callee = "{piece.callee}", flops = <{spell(piece.flops)}>, '
+        f"workspace = <{spell(workspace)}>, rounds = {_spell_constant(piece.rounds)}>"
+    )
 
 
 def _spell_size(size: Size) -> str:

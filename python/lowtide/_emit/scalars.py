@@ -167,5 +167,6 @@ def index(dim: int, rank: int) -> Expr:
     return position(tuple(int(other == dim % rank) for other in range(rank)))
 
 
-def uniform(sequence: int, strides: Shape) -> Expr:
-    return Expr(torch.float32, f"tide.random {sequence} at {{at}}", at=(strides, 0))
+def uniform(sequence: int, strides: Shape, is_coarse: bool = False) -> Expr:
+    template = f"tide.random {sequence} at {{at}}{' coarse' if is_coarse else ''}"
+    return Expr(torch.float32, template, at=(strides, 0))

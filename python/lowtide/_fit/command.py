@@ -1,11 +1,14 @@
 """`lowtide fit`: will a model of the hub train on a device, and how?"""
 
 import argparse
+import contextlib
+import gc
 import json
 import logging
 import sys
 import time
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +22,7 @@ from lowtide._options import Options, check_steps
 from lowtide._toolchain import targets
 from lowtide._trace.fake_copy import LENGTH
 
+_OBJECTS_PER_COLLECTION = 500_000
 _FIRST_LENGTHS = {"tokens": 2048, "samples": 160_000}  # Where the search for the longest starts.
 
 
@@ -58,18 +62,29 @@ def run(args: argparse.Namespace) -> int:
         print(f"[{time.monotonic() - start:3.0f} s] {activity}", file=sys.stderr, flush=True)
 
     try:
-        logging.disable(logging.WARNING)  # The libraries' notices would bury the progress.
-        with warnings.catch_warnings(action="ignore"):
+        with _quietly_and_quickly():
             found = _answer(_read_recipe(args, report), args.length is None, report)
     except UnplannableError as error:
         raise ValueError(f"cannot answer for this model: {error}") from None
     except BudgetError as error:
         raise ValueError(str(error).partition("\n")[0]) from None
-    finally:
-        logging.disable(logging.NOTSET)
     found = {"model": args.model} | found
     print(json.dumps(found, indent=2) if args.json else _as_text(found), flush=True)
     return 0 if found["fits"] else 1
+
+
+@contextlib.contextmanager
+def _quietly_and_quickly() -> Iterator[None]:
+    """The libraries' notices would bury the progress, and a trace makes little garbage."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+        gc.set_threshold(*thresholds)
 
 
 def _read_recipe(args: argparse.Namespace, report: Any) -> Recipe:

@@ -57,8 +57,10 @@ class Model:
         return found if self.unit == "tokens" else None
 
     def build(self, dtype: torch.dtype, lora: int, quantize: str | None) -> nn.Module:
-        """On the default device, in training mode."""
-        model = self.kind._from_config(self.config, dtype=dtype)
+        """On the default device, in training mode, and without values."""
+        with need("transformers.initialization").no_init_weights():
+            model = self.kind._from_config(self.config, dtype=dtype)
+        model.tie_weights()
         if self.reads_images:  # Text reaches no other weight, so none gets a gradient or a state.
             model.requires_grad_(False)
             for part in model.get_decoder(), model.get_output_embeddings():

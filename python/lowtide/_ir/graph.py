@@ -148,6 +148,7 @@ class Node:
     parts: Parts | None = None  # Its decomposition, if Lowtide can generate code for all of that.
     measured_flops: int = 0  # The arithmetic that would take as long as it was seen to.
     in_place: bool = False  # Whether its result may take the memory of its first operand.
+    hides_later_keys: bool = False  # Whether an attention's mask hides all that a causal one does.
 
     def argument(self, name: str) -> Any:
         names = [formal.name for formal in schema(self.op).arguments]

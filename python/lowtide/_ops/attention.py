@@ -4,20 +4,21 @@ The workspaces on a GPU are the buffers that PyTorch's kernels allocate, and are
 on the dry GPU. They serve a GPU that is absent. On one that is present, a trial call adds the rest.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Node, Tensor, is_same
 from lowtide._ir.sizes import Size, at_usual_sizes, product
-from lowtide._ops import tiled_attention
+from lowtide._ops import causal_pieces, tiled_attention
 
 aten = torch.ops.aten
 
 OPERANDS = ("query", "key", "value")
 _TILE = 128  # Of queries, to which the kernels round their buffers up.
 _STATE_BYTES = 1024  # Two tensors, of the least size that the allocator gives.
+_PIECE_COPIES = 10  # The tensors as large as its queries that the two calls of a piece hold.
 _MOST_PROCESSORS = 148  # Of the GPUs that Lowtide knows.
 _KERNELS = (
     "flash_attention_for_cpu",
@@ -51,8 +52,36 @@ def mirrors(backward: Node, forward: Node) -> bool:
     )
 
 
-def _flops(node: Node, products: int) -> Size:
-    share = 1 if node.argument("is_causal") else 2
+class Piece(NamedTuple):
+    """What stands in for a causal call in a loop over its queries."""
+
+    callee: str
+    flops: Size
+    extra_workspace: Size
+    rounds: bool  # Whether its results differ from the whole call's by a further rounding.
+
+
+def has_piece(node: Node) -> bool:
+    if node.op not in causal_pieces.PIECES:
+        return False
+    is_plain = node.argument("is_causal") and find_mask(node)[1] is None
+    is_square = node.argument("query").sizes[2] == node.argument("key").sizes[2]
+    return bool((is_plain or node.hides_later_keys) and is_square)
+
+
+def describe_piece(node: Node) -> Piece:
+    is_backward, is_plain = node.op.overloadpacket in BACKWARDS, find_mask(node)[1] is None
+    # The keys' gradients are copied to their full length, one at a time.
+    extra = node.argument("key").nbytes if is_backward else 0
+    if is_plain:
+        extra += _PIECE_COPIES * node.argument("query").nbytes
+        extra -= _count_shared_heads(node) if is_backward else 0
+    flops = _flops(node, 5 if is_backward else 2, skips_later_keys=True)
+    return Piece(causal_pieces.PIECES[node.op], flops, extra, rounds=is_plain)
+
+
+def _flops(node: Node, products: int, skips_later_keys: bool = False) -> Size:
+    share = 1 if skips_later_keys or node.argument("is_causal") else 2
     # The softmax between the products takes about half as long as they do.
     work = node.argument("query").numel * node.argument("key").sizes[-2]
     return (products + products // 2) * share * work
@@ -87,7 +116,7 @@ def _count_state(node: Node) -> Size:
 
 
 def backward_cost(node: Node) -> tuple[Size, Size]:
-    query, key = node.argument("query"), node.argument("key")
+    query = node.argument("query")
     if not node.on_gpu:
         return _flops(node, 5), 0
     # The query's gradient accumulates in fp32, beside a sum for each row.
@@ -99,12 +128,17 @@ def backward_cost(node: Node) -> tuple[Size, Size]:
     if "cudnn" in node.op.name():
         return _flops(node, 5), workspace + (tangent.nbytes if tangent.order != result.order else 0)
     workspace += sum(tensor.nbytes for tensor in (tangent, result) if not _lies_by_token(tensor))
-    if key.sizes[1] != heads:
-        # Shared heads get a gradient each before they are summed.
-        each = product((batch, heads, *key.sizes[2:])) * key.dtype.itemsize
-        # A sum too large for 32-bit offsets runs in parts, and adds those up in fp32.
-        workspace += 2 * each + (4 * key.numel if at_usual_sizes(each) >= 2**31 else 0)
-    return _flops(node, 5), workspace
+    return _flops(node, 5), workspace + _count_shared_heads(node)
+
+
+def _count_shared_heads(node: Node) -> Size:
+    """In PyTorch's own kernels for a GPU, they get a gradient each before they are summed."""
+    heads, key = node.argument("query").sizes[1], node.argument("key")
+    if key.sizes[1] == heads or not node.on_gpu or "cudnn" in node.op.name():
+        return 0
+    each = product((key.sizes[0], heads, *key.sizes[2:])) * key.dtype.itemsize
+    # A sum too large for 32-bit offsets runs in parts, and adds those up in fp32.
+    return 2 * each + (4 * key.numel if at_usual_sizes(each) >= 2**31 else 0)
 
 
 def _lies_by_token(tensor: Tensor) -> bool:

@@ -31,6 +31,11 @@ def find_loops(node: Node) -> list[Loop]:
     return [loop for loop in loops if describe is not _across_dim or loop_holds(node, loop)]
 
 
+def find_piece_loop(node: Node) -> Loop:
+    """The loop over the queries of causal attention, or an empty one."""
+    return _check(_attention(node, may_be_causal=True)[2], False) if attention.has_piece(node) else {}
+
+
 def narrowed(node: Node, loop: Loop) -> Node:
     """`node` with nothing left of `loop`, to tell what it costs regardless."""
 
@@ -137,14 +142,15 @@ def _pool(node: Node) -> list[_Draft]:
     return [[(tensor, dim) for tensor in tensors] for dim in range(tensors[0].rank - 2)]
 
 
-def _attention(node: Node) -> list[_Draft]:
+def _attention(node: Node, may_be_causal: bool = False) -> list[_Draft]:
     """Samples, groups of heads that share their keys, and queries.
 
-    A piece of the queries reads all the keys, and adds to their gradients. It would not know where
-    its part of a causal diagonal lies.
+    A piece of the queries is given all the keys, and adds to their gradients. A causal one must be
+    told where it lies, so it needs another operator.
     """
     query, key, value = map(node.argument, attention.OPERANDS)
     mask, is_backward = attention.find_mask(node)[1], node.op.overloadpacket in attention.BACKWARDS
+    has_queries = may_be_causal or not (node.argument("is_causal") or node.hides_later_keys)
     of_queries = [query, *node.results]
     of_keys = [key, value]
     if is_backward:
@@ -157,7 +163,7 @@ def _attention(node: Node) -> list[_Draft]:
             *((tensor, None if dim == 2 else dim) for tensor in of_keys),
             _broadcast(mask, query, dim),
         ]
-        for dim in range(2 if node.argument("is_causal") else 3)
+        for dim in range(3 if has_queries else 2)
     ]
 
 

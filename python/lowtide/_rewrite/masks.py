@@ -26,7 +26,9 @@ from lowtide._torch import OpOverload
 
 aten = torch.ops.aten
 
-Flags = tuple[bool, ...]  # Two for each distinct mask: is it causal, and is it zero.
+# For each distinct mask: is it causal, is it zero, and does it at least hide the later keys.
+Flags = tuple[bool, ...]
+FLAGS_PER_MASK = 3
 
 _LEAST_HALF = -65504.0
 
@@ -64,7 +66,7 @@ class Masks:
                 distinct.setdefault(mask, node)
         fixed = [mask for mask, node in distinct.items() if not self._find_sources(node)]
         varying = [mask for mask in distinct if mask not in fixed]
-        self._positions = {mask: 2 * index for index, mask in enumerate(fixed + varying)}
+        self._positions = {mask: FLAGS_PER_MASK * index for index, mask in enumerate(fixed + varying)}
         self.fixed_probe, self.varying_probe = (
             _make_probe(graph, cheap, [distinct[mask] for mask in masks])
             for masks in (fixed, varying)
@@ -123,13 +125,21 @@ class Masks:
 
         def rewrite(node: Node) -> Node:
             position = self._positions.get(self._identify_mask(node))
-            if position is None or not any(flags[position : position + 2]):
+            if position is None:
                 return node
-            changes = {find_mask(node)[0]: None, "is_causal": flags[position]}
-            return replace(node, args=node.args_with(changes))
+            is_causal, is_zero, hides_later_keys = flags[position : position + FLAGS_PER_MASK]
+            if is_causal or is_zero:
+                changes = {find_mask(node)[0]: None, "is_causal": is_causal}
+                return replace(node, args=node.args_with(changes))
+            if not hides_later_keys or len(set(_lengths(node))) > 1:
+                return node
+            # The host's kernel takes a mask and a diagonal at once, and skips what that hides.
+            args = node.args_with({"is_causal": not node.on_gpu})
+            return replace(node, args=args, hides_later_keys=True)
 
         forward, backward = (list(map(rewrite, nodes)) for nodes in (graph.forward, graph.backward))
-        unmasked = [new for new, old in zip(forward, graph.forward, strict=True) if new is not old]
+        changed = (new for new, old in zip(forward, graph.forward, strict=True) if new is not old)
+        unmasked = [node for node in changed if not node.hides_later_keys]
         graph = replace(graph, forward=forward, backward=backward)
         if unmasked and self._target.device.type == "cuda":
             return attention_choice.choose_again(graph, unmasked, self._target)
@@ -184,9 +194,13 @@ def _add_checks(probe: Graph, attention: Node) -> None:
     args = (list(lengths), _find_hidden(mask, makers), mask.dtype, None, None, None)
     hidden = emit(aten.full.default, args, mask.dtype, lengths)
     causal = emit(aten.triu.default, (hidden, 1), mask.dtype, lengths)
+    is_earlier = emit(aten.eq.Scalar, (causal, 0), torch.bool, lengths)
+    is_hidden = emit(aten.eq.Scalar, (mask, -math.inf), torch.bool, mask.sizes)
+    pairs = (*mask.sizes[:-2], *lengths)
     for same in (
-        emit(aten.eq.Tensor, (mask, causal), torch.bool, (*mask.sizes[:-2], *lengths)),
+        emit(aten.eq.Tensor, (mask, causal), torch.bool, pairs),
         emit(aten.eq.Scalar, (mask, 0), torch.bool, mask.sizes),
+        emit(aten.logical_or.default, (is_earlier, is_hidden), torch.bool, pairs),
     ):
         args = (same, torch.int32, None, None, None, False, None)  # type: ignore[assignment]
         counts = emit(aten._to_copy.default, args, torch.int32, same.sizes)

@@ -6,7 +6,7 @@ import torch
 
 from lowtide._ir.sizes import Symbols
 from lowtide._options import Options
-from lowtide._rewrite.masks import Flags, Masks
+from lowtide._rewrite.masks import FLAGS_PER_MASK, Flags, Masks
 from lowtide._run import mask_regions
 from lowtide._run.programs import Programs, run_probe
 from lowtide._toolchain.targets import Target
@@ -29,10 +29,10 @@ class MaskReader:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return fixed + (False,) * len(self._varying.outputs)
         found = run_probe(self._on_device, self._varying, symbols, args)
-        # One byte says both: its low bit, that the mask can go, and the next, that it is zero.
-        pairs = zip(found[::2], found[1::2], strict=True)
-        kinds = [int((causal | 3 * zero).to(torch.uint8)) for causal, zero in pairs]
-        return fixed + tuple(flag for kind in kinds for flag in (kind == 1, kind == 3))
+        # One byte says all three, and a mask of zeros needs no other flag.
+        triples = zip(*(found[i::FLAGS_PER_MASK] for i in range(FLAGS_PER_MASK)), strict=True)
+        kinds = [int((causal | 7 * zero | 4 * later).to(torch.uint8)) for causal, zero, later in triples]
+        return fixed + tuple(flag for k in kinds for flag in (k % 4 == 1, k == 7, k in (4, 5)))
 
     def predict(self, symbols: list[int], args: list[Any], real: dict[int, torch.Tensor]) -> Flags:
         """For fake `args`. A mask stays unless `real` has, by `id`, the values that it needs."""

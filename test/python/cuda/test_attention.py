@@ -115,10 +115,10 @@ def padded_batch(length):
     return batch(length, attention_mask=mask)
 
 
-@pytest.mark.parametrize("length", [65536, 65531])
-def test_a_mask_is_never_whole(length, target, monkeypatch):
+@pytest.mark.parametrize(("length", "hides_later_keys"), [(65536, 0), (65536, 1), (65531, 1)])
+def test_a_mask_is_never_whole(length, hides_later_keys, target, monkeypatch):
     if target == "dry-cuda":
-        dry_gpu.answer_reads(b"\0")
+        dry_gpu.answer_reads(bytes([4 * hides_later_keys]))
     monkeypatch.delenv("LOWTIDE_CHECK", raising=False)
     model, inputs = decoder(), padded_batch(length)
     loss = compiled(lambda: model(**inputs).loss, budget="lean")

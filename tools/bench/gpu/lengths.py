@@ -47,7 +47,7 @@ def make_inputs(kind: str, batch: int, length: int) -> dict[str, torch.Tensor]:
 def measure(kind: str, lengths: list[int], batch: int, layers: int, is_symbolic: bool) -> list[int]:
     """What forward and backward allocate at each length."""
     warnings.simplefilter("error", lowtide.UnplannedWarning)
-    dry_gpu.answer_reads(b"\0")  # The mask is neither causal nor empty.
+    dry_gpu.answer_reads(b"\4")  # The mask hides the later keys, and some others.
     torch.set_default_device("cuda")
     model = make_decoder(kind, layers, 1024)
 

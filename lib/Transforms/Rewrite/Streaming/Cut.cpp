@@ -123,6 +123,8 @@ static std::optional<Cut> findCallCut(CallOp call, Value storage, const Size &pe
                          ? getLayout(tensor).sizes[dim]
                          : cut.extent;
     }
+    if (loop + 1 == call.getLoopsAttr().size())
+      cut.piece = call.getPieceAttr();
     if (cut.follows(storage, period))
       return cut;
   }

@@ -41,6 +41,8 @@ struct Cut {
   unsigned loop = 0;
   Size extent;
   std::vector<Access> reads, writes;
+  /// The operator that stands in for a call's own, if its pieces must know where they lie.
+  PieceAttr piece;
 
   /// Whether all its accesses to `storage` cut it by `period`.
   bool follows(mlir::Value storage, const Size &period) const;

@@ -257,6 +257,16 @@ private:
     return SizeAttr::get(graph.getContext(), least + each * tiling.tile);
   }
 
+  void usePiece(CallOp call, const Cut &cut) {
+    auto arguments = llvm::to_vector(call.getArgumentsAttr());
+    arguments.push_back(
+        SizeAttr::get(graph.getContext(), start * *cut.extent.divideExactly(tiling.units)));
+    call.setArgumentsAttr(inner.getArrayAttr(arguments));
+    call.setCalleeAttr(cut.piece.getCallee());
+    call.setFlopsAttr(cut.piece.getFlops());
+    call.setWorkspaceAttr(cut.piece.getWorkspace());
+  }
+
   void copyCall(const Cut &cut) {
     SmallVector<Value> inputs;
     for (const Access &read : cut.reads) {
@@ -266,7 +276,7 @@ private:
     auto whole = cast<CallOp>(cut.op);
     const Access &first = cut.writes[0];
     Type element = getElementTypeOrSelf(first.storage);
-    bool addsInPlace =
+    bool addsInPlace = tiling.innerLimit == 0 &&
         whole.getAdding() && first.getPeriod() == 0 && canAddInPlace(element, *getDevice(graph));
     if (addsInPlace)
       inputs.insert(inputs.begin(), addSum(first));
@@ -280,16 +290,26 @@ private:
       made.setType(getTensorType(layout, getElementTypeOrSelf(addsInPlace ? inputs[0] : made)));
     }
     call.setLayoutsAttr(inner.getArrayAttr(layouts));
-    if (whole.getFlopsAttr())
-      call.setFlopsAttr(getShare(whole.getFlopsAttr(), 0));
-    if (SizeAttr workspace = whole.getWorkspaceAttr()) {
+    if (cut.piece)
+      usePiece(call, cut);
+    else if (PieceAttr piece = whole.getPieceAttr())
+      call.setPieceAttr(PieceAttr::get(graph.getContext(), piece.getCallee(),
+                                       getShare(piece.getFlops(), 0), piece.getWorkspace(),
+                                       piece.getRounds()));
+    if (call.getFlopsAttr())
+      call.setFlopsAttr(getShare(call.getFlopsAttr(), 0));
+    if (SizeAttr workspace = call.getWorkspaceAttr()) {
       ArrayAttr fixed = whole.getFixedWorkspaceAttr();
       call.setWorkspaceAttr(
           getShare(workspace, (fixed ? cast<SizeAttr>(fixed[cut.loop]) : workspace).getValue()));
     }
-    call.removeLoopsAttr();
-    call.removeFixedWorkspaceAttr();
-    call.removeAddingAttr();
+    // An inner loop needs the call's loops, but a piece would no longer know where it lies.
+    if (tiling.innerLimit == 0 || cut.piece) {
+      call.removeLoopsAttr();
+      call.removeFixedWorkspaceAttr();
+      call.removePieceAttr();
+      call.removeAddingAttr();
+    }
     if (!addsInPlace) {
       for (auto [write, made] : llvm::zip_equal(cut.writes, call.getResults()))
         define(write, made);

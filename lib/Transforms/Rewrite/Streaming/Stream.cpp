@@ -138,8 +138,11 @@ private:
     SmallVector<std::pair<Value, Size>> copies;
     for (int pass = 0; pass < kMaxPasses; ++pass) {
       feedWaiting(tiling, copies);
-      if (!tiling.cuts.empty())
-        outline(graph, tiling, [&](Value gone) { forget(gone); });
+      if (!tiling.cuts.empty()) {
+        GraphOp body = outline(graph, tiling, [&](Value gone) { forget(gone); }).getGraph();
+        if (int64_t inner = tiling.innerLimit; inner > 0)
+          return Streamer(body, findLarge(body, inner), inner, remarks).run(/*recomputes=*/false);
+      }
       llvm::erase_if(copies, [&](const auto &copy) { return !large.contains(copy.first); });
       if (copies.empty())
         return success();
@@ -250,10 +253,11 @@ struct StreamPass : tide::impl::StreamPassBase<StreamPass> {
             Streamer(graph, std::move(unfolded), kUnfoldedTile, remarks).run(/*recomputes=*/false)))
       return failure();
 
-    int64_t numStreams = 0, numTiles = 0;
-    for (StreamOp stream : graph.getOps<StreamOp>()) {
-      ++numStreams;
-      numTiles += static_cast<int64_t>(std::ceil(countTiles(graph, stream)));
+    int64_t numTiles = 0;
+    SmallVector<StreamOp> streams; // An inner one comes before the one around it.
+    graph.walk([&](StreamOp stream) { streams.push_back(stream); });
+    for (StreamOp stream : streams) {
+      numTiles += static_cast<int64_t>(std::ceil(countTiles(stream->getParentOfType<GraphOp>(), stream)));
       GraphOp body = stream.getGraph();
       if (body.getPeakBytes())
         continue;
@@ -261,7 +265,7 @@ struct StreamPass : tide::impl::StreamPassBase<StreamPass> {
         return failure();
       stream.setWorkspace(*body.getPeakBytes() + (device->isGpu ? countCopiedBytes(stream) : 0));
     }
-    remarks.statistics({{"Streams", numStreams}, {"Tiles", numTiles}});
+    remarks.statistics({{"Streams", streams.size()}, {"Tiles", numTiles}});
     return success();
   }
 

@@ -142,6 +142,11 @@ private:
     return tiling.hides(storage) || tiling.remade.contains(storage);
   }
 
+  /// Outputs must not depend on the plan.
+  bool changesOutputs(const Cut &cut) {
+    return cut.piece && cut.piece.getRounds() && otherPhase.contains(graph.getEndForward());
+  }
+
   /// Takes in all the ops that touch `storage`, or none.
   void link(Value storage, const Size &period) {
     SmallVector<Operation *> ops = getReaders(storage);
@@ -154,7 +159,7 @@ private:
       auto known = candidates.find(op);
       std::optional<Cut> cut =
           known != candidates.end() ? known->second : findCut(graph, op, storage, period);
-      if (!cut || !cut->follows(storage, period))
+      if (!cut || !cut->follows(storage, period) || changesOutputs(*cut))
         return;
       common = getCommonFactor(common, cut->extent);
       cuts.push_back(std::move(*cut));
@@ -302,6 +307,10 @@ private:
     tiling.savings = static_cast<double>(hidden) *
                      (1 - static_cast<double>(tiling.tile) / static_cast<double>(most)) *
                      (tiling.waiting.empty() ? 1 : kWorthOfPasses);
+    // An inner loop has sums of its own, and several passes must have the very same tiles.
+    if (tiling.tile == 1 && largest / most > 2 * wanted && hidden / most > 2 * shared &&
+        tiling.waiting.empty() && !graph->getParentOfType<StreamOp>())
+      tiling.innerLimit = wanted;
     return true;
   }
 

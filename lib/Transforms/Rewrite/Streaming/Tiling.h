@@ -15,6 +15,8 @@ struct Tiling {
   /// It divides the extent of every cut. A tile is `tile` of these units.
   Size units;
   int64_t tile = 0;
+  /// If even one unit is too large, the limit for loops within a tile. Otherwise zero.
+  int64_t innerLimit = 0;
   /// The elements that no longer exist at once.
   double savings = 0;
   /// The ops that could be cut alike, but need something that only the finished loop gives, such as

@@ -7,8 +7,10 @@ from lowtide._emit.lowerings.movement import concatenate
 from lowtide._emit.lowerings.pointwise import clamp, register_simple
 from lowtide._emit.lowerings.registry import Context, lowers
 from lowtide._emit.scalars import Expr, load, require, uniform, where
+from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Tensor
 
+_LEAST_COARSE_RATE = 2**-5
 _TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
@@ -112,5 +114,8 @@ def _glu_backward(c: Context, g: Tensor, x: Tensor, dim: int) -> Expr:
 def _dropout(c: Context, x: Tensor, p: float, train: bool | None) -> tuple[Expr, Tensor]:
     require(isinstance(p, int | float) and train is not False)
     mask = c.results[1]
-    c.builder.store(uniform(c.sequence, mask.strides) >= p, mask)
+    # Sixteen bits give a rate more finely than a half can tell, and eight of them share a draw.
+    is_whole = all(step == 1 or step % 8 == 0 for step in mask.strides)
+    is_coarse = x.dtype in HALVES and is_whole and _LEAST_COARSE_RATE <= p <= 1 - _LEAST_COARSE_RATE
+    c.builder.store(uniform(c.sequence, mask.strides, is_coarse) >= p, mask)
     return c.load(x) * where(load(mask), c.load(1 / (1 - p) if p < 1 else 0), 0), mask

@@ -1,0 +1,76 @@
+"""Causal attention in tiles of queries, and tiles that are cut again."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import lowtide
+from loops import Loops
+from support import assert_agrees, assert_same, compiled, leaf, memory_use, run_step
+
+
+@pytest.fixture
+def loops(monkeypatch, tmp_path):
+    return Loops(monkeypatch, tmp_path)
+
+
+def attend(x, key, value, widen, narrow, visible=None):
+    """One head of keys, and queries that are far wider than anything else."""
+    query = (x @ widen / 3).unflatten(-1, (-1, key.shape[-1])).transpose(1, 2)
+    attended = F.scaled_dot_product_attention(
+        query, key, value, visible, is_causal=visible is None, enable_gqa=True
+    )
+    return (attended.transpose(1, 2).flatten(2) @ narrow).square()
+
+
+def operands(length, dtype=torch.float32):
+    sizes = (1, length, 8), (1, 1, length, 8), (1, 1, length, 8), (8, 64), (64, 8)
+    return [leaf(*each, dtype=dtype) for each in sizes]
+
+
+@pytest.mark.parametrize(("length", "dtype"), [(96, "float32"), (101, "float32"), (96, "bfloat16")])
+def test_a_causal_tile_reads_only_the_keys_before_it(length, dtype, loops):
+    loops.above(1500)
+    tolerance = 1e-4 if dtype == "float32" else 4e-2
+    assert_agrees(attend, *operands(length, getattr(torch, dtype)), tolerance=tolerance, budget="min")
+    assert b"flash_attention_for_cpu_backward_piece" in loops.programs
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_so_does_one_whose_mask_hides_the_later_keys(dynamic, loops, products):
+    loops.above(1500)
+    planned, at = compiled(attend, dynamic, budget="min"), torch.arange(101)
+    padded = (at <= at[:, None]) & (at >= 7)  # The first queries see nothing at all.
+    leaky = padded | (at == at[:, None] + 40)
+    for visible in leaky, padded:
+        assert b"_piece" not in loops.programs
+        args = [*operands(101), visible]
+        assert_same(run_step(planned, args, {}), run_step(attend, args, {}))
+    assert b"_piece" in loops.programs
+
+
+def test_the_outputs_do_not_depend_on_the_tiles_of_causal_attention(loops):
+    loops.above(1500)
+    with torch.no_grad():
+        compiled(attend, budget="min")(*operands(96, torch.bfloat16))
+    assert loops.programs and b"_piece" not in loops.programs
+
+
+class Mixer(nn.Module):
+    """It mixes tokens and then features, so only its samples can be cut all the way through."""
+
+    def __init__(self, width=4, wide=128):
+        super().__init__()
+        self.widen, self.mix = nn.Linear(width, wide), nn.Linear(wide, wide // 2, bias=False)
+
+    def forward(self, x):
+        scores = (x @ x.mT / 2).softmax(-1)
+        return (scores @ F.dropout(self.widen(x).tanh(), 0.1 * self.training)).sin().sum(-1)
+
+
+@pytest.mark.parametrize("length", [256, 251])
+def test_a_tile_of_one_sample_is_cut_again(length, loops, monkeypatch):
+    loops.above(4000)
+    model, x = Mixer().eval(), leaf(2, length, 4)
+    assert_agrees(model, x, budget="min")
