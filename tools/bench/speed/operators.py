@@ -9,13 +9,18 @@ and library calls read and write, as each compiler counts them.
 import argparse
 import re
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch._inductor import config, metrics
 
 import lowtide
 from bench.harness.contenders import forward
+from bench.harness.untuned import UNTUNED
 from bench.harness.workloads import WORKLOADS
+from bench.speed.untuned import find_loss
 
 PRODUCTS = re.compile(r"aten::(mm|addmm|bmm|baddbmm)$")
 GENERATED = re.compile(r"lowtide_\d|graph_\d+_cpp_fused|cpp_fused")
@@ -30,16 +35,28 @@ def classify(name: str) -> str:
     return next((kind for kind in ("convolution", "attention") if kind in name), name)
 
 
-def profile(workload: str, contender: str) -> tuple[Counter[str], str]:
+def prepare(workload: str, contender: str) -> tuple[torch.nn.Module, Callable[[], Any]]:
+    """The model, and a function that gives its loss."""
+    if workload in WORKLOADS:
+        work = WORKLOADS[workload](False)
+        model, inputs, loss = work.model, work.inputs, forward(work, contender, loss_only=False)
+    else:
+        model, inputs = UNTUNED[workload]()
+        compiled = torch.compile(find_loss, backend=contender, disable=contender == "eager")
+        loss = partial(compiled, model, inputs)
+    with torch.no_grad():  # A classifier changes its configuration in its first call.
+        model.train()(**inputs)
+    return model, loss
+
+
+def profile(workload: str, contender: str, bf16: bool) -> tuple[Counter[str], str]:
     """Milliseconds by operator, and a line on the traffic."""
     torch.compiler.reset()
     metrics.reset()
-    work = WORKLOADS[workload](False)
-    with torch.no_grad():  # A classifier changes its configuration in its first call.
-        work.model.train()(**work.inputs)
-    loss = forward(work, contender, loss_only=False)
+    model, loss = prepare(workload, contender)
+    loss = torch.autocast("cpu", torch.bfloat16, enabled=bf16)(loss)
     loss().backward()
-    work.model.zero_grad()
+    model.zero_grad()
     with torch.autograd.profiler.profile() as profiler:
         loss().backward()
     events = profiler.key_averages()
@@ -61,13 +78,14 @@ def lowtide_bytes() -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("workload", choices=[*WORKLOADS, *UNTUNED])
     parser.add_argument("contenders", nargs="*", default=["eager", "inductor", "lowtide"])
+    parser.add_argument("--bf16", action="store_true", help="under autocast")
     args = parser.parse_args()
     # Inductor names its kernels and counts its bytes only on request, and not from its cache.
     config.cpp.enable_kernel_profile, config.fx_graph_cache = True, False
     torch._logging.set_logs(inductor_metrics=True)  # type: ignore[attr-defined]
-    found = {name: profile(args.workload, name) for name in args.contenders}
+    found = {name: profile(args.workload, name, args.bf16) for name in args.contenders}
 
     columns = [Counter[str]() for _ in found]
     for column, (times, _) in zip(columns, found.values(), strict=True):
