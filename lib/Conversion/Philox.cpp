@@ -69,8 +69,9 @@ std::array<Value, 4> BodyEmitter::drawWords(const Nest::Node &node, Value positi
 
 Value BodyEmitter::toUniform(const Nest::Node &node, Value bits) {
   Constants constants{b, bits};
-  Value whole = node.isCoarse ? Value(arith::ExtUIOp::create(b, constants.like(b.getI32Type()), bits))
-                              : arith::ShRUIOp::create(b, bits, splatLike(b, bits, 8));
+  Value whole = node.isCoarse
+                    ? Value(arith::ExtUIOp::create(b, constants.like(b.getI32Type()), bits))
+                    : arith::ShRUIOp::create(b, bits, splatLike(b, bits, 8));
   Value scale = constants.get(b.getF32FloatAttr(node.isCoarse ? 0x1p-16F : 0x1p-24F));
   return arith::MulFOp::create(b, arith::SIToFPOp::create(b, scale.getType(), whole), scale);
 }

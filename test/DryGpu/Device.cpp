@@ -3,6 +3,7 @@
 #include "Device.h"
 #include "../Emulator/Hardware.h"
 
+#include <atomic>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -32,6 +33,7 @@ struct State {
   std::mutex mutex;
   long architecture = readSetting("LOWTIDE_DRY_SM", 80);
   size_t capacity = readSetting("LOWTIDE_DRY_MIB", 81000) << 20, taken = 0;
+  std::atomic<int64_t> launches = 0;
   std::map<const char *, Range> ranges;
   /// By size. A single byte is usually a check that all is well, so it starts as true.
   std::map<size_t, std::string> answers = {{1, "\1"}};
@@ -151,6 +153,7 @@ CUresult hardware::findFunction(CUfunction *function, CUmodule module, const cha
 CUresult hardware::prepareLaunch(CUfunction, Shape shape, void **, Work &work) {
   if (shape.blocks < 1 || shape.threads < 1 || shape.threads > 1024)
     return fail(CUDA_ERROR_INVALID_VALUE, "the grid or the block is too large, or empty");
+  lowtideNoteLaunch();
   work = [] { return CUDA_SUCCESS; };
   return CUDA_SUCCESS;
 }
@@ -159,6 +162,9 @@ void hardware::fill(CUdeviceptr, unsigned char, size_t) {}
 void hardware::read(void *host, CUdeviceptr, size_t bytes) { dry::answerRead(host, bytes); }
 
 extern "C" {
+
+void lowtideNoteLaunch() { ++getState().launches; }
+int64_t lowtideCountLaunches() { return getState().launches; }
 
 /// From now on, every read of this many bytes gives these.
 void lowtideAnswerReads(const char *answer, size_t bytes) {

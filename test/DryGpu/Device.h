@@ -34,4 +34,7 @@ void answerRead(void *host, size_t bytes);
 
 } // namespace lowtide::dry
 
+/// Counts one launch by the host: of a kernel, a library's product or convolution, or a graph.
+extern "C" void lowtideNoteLaunch();
+
 #endif // LOWTIDE_TEST_DRYGPU_DEVICE_H

@@ -158,6 +158,7 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, const voi
 /// PyTorch's own kernels go no further than this.
 cudaError_t cudaLaunchKernel(const void *, dim3, dim3, void **, size_t, cudaStream_t) {
   bindContext();
+  lowtideNoteLaunch();
   return cudaSuccess;
 }
 
@@ -276,6 +277,7 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t *executable, cudaGraph_t graph,
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t) {
   bindContext();
+  lowtideNoteLaunch();
   return convert(lowtideLaunchGraph(static_cast<int>(reinterpret_cast<intptr_t>(executable)) - 1));
 }
 }

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import lowtide
-from lowtide._ops import timings
+from lowtide._ops import operators, timings
 from lowtide._toolchain import calibration
-from support import leaf, mlp
+from support import capture_graph, leaf, mlp
 
 RATES = calibration.Rates(*[1e9] * len(dataclasses.fields(calibration.Rates)))
 
@@ -68,6 +68,13 @@ def test_the_predicted_time_follows_the_rates(monkeypatch):
     flops = 6 * 2 * 1024 * 64 * 256  # Two products forward, and four backward.
     saved = seconds(RATES) - seconds(dataclasses.replace(RATES, flops=2e9))
     assert saved == pytest.approx(flops / 1e9 - flops / 2e9)
+
+
+def test_a_grouped_product_is_priced_by_its_arithmetic():
+    rows, experts, ends = leaf(64, 32), leaf(4, 32, 16), torch.tensor([8, 24, 40, 64]).int()
+    graph = capture_graph(torch._grouped_mm, rows.bfloat16(), experts.bfloat16(), ends)
+    nodes = filter(operators.is_product, [*graph.forward, *graph.backward])
+    assert [operators.describe(node).flops for node in nodes] == [2 * 64 * 32 * 16] * 3
 
 
 def test_an_unknown_call_is_timed_once_and_priced_by_that(monkeypatch):

@@ -12,7 +12,10 @@ from bench.harness import dry_gpu
     ("architecture", "name"),
     [
         (90, "attention"),
-        *((80, name) for name in ("attention", "allocator", "full_device", "kernels", "enclosed_kernels")),
+        *(
+            (80, name)
+            for name in ("attention", "allocator", "full_device", "kernels", "enclosed_kernels")
+        ),
     ],
 )
 def test_on_the_dry_gpu(architecture, name, target):

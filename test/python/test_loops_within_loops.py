@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 import lowtide
 from loops import Loops
@@ -33,7 +32,9 @@ def operands(length, dtype=torch.float32):
 def test_a_causal_tile_reads_only_the_keys_before_it(length, dtype, loops):
     loops.above(1500)
     tolerance = 1e-4 if dtype == "float32" else 4e-2
-    assert_agrees(attend, *operands(length, getattr(torch, dtype)), tolerance=tolerance, budget="min")
+    assert_agrees(
+        attend, *operands(length, getattr(torch, dtype)), tolerance=tolerance, budget="min"
+    )
     assert b"flash_attention_for_cpu_backward_piece" in loops.programs
 
 
@@ -57,20 +58,21 @@ def test_the_outputs_do_not_depend_on_the_tiles_of_causal_attention(loops):
     assert loops.programs and b"_piece" not in loops.programs
 
 
-class Mixer(nn.Module):
-    """It mixes tokens and then features, so only its samples can be cut all the way through."""
-
-    def __init__(self, width=4, wide=128):
-        super().__init__()
-        self.widen, self.mix = nn.Linear(width, wide), nn.Linear(wide, wide // 2, bias=False)
-
-    def forward(self, x):
-        scores = (x @ x.mT / 2).softmax(-1)
-        return (scores @ F.dropout(self.widen(x).tanh(), 0.1 * self.training)).sin().sum(-1)
+def mix(x, widen, queries, rate):
+    """Every row of the scores reads all of a sample's keys, so only samples can cut both."""
+    keys = (x @ widen).tanh()
+    return F.dropout((queries @ keys / 8).sin(), rate).square().mean(-1)
 
 
-@pytest.mark.parametrize("length", [256, 251])
-def test_a_tile_of_one_sample_is_cut_again(length, loops, monkeypatch):
-    loops.above(4000)
-    model, x = Mixer().eval(), leaf(2, length, 4)
-    assert_agrees(model, x, budget="min")
+@pytest.mark.parametrize("length", [128, 127])
+@pytest.mark.parametrize("rate", [0.0, 0.2])
+def test_a_tile_of_one_sample_is_cut_again(length, rate, loops):
+    args = [leaf(16, 16, 2), leaf(2, 512), leaf(16, length, 16), rate]
+    loops.above(0)
+    want = run_step(compiled(mix, budget="min") if rate else mix, args, {})
+    loops.above(2000)
+    planned = compiled(mix, budget="min")
+    assert_same(run_step(planned, args, {}), want)
+    peak, _ = memory_use(lambda: planned(*args).sum().backward())
+    gradients = sum(arg.nbytes for arg in args[:3])
+    assert peak <= lowtide.plans()[-1].peak_bytes < gradients + length * 512 * 4

@@ -75,6 +75,7 @@ def Tide_PieceAttr : AttrDef<Tide_Dialect, "Piece"> {
                         "bool":$rounds);
   let assemblyFormat = "`<` struct(params) `>`";
 }
+
 def Tide_LayoutArrayAttr : TypedArrayAttrBase<Tide_LayoutAttr, "a layout for each result">;
 
 let cppNamespace = "::lowtide::tide" in {

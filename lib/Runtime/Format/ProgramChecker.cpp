@@ -113,8 +113,8 @@ struct Checker {
       require(edge.dim >= -1 && edge.dim < std::ssize(program.tensors[edge.tensor].sizes),
               "a loop cuts a dimension that does not exist");
     }
-    require(body.kernels.empty() && body.tangents.empty() &&
-                body.target == program.target && body.architecture == program.architecture &&
+    require(body.kernels.empty() && body.tangents.empty() && body.target == program.target &&
+                body.architecture == program.architecture &&
                 body.bounds.size() == program.bounds.size() + 2,
             "a loop's body is malformed");
     Checker{body, kernels}.run();

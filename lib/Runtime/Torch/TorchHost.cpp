@@ -272,7 +272,10 @@ public:
   void loop(Frame &frame, uint32_t index) override {
     CallOptions inner = options;
     if (options.shortage)
-      inner.spillOutside = [&] { return (options.spillOutside && options.spillOutside()) || spillOneBlock(program, frame, current, options); };
+      inner.spillOutside = [&] {
+        return (options.spillOutside && options.spillOutside()) ||
+               spillOneBlock(program, frame, current, options);
+      };
     if (options.limit)
       inner.heldOutside += countHeldBytes(frame, current, *options.limit);
     runLoop(program, frame, index, inner);

@@ -223,7 +223,9 @@ def _spell_loops(
     loops = find_loops(node)
     if is_in_forward and operators.is_product(node):
         loops = [loop for loop in loops if all(result in loop for result in node.outputs)]
-    fixed = [operators.describe(narrowed(node, loop)).workspace for loop in loops if facts.workspace != 0]
+    fixed = [
+        operators.describe(narrowed(node, loop)).workspace for loop in loops if facts.workspace != 0
+    ]
     attributes = []
     if queries := find_piece_loop(node):
         rest = narrowed(node, queries)

@@ -33,7 +33,9 @@ def find_loops(node: Node) -> list[Loop]:
 
 def find_piece_loop(node: Node) -> Loop:
     """The loop over the queries of causal attention, or an empty one."""
-    return _check(_attention(node, may_be_causal=True)[2], False) if attention.has_piece(node) else {}
+    return (
+        _check(_attention(node, may_be_causal=True)[2], False) if attention.has_piece(node) else {}
+    )
 
 
 def narrowed(node: Node, loop: Loop) -> Node:

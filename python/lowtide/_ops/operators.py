@@ -172,6 +172,13 @@ def _matrix_product(node: Node) -> tuple[Size, Size]:
     return 2 * left.numel * right.sizes[-1], copies
 
 
+def _grouped_product(node: Node) -> tuple[Size, Size]:
+    """The groups divide a matrix among them, so only two stacks multiply the arithmetic."""
+    left, right = node.args[:2]
+    groups = left.sizes[0] if left.rank == right.rank == 3 else 1
+    return 2 * groups * product(left.sizes[-2:]) * right.sizes[-1], _unknown(node)[1]
+
+
 def _count_sort(node: Node) -> Size:
     """A GPU sorts short rows in place, and long ones through copies of their keys and indices."""
     keys, dim = node.args[0], node.argument("dim")
@@ -219,6 +226,7 @@ _COSTS: dict[Any, Callable[[Node], tuple[Size, Size]]] = {
     aten.addmm: _matrix_product,
     aten.bmm: _matrix_product,
     aten.baddbmm: _matrix_product,
+    aten._grouped_mm: _grouped_product,
     aten.convolution: convolution.forward_cost,
     aten.convolution_backward: convolution.backward_cost,
     **dict.fromkeys(attention.FORWARDS, attention.forward_cost),

@@ -66,7 +66,9 @@ class Masks:
                 distinct.setdefault(mask, node)
         fixed = [mask for mask, node in distinct.items() if not self._find_sources(node)]
         varying = [mask for mask in distinct if mask not in fixed]
-        self._positions = {mask: FLAGS_PER_MASK * index for index, mask in enumerate(fixed + varying)}
+        self._positions = {
+            mask: FLAGS_PER_MASK * index for index, mask in enumerate(fixed + varying)
+        }
         self.fixed_probe, self.varying_probe = (
             _make_probe(graph, cheap, [distinct[mask] for mask in masks])
             for masks in (fixed, varying)

@@ -31,7 +31,9 @@ class MaskReader:
         found = run_probe(self._on_device, self._varying, symbols, args)
         # One byte says all three, and a mask of zeros needs no other flag.
         triples = zip(*(found[i::FLAGS_PER_MASK] for i in range(FLAGS_PER_MASK)), strict=True)
-        kinds = [int((causal | 7 * zero | 4 * later).to(torch.uint8)) for causal, zero, later in triples]
+        kinds = [
+            int((causal | 7 * zero | 4 * later).to(torch.uint8)) for causal, zero, later in triples
+        ]
         return fixed + tuple(flag for k in kinds for flag in (k % 4 == 1, k == 7, k in (4, 5)))
 
     def predict(self, symbols: list[int], args: list[Any], real: dict[int, torch.Tensor]) -> Flags:

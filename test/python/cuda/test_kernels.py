@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import lowtide
+from bench.harness import dry_gpu
 from loops import Loops
 from support import compiled, leaf
 
@@ -43,3 +44,16 @@ def test_cublas_adds_each_tile_to_the_gradient_in_fp32(dtype, monkeypatch, tmp_p
     sums = [event.input_shapes[0] for event in profile.events() if event.name == "aten::addmm"]
     assert loops.count >= 1 and len(sums) > 1
     assert all(sorted(sizes) == [64, 4096] for sizes in sums)
+
+
+def test_the_dry_gpu_counts_launches(target):
+    if target == "cuda":
+        pytest.skip("only the dry GPU counts")
+    x = torch.randn(256, 256)
+
+    def function():
+        return (x @ x).sin().cos().exp()
+
+    planned = compiled(function)
+    planned()
+    assert (dry_gpu.count_launches(function), dry_gpu.count_launches(planned)) == (4, 2)

@@ -58,6 +58,15 @@ def measure(action: Callable[[], object]) -> tuple[int, int]:
     return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
 
 
+def count_launches(action: Callable[[], object]) -> int:
+    """The kernels, products, convolutions and CUDA graphs that the host starts for `action`."""
+    count = ctypes.CDLL(None).lowtideCountLaunches
+    count.restype = ctypes.c_int64
+    before = count()
+    action()
+    return int(count() - before)
+
+
 def find_attention(action: Callable[[], object]) -> set[str]:
     """The kernels of attention that `action` runs, such as "flash"."""
     with torch.autograd.profiler.profile() as profile:

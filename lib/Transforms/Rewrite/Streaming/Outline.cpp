@@ -276,8 +276,8 @@ private:
     auto whole = cast<CallOp>(cut.op);
     const Access &first = cut.writes[0];
     Type element = getElementTypeOrSelf(first.storage);
-    bool addsInPlace = tiling.innerLimit == 0 &&
-        whole.getAdding() && first.getPeriod() == 0 && canAddInPlace(element, *getDevice(graph));
+    bool addsInPlace = tiling.innerLimit == 0 && whole.getAdding() && first.getPeriod() == 0 &&
+                       canAddInPlace(element, *getDevice(graph));
     if (addsInPlace)
       inputs.insert(inputs.begin(), addSum(first));
 

@@ -257,7 +257,8 @@ struct StreamPass : tide::impl::StreamPassBase<StreamPass> {
     SmallVector<StreamOp> streams; // An inner one comes before the one around it.
     graph.walk([&](StreamOp stream) { streams.push_back(stream); });
     for (StreamOp stream : streams) {
-      numTiles += static_cast<int64_t>(std::ceil(countTiles(stream->getParentOfType<GraphOp>(), stream)));
+      numTiles +=
+          static_cast<int64_t>(std::ceil(countTiles(stream->getParentOfType<GraphOp>(), stream)));
       GraphOp body = stream.getGraph();
       if (body.getPeakBytes())
         continue;
