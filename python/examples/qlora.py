@@ -11,7 +11,7 @@ import lowtide
 from manual_text import CHAT_MODEL, find_settings, list_sentences, parse_arguments, report
 
 args = parse_arguments(__doc__, CHAT_MODEL)
-packing = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")  # type: ignore[no-untyped-call]
+packing = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
 model = hf.AutoModelForCausalLM.from_pretrained(args.model, quantization_config=packing)
 adapters = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
 data = datasets.Dataset.from_dict({"text": list_sentences()})

@@ -84,7 +84,7 @@ def check_steps(accumulate: object, max_grad_norm: object) -> None:
     if type(accumulate) is not int or accumulate < 1:
         raise ValueError(f"accumulate must be a whole number of at least 1, not {accumulate!r}")
     if max_grad_norm is not None and not (
-        isinstance(max_grad_norm, numbers.Real) and 0 < max_grad_norm <= math.inf
+        isinstance(max_grad_norm, numbers.Real) and 0 < float(max_grad_norm) <= math.inf
     ):
         raise ValueError(f"max_grad_norm must be a positive number, not {max_grad_norm!r}")
 

@@ -29,8 +29,8 @@ def diagnose(report: Report, setting: Setting) -> Diagnosis:
     modules = Counter[str]()
     for block in live:
         modules[name_module(report.steps[block.value_at(step).first].origin.module)] += block.bytes
-    eager = report.eager_peak + setting.eager_outside_bytes + report.library_bytes
-    eager = eager if report.eager_peak else None
+    beside = setting.eager_outside_bytes + report.library_bytes
+    eager = report.eager_peak + beside if report.eager_peak else None
     return {
         "device": report.device,
         "peak_bytes": peak,
@@ -240,10 +240,10 @@ def _advise_moving(
         (v, block.bytes) for block in report.blocks for v in block.values if v.first <= end < v.last
     ]
     if saved and not report.host_bytes:
-        size = spell_budget(sum(size for _, size in saved) + setting.host_bytes)
+        wanted = spell_budget(sum(size for _, size in saved) + setting.host_bytes)
         waiting = ((value.first + 1, value.last - 1, size) for value, size in saved)
         yield (
-            f"Set host_budget={size}, so that saved values wait on the host",
+            f"Set host_budget={wanted}, so that saved values wait on the host",
             saved_without(waiting),
         )
     for kind, size in ("optimizer", setting.optimizer_bytes), ("weights", setting.weight_bytes):

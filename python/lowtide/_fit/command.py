@@ -106,7 +106,8 @@ def _read_recipe(args: argparse.Namespace, report: Any) -> Recipe:
     length = args.length or min(_FIRST_LENGTHS.get(model.unit or "", 1), model.longest or 2**62)
     shared = vars(args).keys() & Recipe.__dataclass_fields__.keys()
     own = {"model": model, "length": length, "options": options, "offload": frozenset(args.offload)}
-    return Recipe(**{name: getattr(args, name) for name in shared} | own)
+    fields: dict[str, Any] = {name: getattr(args, name) for name in shared} | own
+    return Recipe(**fields)
 
 
 def _answer(recipe: Recipe, finds_length: bool, report: Any) -> dict[str, Any]:

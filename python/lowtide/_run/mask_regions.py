@@ -134,7 +134,7 @@ class _Run:
             whole = {0, *storage.strides[:-2]}
             is_aligned = len(set(layouts)) == 1 and all(n == 1 or s in whole for n, s in others)
             return self._large[storage] if is_aligned else [None] * 3
-        values = torch.atleast_2d(self._distinct(tensor))  # type: ignore[no-untyped-call]
+        values = torch.atleast_2d(self._distinct(tensor))
         return [_find_common(values), _find_common(values), _find_common(values[..., -1, 0])]
 
     def _distinct(self, tensor: Tensor) -> torch.Tensor:
@@ -146,7 +146,7 @@ class _Run:
 
     def _compare(self, node: Node) -> _Regions:
         """Of a query's number with a key's. All keys of a region lie between its two extremes."""
-        operands = {t: torch.atleast_2d(self._distinct(t)) for t in node.inputs}  # type: ignore[no-untyped-call]
+        operands = {t: torch.atleast_2d(self._distinct(t)) for t in node.inputs}
         queries, keys = sorted(operands, key=lambda tensor: operands[tensor].shape[-1])
         if operands[queries].shape[-1] != 1 or operands[keys].shape[-2:] != (1, self._length):
             return [None, None]

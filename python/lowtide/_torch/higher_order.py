@@ -96,7 +96,7 @@ def _compile(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
 
     context = torch._guards.TracingContext.try_get()
     with (
-        V.set_fake_mode(torch._guards.detect_fake_mode(inputs)),  # type: ignore[arg-type]
+        V.set_fake_mode(torch._guards.detect_fake_mode(inputs)),
         torch._guards.tracing(context),
         torch.no_grad(),
     ):

@@ -92,7 +92,7 @@ class Subclasses:
             leaves = _flatten(meta, arg)
         for leaf in leaves if isinstance(arg, nn.Parameter) else ():
             if isinstance(leaf, Tensor):
-                leaf._is_param = True  # type: ignore[attr-defined]
+                leaf._is_param = True
         return leaves
 
 

@@ -39,7 +39,7 @@ def adjusted(backend: Backend) -> Backend:
     return backend
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def is_tracing() -> bool:
     """Whether the caller is being traced for Lowtide, and not run or traced for another backend."""
     translator = getattr(symbolic_convert.tls, "current_tx", None)

@@ -195,7 +195,7 @@ class _Chains:
             return self.move(value, shift) if isinstance(value, Tensor) else value
 
         def renumber(name: str) -> int | None:
-            number = getattr(node, name)
+            number: int | None = getattr(node, name)
             return number and number + shift * self._steps.get(name, 0)
 
         if not shift:

@@ -89,7 +89,7 @@ def fake_copy(call: Any, device: torch.device, sizes: dict[int, int]) -> Copied:
 def _make_like(value: Tensor, device: torch.device, changes: dict[int, int]) -> Tensor:
     if changes:
         sizes = [changes.get(dim, size) for dim, size in enumerate(value.shape)]
-        order = sorted(range(value.dim()), key=lambda dim: (dim > 0, -value.stride(dim)))
+        order = sorted(range(value.dim()), key=lambda dim: (dim > 0, -value.stride()[dim]))
         fake = torch.empty_permuted(sizes, order, dtype=value.dtype, device=device)
     else:
         fake = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device)

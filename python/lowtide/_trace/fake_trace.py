@@ -125,7 +125,7 @@ def _describe_outputs(module: fx.GraphModule) -> list[Any]:
     for index, example in enumerate(examples):
         if isinstance(example, Tensor) and example.is_cpu and example.dim() == 0:
             with contextlib.suppress(LookupError), _torch.without_modes():
-                examples[index] = [_evaluate(nodes[index]).item(), example.dtype]  # type: ignore[index]
+                examples[index] = [_evaluate(nodes[index]).item(), example.dtype]  # type: ignore[index, arg-type]
     return examples
 
 

@@ -32,7 +32,7 @@ def predict_gib(row: Mapping[str, str]) -> float:
         if row["tuning"] != "full":
             targets = ["q_proj", "k_proj", "v_proj", "o_proj"]
             adapters = peft.LoraConfig(r=16, lora_dropout=0.1, target_modules=targets)
-            model = peft.inject_adapter_in_model(adapters, model)  # type: ignore[no-untyped-call]
+            model = peft.inject_adapter_in_model(adapters, model)
     recipe = Recipe(described, row["gpu"], int(row["batch"]), int(row["length"]))
     recipe._built[0, None] = model, {}
     optimizer = partial(torch.optim.AdamW, foreach=True)

@@ -39,7 +39,7 @@ def measure(model: Any, find_loss: Callable[[], torch.Tensor]) -> int:
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
     def step() -> None:
-        find_loss().backward()  # type: ignore[no-untyped-call]
+        find_loss().backward()
         optimizer.step()
         optimizer.zero_grad()
 

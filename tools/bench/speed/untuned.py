@@ -45,7 +45,7 @@ def measure(name: str, args: argparse.Namespace) -> tuple[dict[str, float], floa
         start = time.perf_counter()
         with torch.autocast("cpu", torch.bfloat16, enabled=args.bf16):
             loss = function(model, inputs)
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         return time.perf_counter() - start
 
     def count_working(function: Callable[..., torch.Tensor], meter: Any) -> int:
