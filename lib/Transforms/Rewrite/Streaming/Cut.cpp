@@ -125,7 +125,8 @@ static std::optional<Cut> findCallCut(CallOp call, Value storage, const Size &pe
     }
     if (loop + 1 == call.getLoopsAttr().size())
       cut.piece = call.getPieceAttr();
-    if (cut.follows(storage, period))
+    // What a loop around this one has cut to a single step has the period of the next loop.
+    if (cut.extent != 1 && cut.follows(storage, period))
       return cut;
   }
   return std::nullopt;
