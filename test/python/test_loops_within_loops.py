@@ -59,7 +59,7 @@ def test_the_outputs_do_not_depend_on_the_tiles_of_causal_attention(loops):
 
 
 def mix(x, widen, queries, rate):
-    """Every row of the scores reads all of a sample's keys, so only samples can cut both."""
+    """Its keys are as large as its scores, and a loop over samples hides both."""
     keys = (x @ widen).tanh()
     return F.dropout((queries @ keys / 8).sin(), rate).square().mean(-1)
 
@@ -67,7 +67,7 @@ def mix(x, widen, queries, rate):
 @pytest.mark.parametrize("length", [128, 127])
 @pytest.mark.parametrize("rate", [0.0, 0.2])
 def test_a_tile_of_one_sample_is_cut_again(length, rate, loops):
-    args = [leaf(16, 16, 2), leaf(2, 512), leaf(16, length, 16), rate]
+    args = [leaf(16, 128, 2), leaf(2, 256), leaf(16, length, 128), rate]
     loops.above(0)
     want = run_step(compiled(mix, budget="min") if rate else mix, args, {})
     loops.above(2000)
@@ -75,4 +75,5 @@ def test_a_tile_of_one_sample_is_cut_again(length, rate, loops):
     assert_same(run_step(planned, args, {}), want)
     peak, _ = memory_use(lambda: planned(*args).sum().backward())
     gradients = sum(arg.nbytes for arg in args[:3])
-    assert peak <= lowtide.plans()[-1].peak_bytes < gradients + length * 512 * 4
+    plan, scores = lowtide.plans()[-1], length * 256 * 4  # Uncut, a sample holds four times this.
+    assert peak <= plan.peak_bytes < gradients + plan.library_bytes + 2 * scores

@@ -96,7 +96,12 @@ def test_one_pick_from_each_row_becomes_a_gather(counts):
 
 @pytest.mark.parametrize(
     ("flags", "is_dropped", "is_causal"),
-    [((True, False), True, True), ((False, True), True, False), ((False, False), False, False)],
+    [
+        ((True, False, True), True, True),
+        ((False, True, False), True, False),
+        ((False, False, True), False, True),
+        ((False, False, False), False, False),
+    ],
 )
 def test_a_mask_is_dropped_as_its_flags_say(flags, is_dropped, is_causal):
     def attend(q, padding):
@@ -105,7 +110,7 @@ def test_a_mask_is_dropped_as_its_flags_say(flags, is_dropped, is_causal):
 
     graph = capture_graph(attend, leaf(1, 2, 8, 4), torch.ones(8, dtype=torch.bool))
     masks = Masks(graph, Target())
-    assert (len(masks.fixed_probe.outputs), len(masks.varying_probe.outputs)) == (0, 2)
+    assert (len(masks.fixed_probe.outputs), len(masks.varying_probe.outputs)) == (0, 3)
     dropped = masks.drop(graph, flags)
     calls = [n for n in dropped.forward + dropped.backward if "attention" in n.op.name()]
     found = [(call.argument("attn_mask") is None, call.argument("is_causal")) for call in calls]

@@ -51,6 +51,8 @@ def test_trl_trains_the_same(kind, lora, folder, tmp_path):
 
     want, got = train(lambda trainer: trainer), train(attach)
     support.assert_same(weights(got), weights(want))
+    # DPO's first rewards are zero but for rounding, so which is the larger means nothing.
+    want.state.log_history[0].pop("rewards/accuracies", None)
     for theirs, ours in zip(want.state.log_history[:-1], got.state.log_history, strict=False):
         timeless = {name: value for name, value in theirs.items() if "time" not in name}
         assert {name: ours[name] for name in timeless} == pytest.approx(timeless, 1e-3, 1e-4, True)

@@ -8,10 +8,13 @@ import torch
 from torch import fx
 from torch._higher_order_ops.effects import with_effects
 from torch._ops import HigherOrderOperator
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 # Their own implementations are for debugging, and hold the whole attention matrix.
 _NEED_INDUCTOR = ("flex_attention", "flex_attention_backward")
+# Tuning a kernel in its first call takes memory that no plan has.
+_UNTUNED = {"triton.autotune_pointwise": False, "deterministic": True}
 
 
 def is_higher_order(op: object) -> bool:
@@ -91,14 +94,16 @@ def _list_tensors(graph: fx.Graph, node: fx.Node, value: Any) -> Iterator[fx.Nod
 
 def _compile(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     """Within the trace, so that PyTorch guards on whatever Inductor assumes of the sizes."""
-    from torch._inductor.compile_fx import compile_fx_inner  # It takes a second to import.
+    from torch._inductor import config  # Inductor takes a second to import.
+    from torch._inductor.compile_fx import compile_fx_inner
+    from torch._inductor.decomposition import select_decomp_table
     from torch._inductor.virtualized import V
 
-    context = torch._guards.TracingContext.try_get()
-    with (
-        V.set_fake_mode(torch._guards.detect_fake_mode(inputs)),
-        torch._guards.tracing(context),
-        torch.no_grad(),
-    ):
-        compiled = compile_fx_inner(module, inputs, is_inference=True)
+    context, mode = torch._guards.TracingContext.try_get(), torch._guards.detect_fake_mode(inputs)
+    assert mode is not None
+    with V.set_fake_mode(mode), torch._guards.tracing(context), torch.no_grad():
+        with mode:  # The inner graphs may hold only the operators that Inductor decomposes to.
+            module = make_fx(module, select_decomp_table())(*inputs)
+        with config.patch(_UNTUNED):
+            compiled = compile_fx_inner(module, inputs, is_inference=True)
     return lambda *args: compiled(list(args))

@@ -22,10 +22,12 @@ def test_they_are_planned_for_a_gpu():
         heads = doubled @ weight
         return flex_attention(heads, heads, heads, lambda score, b, h, q, k: score + q - k).sum()
 
-    x = torch.randn(1, 2, 2048, 64, device="cuda")
-    weight = torch.randn(64, 64, device="cuda", requires_grad=True)
-    scores = 2 * 2048 * 2048 * 4
-    assert lowtide.plan(function, [x, weight]).peak_bytes < scores
+    x = torch.randn(1, 2, 2048, 16, dtype=torch.half)
+    weight = torch.randn(16, 16, dtype=torch.half, requires_grad=True)
+    scores = 2 * 2048 * 2048 * 2
+    predicted = lowtide.plan(function, [x, weight])
     compiled(function)(x, weight).backward()
     [plan] = lowtide.plans()
-    assert plan.planned_share == 1 and plan.peak_bytes < scores
+    assert plan.planned_share == 1 and weight.grad is not None
+    for each in predicted, plan:
+        assert each.peak_bytes - each.library_bytes < scores / 4

@@ -52,7 +52,7 @@ def test_the_dry_gpu_counts_launches(target):
     x = torch.randn(256, 256)
 
     def function():
-        return (x @ x).sin().cos().exp()
+        return (x @ x).relu().neg().exp()
 
     planned = compiled(function)
     planned()
