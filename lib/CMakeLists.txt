@@ -18,7 +18,8 @@ add_library(LowtideRuntime STATIC
   Runtime/Executable.cpp
   Runtime/Format/ProgramChecker.cpp
   Runtime/Format/ProgramFile.cpp
-  Runtime/Frame.cpp)
+  Runtime/Frame.cpp
+  Runtime/Uses.cpp)
 target_link_libraries(LowtideRuntime PUBLIC LowtideSupport ${CMAKE_DL_LIBS})
 
 if(LOWTIDE_BUILD_BRIDGE)

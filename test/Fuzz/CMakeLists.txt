@@ -5,7 +5,8 @@ set(runtime ${PROJECT_SOURCE_DIR}/lib/Runtime)
 set(pack ${PROJECT_SOURCE_DIR}/tools/lowtide-pack)
 
 add_executable(fuzz-program ProgramFuzzer.cpp
-  ${runtime}/Binding.cpp ${runtime}/Format/ProgramChecker.cpp ${runtime}/Format/ProgramFile.cpp)
+  ${runtime}/Binding.cpp ${runtime}/Uses.cpp
+  ${runtime}/Format/ProgramChecker.cpp ${runtime}/Format/ProgramFile.cpp)
 target_link_libraries(fuzz-program PRIVATE LowtideSupport)
 
 add_executable(fuzz-csv CsvFuzzer.cpp ${pack}/BufferTable.cpp ${pack}/Csv.cpp)

@@ -97,6 +97,9 @@ def StreamPass : Tide_Pass<"tide-stream"> {
     from the original, such as a maximum, backward picks that value again from the copy. If it
     cannot, the original is saved.
 
+    A call that is left with a workspace of over 1 GiB, and over two bytes for each element of the
+    limit, gets a loop of its own.
+
     Whatever the limit, a copy that unfolds its source for a call is made 2^22 elements at a time.
 
     **Needs** a graph without stages, buffers or releases. It runs before `tide-fuse`.

@@ -37,6 +37,8 @@ namespace {
 
 /// Far more than any tiling that is chosen can need.
 constexpr int kMaxPasses = 64;
+/// A smaller workspace is not worth a loop of its own, which must copy the call's results.
+constexpr int64_t kLeastWorkspace = 1 << 30;
 
 /// Puts the ops around a set of large storages into loops, whose tiles have about `limit` elements.
 class Streamer {
@@ -192,6 +194,13 @@ private:
   DenseSet<Value> tied; ///< The originals that lie on the way to a tie.
 };
 
+/// A library's workspace can be several times the size of the call's operands.
+void streamWorkspaces(GraphOp graph, int64_t bytes) {
+  for (CallOp call : llvm::to_vector(graph.getOps<CallOp>()))
+    if (std::optional<Tiling> tiling = findLoneTiling(graph, call, bytes))
+      outline(graph, *tiling, [](Value) {});
+}
+
 /// A GPU's kernels need aligned buffers, so the executor copies tiles that are not.
 int64_t countCopiedBytes(StreamOp stream) {
   GraphOp body = stream.getGraph();
@@ -246,6 +255,7 @@ struct StreamPass : tide::impl::StreamPassBase<StreamPass> {
       eraseDeadOps(graph);
       if (failed(Streamer(graph, findLarge(graph, limit), limit, remarks).run(/*recomputes=*/true)))
         return failure();
+      streamWorkspaces(graph, std::max(2 * limit, kLeastWorkspace));
     }
     if (DenseSet<Value> unfolded = findUnfolded(graph);
         !unfolded.empty() &&

@@ -43,6 +43,16 @@ constexpr ptrdiff_t kMaxWaits = 8;
 /// So that a tiling with one pass wins, if it hides about as much.
 constexpr double kWorthOfPasses = 0.7;
 
+/// Equal tiles need no symbolic size, and multiples of eight keep vectors aligned.
+int64_t roundTile(const Size &units, int64_t most, int64_t trips) {
+  auto isAligned = [](int64_t tile) { return tile < 16 || tile % 8 == 0; };
+  for (int64_t more = trips; units.isStatic() && more < 2 * trips; ++more)
+    if (most % more == 0 && isAligned(most / more))
+      return most / more;
+  int64_t tile = llvm::divideCeilSigned(most, trips);
+  return isAligned(tile) ? tile : tile / 8 * 8;
+}
+
 /// Grows a region from one storage, by taking in each op around it that can be cut alike.
 class Grower {
 public:
@@ -252,16 +262,6 @@ private:
     return tiling;
   }
 
-  /// Equal tiles need no symbolic size, and multiples of eight keep vectors aligned.
-  static int64_t roundTile(const Size &units, int64_t most, int64_t trips) {
-    auto isAligned = [](int64_t tile) { return tile < 16 || tile % 8 == 0; };
-    for (int64_t more = trips; units.isStatic() && more < 2 * trips; ++more)
-      if (most % more == 0 && isAligned(most / more))
-        return most / more;
-    int64_t tile = llvm::divideCeilSigned(most, trips);
-    return isAligned(tile) ? tile : tile / 8 * 8;
-  }
-
   /// A piece of a GPU's attention works through all the keys, so with few queries it would leave
   /// most of the multiprocessors idle for long.
   int64_t limitTrips(const Cut &cut, int64_t trips) {
@@ -347,6 +347,31 @@ std::optional<Tiling> tide::findTiling(GraphOp graph, Value seed, const DenseSet
       if (found && (!best || found->savings > 1.1 * best->savings))
         best = std::move(found);
     }
+  }
+  return best;
+}
+
+std::optional<Tiling> tide::findLoneTiling(GraphOp graph, CallOp call, int64_t bytes) {
+  ArrayAttr fixed = call.getFixedWorkspaceAttr();
+  if (!fixed || !call.getWorkspaceAttr() || call.getNumResults() == 0)
+    return std::nullopt;
+  std::optional<Tiling> best;
+  int64_t whole = graph.bound(call.getWorkspaceAttr().getValue()), mostTrips = 1;
+  const Layout &layout = getLayout(call.getResult(0));
+  for (auto [size, stride] : llvm::zip_equal(layout.sizes, layout.strides)) {
+    std::optional<Cut> cut = findCut(graph, call, call.getResult(0), size * stride);
+    // A piece or a sum over the tiles would round otherwise than the whole call.
+    if (!cut || cut->piece ||
+        llvm::any_of(cut->writes, [](const Access &write) { return write.getPeriod() == 0; }))
+      continue;
+    int64_t shrinking = whole - graph.bound(cast<SizeAttr>(fixed[cut->loop]).getValue());
+    int64_t most = graph.bound(cut->extent);
+    int64_t trips = std::min(llvm::divideCeilSigned(shrinking, bytes), most);
+    if (trips <= mostTrips)
+      continue;
+    mostTrips = trips;
+    best = Tiling{.units = cut->extent, .tile = roundTile(cut->extent, most, trips)};
+    best->cuts.try_emplace(call, std::move(*cut));
   }
   return best;
 }

@@ -43,6 +43,9 @@ std::optional<Tiling> findNextPass(GraphOp graph, mlir::Value seed, const Size &
                                    const llvm::DenseSet<mlir::Operation *> &otherPhase,
                                    const Tiling &earlier);
 
+/// A loop around `call` alone, if that brings its workspace down from over `bytes` to about that.
+std::optional<Tiling> findLoneTiling(GraphOp graph, CallOp call, int64_t bytes);
+
 /// Erases `op`, whose only users are views.
 void eraseWithViews(mlir::Operation *op);
 
