@@ -130,7 +130,14 @@ def _find_lifetimes(graph: Graph, nodes: list[Node | None]) -> list[tuple[int, i
                 recomputed[region] += [storage] if len(early) < len(reads[storage]) else []
             else:
                 lifetimes.append((step, max([step, *reads[storage]]), storage))
-    for storages in filter(None, recomputed.values()):
-        first = min(read for storage in storages for read in reads[storage] if read > end)
-        lifetimes += [(first, reads[storage][-1], storage) for storage in storages]
+    finished: dict[int | None, int] = {}
+    for region, storages in recomputed.items():
+        if late := [read for storage in storages for read in reads[storage] if read > end]:
+            lifetimes += [(min(late), reads[storage][-1], storage) for storage in storages]
+            finished[region] = max(late)
+    # It holds its inputs until backward has left it, whether or not a formula reads them.
+    for index, (step, last, storage) in enumerate(lifetimes):
+        if step < end:
+            readers = {regions[read] for read in reads[storage] if read < end} - {regions[step]}
+            lifetimes[index] = step, max([last, *(finished.get(r, 0) for r in readers)]), storage
     return lifetimes

@@ -15,12 +15,12 @@ from support import assert_same, compiled
 LENGTH = 2048
 
 
-def decoder(dtype=torch.bfloat16, kv_heads=2):
+def decoder(dtype=torch.bfloat16, kv_heads=2, layers=2):
     config = hf.LlamaConfig(
         vocab_size=64,
         hidden_size=256,
         intermediate_size=64,
-        num_hidden_layers=2,
+        num_hidden_layers=layers,
         num_attention_heads=4,
         num_key_value_heads=kv_heads,
         use_cache=False,
@@ -89,6 +89,17 @@ def test_the_prediction_is_the_real_plan_beside_the_real_eager(budget):
     predicted = lowtide.plan(model, kwargs=inputs, loss=lambda out: out.loss, budget=budget)
     compiled(lambda: model(**inputs).loss, budget=budget)().backward()
     assert predicted.peak_bytes == pytest.approx(lowtide.plans()[-1].peak_bytes, rel=0.02)
+    model(**inputs).loss.backward()
+    model.zero_grad()
+    before = torch.cuda.memory_allocated()
+    eager = dry_gpu.measure(lambda: model(**inputs).loss.backward())[0] - before
+    assert predicted.eager_peak_bytes - predicted.library_bytes == pytest.approx(eager, rel=0.05)
+
+
+def test_the_prediction_for_eager_counts_the_input_of_each_checkpoint():
+    model, inputs = decoder(layers=12), batch(8192)
+    model.gradient_checkpointing_enable()
+    predicted = lowtide.plan(model, kwargs=inputs, loss=lambda out: out.loss)
     model(**inputs).loss.backward()
     model.zero_grad()
     before = torch.cuda.memory_allocated()
