@@ -42,6 +42,13 @@ def test_a_job_that_fits_gets_a_table_and_the_lines_to_paste(fit):
     assert 'lowtide.attach(trainer, budget="auto")' in text
 
 
+def test_a_speech_model_that_drops_layers_at_random_gets_an_answer(fit):
+    config = hf.Wav2Vec2Config(num_hidden_layers=1, num_conv_pos_embeddings=16, **SIZES)
+    assert config.layerdrop and config.apply_spec_augment
+    status, found = fit("--device t4 --length 16000 --json", config)
+    assert status == 0 and found["total_bytes"] > 0
+
+
 def test_each_proposed_change_makes_it_fit(fit):
     flags = "--device 150MiB --length 4096 --batch 8 --json"
     status, found = fit(flags)

@@ -110,12 +110,12 @@ class Recipe:
 
 
 def _find_layer(layers: set[str], origin: Origin) -> int | None:
-    """A number for the outermost of `layers` that an operator is in.
+    """A number for the innermost of `layers` that an operator is in.
 
     Behind a graph break, a path starts from whatever module the resumed function had.
     """
     parts = names.name_module(origin.module).split(".")[1:]
-    for path in itertools.accumulate(parts, "{}.{}".format):
+    for path in reversed(list(itertools.accumulate(parts, "{}.{}".format))):
         if any(
             layer == path or layer.endswith(f".{path}") for layer in layers if path[-1].isdigit()
         ):
