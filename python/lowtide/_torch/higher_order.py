@@ -104,6 +104,8 @@ def _compile(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     with V.set_fake_mode(mode), torch._guards.tracing(context), torch.no_grad():
         with mode:  # The inner graphs may hold only the operators that Inductor decomposes to.
             module = make_fx(module, select_decomp_table())(*inputs)
+        module.graph.eliminate_dead_code()  # The host's kernel makes only the first result.
+        module.recompile()
         with config.patch(_UNTUNED):
             compiled = compile_fx_inner(module, inputs, is_inference=True)
     return lambda *args: compiled(list(args))
