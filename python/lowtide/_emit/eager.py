@@ -133,8 +133,10 @@ def _find_lifetimes(graph: Graph, nodes: list[Node | None]) -> list[tuple[int, i
     finished: dict[int | None, int] = {}
     for region, storages in recomputed.items():
         if late := [read for storage in storages for read in reads[storage] if read > end]:
-            lifetimes += [(min(late), reads[storage][-1], storage) for storage in storages]
-            finished[region] = max(late)
+            first, finished[region] = min(late), max(late)
+            lifetimes += [(first, reads[storage][-1], storage) for storage in storages]
+    if not finished:
+        return lifetimes
     # It holds its inputs until backward has left it, whether or not a formula reads them.
     for index, (step, last, storage) in enumerate(lifetimes):
         if step < end:

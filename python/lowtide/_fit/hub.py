@@ -132,9 +132,9 @@ def describe(config: Any) -> Model:
         if hasattr(part, "use_cache"):
             part.use_cache = False  # As every trainer has it.
         # These are drawn on the host, where no trace follows. A step that drops nothing holds most.
-        for name in vars(part):
-            if name.endswith("layerdrop") or name == "apply_spec_augment":
-                setattr(part, name, type(getattr(part, name))(0))
+        for name, value in vars(part).items():
+            if (name.endswith("layerdrop") or name == "apply_spec_augment") and value:
+                setattr(part, name, type(value)(0))
     return Model(config, *next(named, kinds[0]))
 
 

@@ -41,6 +41,13 @@ def kernels(model, inputs):
     return dry_gpu.find_attention(step)
 
 
+def measure_eager(model, inputs):
+    model(**inputs).loss.backward()
+    model.zero_grad()
+    before = torch.cuda.memory_allocated()
+    return dry_gpu.measure(lambda: model(**inputs).loss.backward())[0] - before
+
+
 def shapes_of_attention(tmp_path):
     lowtide.plans()[-1].save_mlir(tmp_path / "graph.mlir")
     lines = (tmp_path / "graph.mlir").read_text().splitlines()
@@ -89,10 +96,7 @@ def test_the_prediction_is_the_real_plan_beside_the_real_eager(budget):
     predicted = lowtide.plan(model, kwargs=inputs, loss=lambda out: out.loss, budget=budget)
     compiled(lambda: model(**inputs).loss, budget=budget)().backward()
     assert predicted.peak_bytes == pytest.approx(lowtide.plans()[-1].peak_bytes, rel=0.02)
-    model(**inputs).loss.backward()
-    model.zero_grad()
-    before = torch.cuda.memory_allocated()
-    eager = dry_gpu.measure(lambda: model(**inputs).loss.backward())[0] - before
+    eager = measure_eager(model, inputs)
     assert predicted.eager_peak_bytes - predicted.library_bytes == pytest.approx(eager, rel=0.05)
 
 
@@ -100,10 +104,7 @@ def test_the_prediction_for_eager_counts_the_input_of_each_checkpoint():
     model, inputs = decoder(layers=12), batch(8192)
     model.gradient_checkpointing_enable()
     predicted = lowtide.plan(model, kwargs=inputs, loss=lambda out: out.loss)
-    model(**inputs).loss.backward()
-    model.zero_grad()
-    before = torch.cuda.memory_allocated()
-    eager = dry_gpu.measure(lambda: model(**inputs).loss.backward())[0] - before
+    eager = measure_eager(model, inputs)
     assert predicted.eager_peak_bytes - predicted.library_bytes == pytest.approx(eager, rel=0.05)
 
 

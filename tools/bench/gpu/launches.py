@@ -9,13 +9,12 @@ launch. The exit status is 1 if the host takes longer than the GPU is predicted 
 import argparse
 import json
 import sys
-import timeit
 
 import torch
 
 import lowtide
 from bench.gpu.dry_runs import JOBS
-from bench.harness import dry_gpu
+from bench.harness import clock, dry_gpu
 from bench.harness.contenders import training_step
 
 
@@ -27,7 +26,7 @@ def measure(name: str) -> list[float]:
     for contender in "eager", "lowtide@auto":
         step = training_step(work, contender, work.loss_traces)
         with dry_gpu.capacity(2**40 if contender == "eager" else torch.cuda.mem_get_info()[1]):
-            seconds = min(timeit.repeat(step, number=1, repeat=5))
+            seconds = clock.seconds(step, tries=5)
             figures += dry_gpu.count_launches(step), seconds
         del step
     return [*figures, sum(plan.seconds for plan in lowtide.plans())]
