@@ -148,11 +148,15 @@ Value BodyEmitter::getAddress(int buffer, const Linear &at, Type type, const Poi
 }
 
 void BodyEmitter::prefetch(Point point, unsigned dim, int64_t ahead) {
-  constexpr int kRead = 0, kSecondLevel = 2, kData = 1;
+  constexpr int kRead = 0, kSecondLevel = 2, kData = 1, kLine = 64;
   point.indices[dim] = arith::AddIOp::create(b, point.indices[dim], constant(ahead));
   auto fetch = [&](int buffer, const Linear &at, Type type) {
-    if (at.coefficients.back() == 1 && at.coefficients[dim] != 0)
-      LLVM::Prefetch::create(b, getAddress(buffer, at, type, point), kRead, kSecondLevel, kData);
+    if (at.coefficients.back() != 1 || at.coefficients[dim] == 0)
+      return;
+    Value first = getAddress(buffer, at, type, point);
+    for (int64_t byte = 0; byte < point.lanes * getElementBytes(type); byte += kLine)
+      LLVM::Prefetch::create(b, byte ? getAddress(first, b.getI8Type(), constant(byte)) : first,
+                             kRead, kSecondLevel, kData);
   };
   for (const Nest::Node &node : nest.nodes)
     if (node.kind == Kind::Load)
@@ -335,11 +339,23 @@ Value BodyEmitter::combine(int reduce, Value x, Value y) {
 
 Value BodyEmitter::accumulate(int reduce, Value accumulator, Point &point) {
   Value term = widen(emit(nest.nodes[reduce].operands[0], point), point.lanes);
-  if (term.getType() != accumulator.getType())
-    term = arith::ExtFOp::create(b, accumulator.getType(), term);
-  Value combined = combine(reduce, accumulator, term);
-  return point.laneMask ? arith::SelectOp::create(b, point.laneMask, combined, accumulator)
-                        : combined;
+  int64_t lanes = getLanes(accumulator.getType());
+  for (int64_t first = 0; first < point.lanes; first += lanes) {
+    auto cut = [&](Value whole) -> Value {
+      if (lanes == point.lanes)
+        return whole;
+      return vector::ShuffleOp::create(b, whole, whole,
+                                       llvm::to_vector(llvm::seq(first, first + lanes)));
+    };
+    Value part = cut(term);
+    if (part.getType() != accumulator.getType())
+      part = arith::ExtFOp::create(b, accumulator.getType(), part);
+    Value combined = combine(reduce, accumulator, part);
+    accumulator = point.laneMask
+                      ? arith::SelectOp::create(b, cut(point.laneMask), combined, accumulator)
+                      : combined;
+  }
+  return accumulator;
 }
 
 Value BodyEmitter::narrow(int reduce, Value accumulator) {

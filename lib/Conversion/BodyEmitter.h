@@ -72,7 +72,7 @@ public:
   mlir::Type getAccumulatorType(int reduce, bool isLong) const;
   mlir::Value getIdentity(int reduce, mlir::Type type);
   mlir::Value combine(int reduce, mlir::Value a, mlir::Value b);
-  /// Adds the point's term of `reduce` to `accumulator`.
+  /// Adds the point's term of `reduce` to `accumulator`, in parts if that has fewer lanes.
   mlir::Value accumulate(int reduce, mlir::Value accumulator, Point &point);
   /// Converts an accumulator to the type of `reduce`.
   mlir::Value narrow(int reduce, mlir::Value accumulator);

@@ -5,6 +5,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Constants.h"
 #include "Polynomials.h"
 #include "lowtide/Conversion/Passes.h"
 
@@ -22,6 +23,27 @@ namespace lowtide::tide {
 using namespace mlir;
 using namespace lowtide;
 
+/// Rounds to the nearest bf16, and ties to even. Upstream's expansion chooses a NaN after it has
+/// narrowed the bits, so widening them again, as the next op of a kernel does, would not cancel.
+static LogicalResult roundToBfloat(arith::TruncFOp op, PatternRewriter &rewriter) {
+  if (!getElementTypeOrSelf(op.getIn()).isF32() || !getElementTypeOrSelf(op.getType()).isBF16() ||
+      op.getRoundingmode())
+    return failure();
+  ImplicitLocOpBuilder b(op.getLoc(), rewriter);
+  Value x = op.getIn();
+  tide::Constants constants{b, x};
+  auto word = [&](uint32_t number) { return constants.integer(APInt(32, number)); };
+  Value bits = arith::BitcastOp::create(b, constants.like(b.getI32Type()), x);
+  Value isOdd = arith::AndIOp::create(b, arith::ShRUIOp::create(b, bits, word(16)), word(1));
+  Value rounded = arith::AddIOp::create(b, arith::AddIOp::create(b, bits, word(0x7fff)), isOdd);
+  Value isNaN = arith::CmpFOp::create(b, arith::CmpFPredicate::UNO, x, x);
+  rounded = arith::SelectOp::create(b, isNaN, word(0x7fc00000), rounded);
+  Value high = arith::TruncIOp::create(b, constants.like(b.getI16Type()),
+                                       arith::ShRUIOp::create(b, rounded, word(16)));
+  rewriter.replaceOpWithNewOp<arith::BitcastOp>(op, op.getType(), high);
+  return success();
+}
+
 namespace {
 
 struct ExpandMathPass : tide::impl::ExpandMathPassBase<ExpandMathPass> {
@@ -32,7 +54,7 @@ struct ExpandMathPass : tide::impl::ExpandMathPassBase<ExpandMathPass> {
     if (!nativeTranscendentals)
       tide::populatePolynomialPatterns(set);
     if (!nativeBfloat16)
-      arith::populateExpandBFloat16Patterns(set);
+      arith::populateExpandBFloat16Patterns(set.add(roundToBfloat, /*benefit=*/2));
     patterns = std::move(set);
     return success();
   }

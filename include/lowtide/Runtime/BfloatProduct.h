@@ -1,8 +1,8 @@
-//===- BfloatProduct.h - bf16 matrix products with AVX2 -------------------===//
+//===- BfloatProduct.h - bf16 matrix products in fp32 ---------------------===//
 //
-// On a processor without AVX-512, PyTorch multiplies bf16 in plain loops, at a
-// tenth of the speed of fp32 or less. This widens blocks of the operands as it
-// packs them, and so reaches that speed.
+// On a processor without bf16 arithmetic, PyTorch multiplies bf16 at a quarter of
+// the speed of fp32 with AVX-512, and at a tenth or less without. This widens
+// blocks of the operands as it packs them, and so nears that speed.
 //
 //===----------------------------------------------------------------------===//
 
@@ -26,7 +26,7 @@ struct BfloatProduct {
 };
 
 /// Whether PyTorch has no fast product of bf16 on this processor.
-inline bool lacksBfloatProducts() { return !hasAvx512(); }
+bool lacksBfloatProducts();
 
 } // namespace lowtide::runtime
 

@@ -15,6 +15,7 @@
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "llvm/TargetParser/Host.h"
 
 using namespace mlir;
 using namespace lowtide;
@@ -22,23 +23,37 @@ using namespace lowtide::tide;
 
 namespace {
 
-/// One AVX-512 register of f32, or two of AVX2.
+/// One AVX-512 register of f32, or two of AVX2. A row's sum must have one order in every kernel,
+/// so its accumulator has this many lanes even where the loop has more.
 constexpr int64_t kLanes = 16;
+/// A kernel of this many points is worth longer code, and its operands outgrow the nearer caches.
+constexpr int64_t kLargePoints = 1 << 18;
 /// The width of a strip. A transposing one keeps a cache line open per column.
 constexpr int64_t kStrip = 2048, kTransposingStrip = 32;
 /// An f32 accumulator takes at most this many terms.
 constexpr int64_t kLongSum = 1024;
 /// A row's values are kept if they cost this many additions, and fit the stack.
 constexpr double kWorthKeeping = 10, kLoadCost = 3;
-constexpr int64_t kMaxKeptBytes = 65536;
-/// The processor fetches ahead across shorter rows than this by itself.
-constexpr int64_t kLeastPrefetched = 256;
+constexpr int64_t kMaxKeptBytes = 1 << 18;
+/// Rows between these lengths are fetched one ahead. Other loops fetch `kAhead` elements ahead,
+/// since the processor's own prefetcher stops at the end of each page.
+constexpr int64_t kLeastPrefetched = 256, kMostPrefetched = 65536, kAhead = 512;
 
-/// Coarse random numbers need more lanes to fill a register with counters. A row's sum must have
-/// one order in every kernel, so its lanes never change.
-int64_t countLanes(const Nest &nest) {
-  bool isCoarse = llvm::any_of(nest.nodes, [](const Nest::Node &node) { return node.isCoarse; });
-  return isCoarse && !nest.isReduced(nest.getRank() - 1) ? 2 * kLanes : kLanes;
+bool isLarge(const Nest &nest, ArrayRef<int64_t> bounds) {
+  return product(nest.extents).upperBound(bounds) >= kLargePoints;
+}
+
+/// Two registers at a time hide the latency of a polynomial. Random numbers need four, to fill
+/// one with counters. Lanes that a row's tail would waste are given up.
+int64_t countLanes(const Nest &nest, ArrayRef<int64_t> bounds) {
+  static const bool hasWideRegisters = llvm::sys::getHostCPUFeatures().lookup("avx512f");
+  auto isRandom = [](const Nest::Node &node) { return node.kind == Nest::Node::Kind::Random; };
+  int64_t width = nest.extents.back().upperBound(bounds), lanes = kLanes;
+  if (isLarge(nest, bounds))
+    lanes *= int64_t{hasWideRegisters ? 2 : 1} * (llvm::any_of(nest.nodes, isRandom) ? 2 : 1);
+  while (lanes > kLanes && static_cast<int64_t>(llvm::alignTo(width, lanes)) > width + width / 8)
+    lanes /= 2;
+  return std::clamp<int64_t>(std::bit_ceil<uint64_t>(width), 1, lanes);
 }
 
 /// Divides a nest into tasks, and emits the loops of one range of them.
@@ -48,7 +63,7 @@ public:
               KernelArguments arguments)
       : b(builder), body(builder, nest, std::move(arguments), builder.getI64Type()), nest(nest),
         bounds(bounds), last(nest.getRank() - 1), width(nest.extents[last].upperBound(bounds)),
-        lanes(std::clamp<int64_t>(std::bit_ceil<uint64_t>(width), 1, countLanes(nest))),
+        lanes(countLanes(nest, bounds)), sumLanes(std::min(lanes, kLanes)),
         entry(builder.getInsertionBlock()) {
     for (unsigned dim : llvm::seq(last))
       (nest.isReduced(dim) ? reducedDims : taskDims).push_back(dim);
@@ -72,6 +87,11 @@ private:
   }
 
   int64_t getPaddedWidth() const { return static_cast<int64_t>(llvm::alignTo(width, lanes)); }
+
+  void fetchAhead(const Point &point) {
+    if (isLarge(nest, bounds))
+      body.prefetch(point, last, kAhead);
+  }
 
   /// Visits [begin, end) of the last dimension a vector at a time.
   SmallVector<Value> alongLast(Point outer, Value begin, Value end, ArrayRef<int> roots,
@@ -117,6 +137,8 @@ private:
     if (stores.empty())
       return;
     alongReduced(point, begin, end, getNodes(stores), {}, [&](Point &inner, ValueRange) {
+      if (body.getPasses().empty())
+        fetchAhead(inner);
       body.emitStores(stores, inner);
       return SmallVector<Value>();
     });
@@ -161,7 +183,7 @@ private:
   }
 
   Value combineLanes(int reduce, Value accumulator) {
-    for (int64_t half = lanes / 2; half > 0; half /= 2) {
+    for (int64_t half = sumLanes / 2; half > 0; half /= 2) {
       auto part = [&](int64_t first) -> Value {
         return vector::ShuffleOp::create(b, accumulator, accumulator,
                                          llvm::to_vector(llvm::seq(first, first + half)));
@@ -173,10 +195,12 @@ private:
   }
 
   void emitRowPass(ArrayRef<int> reduces, ArrayRef<int> kept, int64_t rowElements, Point &point) {
+    bool fetchesRows =
+        !taskDims.empty() && width >= kLeastPrefetched && rowElements <= kMostPrefetched;
     SmallVector<Value> accumulators, memories;
     for (int reduce : reduces) {
-      Type type = body.getAccumulatorType(reduce, rowElements > kLongSum * lanes);
-      accumulators.push_back(body.widen(body.getIdentity(reduce, type), lanes));
+      Type type = body.getAccumulatorType(reduce, rowElements > kLongSum * sumLanes);
+      accumulators.push_back(body.widen(body.getIdentity(reduce, type), sumLanes));
     }
     for (int node : kept)
       memories.push_back(allocate(nest.nodes[node].type, rowElements));
@@ -184,9 +208,10 @@ private:
         alongReduced(point, body.constant(0), body.evaluate(nest.extents[last]),
                      body.getTerms(reduces), accumulators, [&](Point &inner, ValueRange values) {
                        // The last pass works from the cache, while memory would stand idle.
-                       if (reduces.equals(body.getPasses().back()) && !taskDims.empty() &&
-                           width >= kLeastPrefetched)
+                       if (fetchesRows && reduces.equals(body.getPasses().back()))
                          body.prefetch(inner, taskDims.back(), 1);
+                       if (!fetchesRows && reduces.equals(body.getPasses().front()))
+                         fetchAhead(inner);
                        SmallVector<Value> next;
                        for (auto [reduce, value] : llvm::zip_equal(reduces, values))
                          next.push_back(body.accumulate(reduce, value, inner));
@@ -240,6 +265,7 @@ private:
       return SmallVector<Value>();
     });
     alongReduced(point, begin, end, body.getTerms(reduces), {}, [&](Point &inner, ValueRange) {
+      fetchAhead(inner);
       for (auto [reduce, memory] : llvm::zip_equal(reduces, memories)) {
         Value before = body.loadScratch(memory, getType(reduce), inner);
         body.storeScratch(memory, body.accumulate(reduce, before, inner), inner);
@@ -255,7 +281,7 @@ private:
     std::optional<unsigned> fastest = findTransposedDim();
     if (fastest)
       llvm::erase(taskDims, *fastest);
-    int64_t strip = fastest ? kTransposingStrip : kStrip;
+    int64_t strip = std::max(fastest ? kTransposingStrip : kStrip, lanes);
     strip = std::clamp(getPaddedWidth(), lanes, strip);
     // Strips are counted at the bound. Those beyond a smaller size are empty.
     int64_t strips = std::max<int64_t>(llvm::divideCeilSigned(width, strip), 1);
@@ -295,7 +321,7 @@ private:
   const Nest &nest;
   ArrayRef<int64_t> bounds;
   unsigned last;
-  int64_t width, lanes;
+  int64_t width, lanes, sumLanes;
   Block *entry;
   SmallVector<unsigned> taskDims, reducedDims; // Neither includes the last.
 };

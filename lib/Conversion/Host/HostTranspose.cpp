@@ -1,7 +1,7 @@
 //===- HostTranspose.cpp - Pointwise host kernels that transpose ----------===//
 //
 // Some accesses are contiguous along the last dimension, and some along another.
-// The kernel works on squares of 16 by 16. An access of the second kind goes
+// The kernel works on squares of 16 or 32. An access of the second kind goes
 // through a square on the stack, which is turned in registers, so that memory is
 // only ever read and written in whole vectors.
 //
@@ -35,10 +35,10 @@ Nest swapWithLast(Nest nest, unsigned dim) {
 /// Emits the loops of a pointwise nest that is contiguous along both `dim` and its last dimension.
 class Transposer {
 public:
-  Transposer(ImplicitLocOpBuilder &builder, const Nest &nest, unsigned dim,
+  Transposer(ImplicitLocOpBuilder &builder, const Nest &nest, unsigned dim, int64_t side,
              const KernelArguments &arguments)
       : b(builder), nest(nest), swapped(swapWithLast(nest, dim)), dim(dim),
-        last(nest.getRank() - 1), along(b, nest, arguments, b.getI64Type()),
+        last(nest.getRank() - 1), side(side), along(b, nest, arguments, b.getI64Type()),
         loader(b, swapped, arguments, b.getI64Type()),
         storer(b, swapped, arguments, b.getI64Type()) {
     for (auto [index, node] : llvm::enumerate(nest.nodes)) {
@@ -69,16 +69,16 @@ public:
     kernel.taskElements = kTaskSide * kTaskSide;
     repeat(begin, end, 1, [&](Value task) {
       auto take = [&](unsigned which) {
-        Value count = along.constant(countTasks(which)), side = along.constant(kTaskSide);
-        Value from = arith::MulIOp::create(b, arith::RemUIOp::create(b, task, count), side);
+        Value count = along.constant(countTasks(which)), step = along.constant(kTaskSide);
+        Value from = arith::MulIOp::create(b, arith::RemUIOp::create(b, task, count), step);
         task = arith::DivUIOp::create(b, task, count);
-        return std::pair(from, clamp(which, arith::AddIOp::create(b, from, side)));
+        return std::pair(from, clamp(which, arith::AddIOp::create(b, from, step)));
       };
       std::pair<Value, Value> columns = take(last), rows = take(dim);
       Point corner(nest.getRank());
       along.unflatten(task, others, corner);
-      repeat(rows.first, rows.second, kSide, [&](Value row) {
-        repeat(columns.first, columns.second, kSide, [&](Value column) {
+      repeat(rows.first, rows.second, side, [&](Value row) {
+        repeat(columns.first, columns.second, side, [&](Value column) {
           corner.indices[dim] = row;
           corner.indices[last] = column;
           emitSquare(corner);
@@ -94,7 +94,7 @@ private:
   };
 
   Square addSquare(int node) {
-    Value bytes = along.constant(kSide * kSide * getElementBytes(nest.nodes[node].type));
+    Value bytes = along.constant(side * side * getElementBytes(nest.nodes[node].type));
     return {node, LLVM::AllocaOp::create(b, LLVM::LLVMPointerType::get(b.getContext()),
                                          b.getI8Type(), bytes, 64)};
   }
@@ -113,63 +113,63 @@ private:
   /// Visits the square at `corner` a vector at a time: by rows, or if `isSwapped`, by columns.
   void visit(Point corner, bool isSwapped, function_ref<void(Point &)> body) {
     unsigned outer = isSwapped ? last : dim, inner = isSwapped ? dim : last;
-    Value first = corner.indices[outer], side = along.constant(kSide);
+    Value first = corner.indices[outer], step = along.constant(side);
     corner.indices[last] = corner.indices[inner];
-    corner.lanes = kSide;
-    if (!nest.extents[inner].divideExactly(kSide)) {
+    corner.lanes = side;
+    if (!nest.extents[inner].divideExactly(side)) {
       Value left =
           arith::SubIOp::create(b, along.evaluate(nest.extents[inner]), corner.indices[last]);
       corner.laneMask = vector::CreateMaskOp::create(
-          b, withLanes(b.getI1Type(), kSide),
+          b, withLanes(b.getI1Type(), side),
           Value(arith::IndexCastOp::create(b, b.getIndexType(), left)));
     }
-    repeat(first, clamp(outer, arith::AddIOp::create(b, first, side)), 1, [&](Value index) {
+    repeat(first, clamp(outer, arith::AddIOp::create(b, first, step)), 1, [&](Value index) {
       Point point = corner;
       point.indices[dim] = index;
-      point.scratchIndex = arith::MulIOp::create(b, arith::SubIOp::create(b, index, first), side);
+      point.scratchIndex = arith::MulIOp::create(b, arith::SubIOp::create(b, index, first), step);
       body(point);
     });
   }
 
   /// Each round interleaves the upper half of the rows with the lower.
   void turn(const Square &square) {
-    Type type = withLanes(getMemoryType(nest.nodes[square.node].type), kSide);
+    Type type = withLanes(getMemoryType(nest.nodes[square.node].type), side);
     SmallVector<Value> addresses, rows;
-    for (int32_t row = 0; row < kSide; ++row) {
+    for (int32_t row = 0; row < side; ++row) {
       addresses.push_back(LLVM::GEPOp::create(b, square.memory.getType(), type, square.memory,
                                               ArrayRef<LLVM::GEPArg>{row}));
-      rows.push_back(LLVM::LoadOp::create(b, type, addresses.back(), kSide));
+      rows.push_back(LLVM::LoadOp::create(b, type, addresses.back(), side));
     }
-    for (int64_t rounds = kSide; rounds > 1; rounds /= 2) {
+    for (int64_t rounds = side; rounds > 1; rounds /= 2) {
       SmallVector<Value> mixed;
-      for (int64_t row = 0; row < kSide; ++row) {
-        auto lanes = llvm::map_to_vector(llvm::seq(kSide), [&](int64_t lane) {
-          return row % 2 * (kSide / 2) + lane / 2 + lane % 2 * kSide;
+      for (int64_t row = 0; row < side; ++row) {
+        auto lanes = llvm::map_to_vector(llvm::seq(side), [&](int64_t lane) {
+          return row % 2 * (side / 2) + lane / 2 + lane % 2 * side;
         });
         mixed.push_back(
-            vector::ShuffleOp::create(b, rows[row / 2], rows[row / 2 + kSide / 2], lanes));
+            vector::ShuffleOp::create(b, rows[row / 2], rows[row / 2 + side / 2], lanes));
       }
       rows = std::move(mixed);
     }
     for (auto [row, address] : llvm::zip_equal(rows, addresses))
-      LLVM::StoreOp::create(b, row, address, kSide);
+      LLVM::StoreOp::create(b, row, address, side);
   }
 
   /// All of a square is read before any of it is written, so a result may replace an operand.
   /// The processor's own prefetcher does not follow so many short runs.
   void emitSquare(const Point &corner) {
-    auto fill = [](BodyEmitter &body, ArrayRef<Square> squares, Point &point) {
+    auto fill = [&](BodyEmitter &body, ArrayRef<Square> squares, Point &point) {
       for (const Square &square : squares)
-        body.storeScratch(square.memory, body.widen(body.emit(square.node, point), kSide), point);
+        body.storeScratch(square.memory, body.widen(body.emit(square.node, point), side), point);
     };
     visit(corner, /*isSwapped=*/true, [&](Point &point) {
-      loader.prefetch(point, last, kSide);
+      loader.prefetch(point, last, side);
       fill(loader, loads, point);
     });
     for (const Square &square : loads)
       turn(square);
     visit(corner, /*isSwapped=*/false, [&](Point &point) {
-      along.prefetch(point, dim, kSide);
+      along.prefetch(point, dim, side);
       fill(along, stores, point);
       along.emitStores(plainStores, point);
     });
@@ -183,6 +183,7 @@ private:
   const Nest &nest;
   const Nest swapped;
   unsigned dim, last;
+  int64_t side;
   BodyEmitter along, loader, storer; // The last two take their vectors along `dim`.
   SmallVector<Square> loads, stores;
   SmallVector<Nest::Store> plainStores, turnedStores;
@@ -202,6 +203,13 @@ bool tide::tryHostTranspose(ImplicitLocOpBuilder &builder, const Nest &nest,
   });
   if (!found || nest.reduced != 0 || !isWide(nest.getRank() - 1))
     return false;
-  Transposer(builder, nest, *found, arguments).emit(begin, end, bounds, kernel);
+  // A side of halves must be twice as long to fill a cache line.
+  auto isNarrow = [](const Nest::Node &node) {
+    return node.kind != Nest::Node::Kind::Load || getElementBytes(node.type) <= 2;
+  };
+  auto isLong = [&](unsigned dim) { return nest.extents[dim].upperBound(bounds) >= kTaskSide; };
+  bool doubles = llvm::all_of(nest.nodes, isNarrow) && isLong(*found) && isLong(nest.getRank() - 1);
+  Transposer(builder, nest, *found, doubles ? 2 * kSide : kSide, arguments)
+      .emit(begin, end, bounds, kernel);
   return true;
 }

@@ -1,13 +1,15 @@
-//===- BfloatProduct.cpp - bf16 matrix products with AVX2 -----------------===//
+//===- BfloatProduct.cpp - bf16 matrix products in fp32 -------------------===//
 //
 // A task is one block of the result, whose sums stay in fp32 while blocks of the
-// two operands pass by. A tile of six rows and 16 columns is twelve registers.
+// two operands pass by. A tile has six rows, and 16 columns with AVX2 or up to
+// 64 with AVX-512. Either gives the same bits.
 //
 //===----------------------------------------------------------------------===//
 
 #include "lowtide/Runtime/BfloatProduct.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <memory>
 
@@ -15,7 +17,7 @@ using namespace lowtide::runtime;
 
 namespace {
 
-constexpr int64_t kTileRows = 6, kTileColumns = 16;
+constexpr int64_t kTileRows = 6, kTileColumns = 16, kWideColumns = 64;
 constexpr int64_t kBlockRows = 192, kBlockColumns = 256, kBlockDepth = 256;
 
 int64_t divideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -27,18 +29,18 @@ int64_t BfloatProduct::countTasks(int64_t /*threads*/) const {
 }
 
 #ifdef __x86_64__
-#include <immintrin.h>
+#include "Avx512.h"
 
 #define LOWTIDE_AVX2 __attribute__((target("avx2,fma")))
 
 namespace {
 
-constexpr int64_t kLanes = 8;
+constexpr int64_t kShortLanes = 8; // Of an AVX2 register.
 using Operand = Matrices<const uint16_t>;
 
 /// One thread's block of the left operand, strip of the right one, and sums.
 struct alignas(64) Scratch {
-  float right[kBlockDepth * kTileColumns], left[kBlockRows * kBlockDepth];
+  float right[kBlockDepth * kWideColumns], left[kBlockRows * kBlockDepth];
   float sums[kBlockRows * kBlockColumns];
 };
 
@@ -58,19 +60,19 @@ LOWTIDE_AVX2 inline __m256 widenVector(const uint16_t *from) {
 
 /// Widens a square whose columns are contiguous in `from`, and whose rows are in `to`.
 LOWTIDE_AVX2 inline void widenTransposed(const Operand &from, float *to, int64_t width) {
-  __m256 lines[kLanes], mixed[kLanes];
-  for (int64_t n = 0; n < kLanes; ++n)
+  __m256 lines[kShortLanes], mixed[kShortLanes];
+  for (int64_t n = 0; n < kShortLanes; ++n)
     lines[n] = widenVector(from.data + n * from.column);
-  for (int64_t n = 0; n < kLanes; n += 2) {
+  for (int64_t n = 0; n < kShortLanes; n += 2) {
     mixed[n] = _mm256_unpacklo_ps(lines[n], lines[n + 1]);
     mixed[n + 1] = _mm256_unpackhi_ps(lines[n], lines[n + 1]);
   }
-  for (int64_t n = 0; n < kLanes; n += 2) {
+  for (int64_t n = 0; n < kShortLanes; n += 2) {
     int64_t first = n / 4 * 4 + n % 4 / 2;
     lines[n] = _mm256_shuffle_ps(mixed[first], mixed[first + 2], 0x44);
     lines[n + 1] = _mm256_shuffle_ps(mixed[first], mixed[first + 2], 0xee);
   }
-  for (int64_t n = 0; n < kLanes / 2; ++n) {
+  for (int64_t n = 0; n < kShortLanes / 2; ++n) {
     _mm256_storeu_ps(to + n * width, _mm256_permute2f128_ps(lines[n], lines[n + 4], 0x20));
     _mm256_storeu_ps(to + (n + 4) * width, _mm256_permute2f128_ps(lines[n], lines[n + 4], 0x31));
   }
@@ -80,10 +82,10 @@ LOWTIDE_AVX2 inline void widenTransposed(const Operand &from, float *to, int64_t
 LOWTIDE_AVX2 void pack(const Operand &from, int64_t rows, int64_t columns, float *to,
                        int64_t width) {
   bool isTransposed = from.row == 1 && from.column != 1;
-  int64_t quickRows = isTransposed ? rows / kLanes * kLanes : rows;
-  int64_t quickColumns = isTransposed || from.column == 1 ? columns / kLanes * kLanes : 0;
-  for (int64_t i = 0; i < quickRows; i += isTransposed ? kLanes : 1) {
-    for (int64_t j = 0; j < quickColumns; j += kLanes) {
+  int64_t quickRows = isTransposed ? rows / kShortLanes * kShortLanes : rows;
+  int64_t quickColumns = isTransposed || from.column == 1 ? columns / kShortLanes * kShortLanes : 0;
+  for (int64_t i = 0; i < quickRows; i += isTransposed ? kShortLanes : 1) {
+    for (int64_t j = 0; j < quickColumns; j += kShortLanes) {
       if (isTransposed)
         widenTransposed(from.at(i, j), to + i * width + j, width);
       else
@@ -99,10 +101,10 @@ LOWTIDE_AVX2 void multiplyTile(const float *left, const float *strip, int64_t de
   __m256 sums[kTileRows][2];
 #pragma GCC unroll 12
   for (int64_t n = 0; n < 2 * kTileRows; ++n)
-    sums[n / 2][n % 2] = _mm256_load_ps(to + n / 2 * kBlockColumns + n % 2 * kLanes);
+    sums[n / 2][n % 2] = _mm256_load_ps(to + n / 2 * kBlockColumns + n % 2 * kShortLanes);
 #pragma GCC unroll 4
   for (int64_t k = 0; k < depth; ++k, strip += kTileColumns) {
-    __m256 low = _mm256_load_ps(strip), high = _mm256_load_ps(strip + kLanes);
+    __m256 low = _mm256_load_ps(strip), high = _mm256_load_ps(strip + kShortLanes);
 #pragma GCC unroll 6
     for (int64_t i = 0; i < kTileRows; ++i) {
       __m256 factor = _mm256_broadcast_ss(left + i * kBlockDepth + k);
@@ -112,13 +114,45 @@ LOWTIDE_AVX2 void multiplyTile(const float *left, const float *strip, int64_t de
   }
 #pragma GCC unroll 12
   for (int64_t n = 0; n < 2 * kTileRows; ++n)
-    _mm256_store_ps(to + n / 2 * kBlockColumns + n % 2 * kLanes, sums[n / 2][n % 2]);
+    _mm256_store_ps(to + n / 2 * kBlockColumns + n % 2 * kShortLanes, sums[n / 2][n % 2]);
+}
+
+template <int64_t Vectors>
+LOWTIDE_AVX512 void multiplyWideTile(const float *left, const float *strip, int64_t depth,
+                                     float *to) {
+  __m512 sums[kTileRows * Vectors];
+#pragma GCC unroll 24
+  for (int64_t n = 0; n < kTileRows * Vectors; ++n)
+    sums[n] = _mm512_load_ps(to + n / Vectors * kBlockColumns + n % Vectors * kLanes);
+  for (int64_t k = 0; k < depth; ++k, strip += Vectors * kLanes) {
+#pragma GCC unroll 24
+    for (int64_t n = 0; n < kTileRows * Vectors; ++n)
+      sums[n] = _mm512_fmadd_ps(_mm512_set1_ps(left[n / Vectors * kBlockDepth + k]),
+                                _mm512_load_ps(strip + n % Vectors * kLanes), sums[n]);
+  }
+#pragma GCC unroll 24
+  for (int64_t n = 0; n < kTileRows * Vectors; ++n)
+    _mm512_store_ps(to + n / Vectors * kBlockColumns + n % Vectors * kLanes, sums[n]);
+}
+
+/// By their columns, in units of `kTileColumns`.
+constexpr std::array kTiles{&multiplyTile, &multiplyWideTile<2>, &multiplyWideTile<3>,
+                            &multiplyWideTile<4>};
+
+LOWTIDE_AVX2 void narrowRow(const float *from, int64_t count, uint16_t *to, int64_t step) {
+  int64_t j = 0;
+  for (; step == 1 && j + kLanes <= count; j += kLanes)
+    for (int64_t lane = 0; lane < kLanes; ++lane)
+      to[j + lane] = narrow(from[j + lane]);
+  for (; j < count; ++j)
+    to[j * step] = narrow(from[j]);
 }
 
 /// A partial tile is padded with zeros, since stale numbers could be slow to multiply.
 LOWTIDE_AVX2 void multiplyBlock(const BfloatProduct &block) {
   thread_local const auto scratch = std::make_unique_for_overwrite<Scratch>();
   int64_t height = divideUp(block.rows, kTileRows) * kTileRows;
+  int64_t widest = hasAvx512() ? kWideColumns : kTileColumns;
   for (int64_t i = 0; i < height; ++i)
     std::fill_n(scratch->sums + i * kBlockColumns,
                 divideUp(block.columns, kTileColumns) * kTileColumns, 0.0F);
@@ -128,21 +162,20 @@ LOWTIDE_AVX2 void multiplyBlock(const BfloatProduct &block) {
   for (int64_t k = 0; k < block.depth; k += kBlockDepth) {
     int64_t depth = std::min(kBlockDepth, block.depth - k);
     pack(block.left.at(0, k), block.rows, depth, scratch->left, kBlockDepth);
-    for (int64_t j = 0; j < block.columns; j += kTileColumns) {
-      int64_t columns = std::min(kTileColumns, block.columns - j);
-      if (columns < kTileColumns)
-        std::fill_n(scratch->right, depth * kTileColumns, 0.0F);
-      pack(block.right.at(k, j), depth, columns, scratch->right, kTileColumns);
+    for (int64_t j = 0; j < block.columns; j += widest) {
+      int64_t columns = std::min(widest, block.columns - j);
+      int64_t units = divideUp(columns, kTileColumns), width = units * kTileColumns;
+      if (columns < width)
+        std::fill_n(scratch->right, depth * width, 0.0F);
+      pack(block.right.at(k, j), depth, columns, scratch->right, width);
       for (int64_t i = 0; i < height; i += kTileRows)
-        multiplyTile(scratch->left + i * kBlockDepth, scratch->right, depth,
-                     scratch->sums + i * kBlockColumns + j);
+        kTiles[units - 1](scratch->left + i * kBlockDepth, scratch->right, depth,
+                          scratch->sums + i * kBlockColumns + j);
     }
   }
-  for (int64_t i = 0; i < block.rows; ++i) {
-    uint16_t *row = block.result.at(i, 0).data;
-    for (int64_t j = 0, step = block.result.column; j < block.columns; ++j)
-      row[j * step] = narrow(scratch->sums[i * kBlockColumns + j]);
-  }
+  for (int64_t i = 0; i < block.rows; ++i)
+    narrowRow(scratch->sums + i * kBlockColumns, block.columns, block.result.at(i, 0).data,
+              block.result.column);
 }
 
 } // namespace
@@ -151,6 +184,8 @@ bool BfloatProduct::isSupported() const {
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
          std::min({rows, columns, depth, batches}) > 0;
 }
+
+bool lowtide::runtime::lacksBfloatProducts() { return !__builtin_cpu_supports("avx512bf16"); }
 
 void BfloatProduct::run(int64_t threads, int64_t begin, int64_t end) const {
   int64_t across = divideUp(columns, kBlockColumns), down = divideUp(rows, kBlockRows);
@@ -166,6 +201,7 @@ void BfloatProduct::run(int64_t threads, int64_t begin, int64_t end) const {
 #else
 
 bool BfloatProduct::isSupported() const { return false; }
+bool lowtide::runtime::lacksBfloatProducts() { return false; }
 void BfloatProduct::run(int64_t, int64_t, int64_t) const {}
 
 #endif

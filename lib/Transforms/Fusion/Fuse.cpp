@@ -30,6 +30,8 @@ namespace {
 constexpr int64_t kSmallSpace = 65536;
 /// Every layer may read one mask or one weight, so only the nearest readers are tried.
 constexpr int kMaxSiblings = 16;
+/// A nest this many times smaller than another may not cut that one's rows below this width.
+constexpr int64_t kMuchSmaller = 32, kLeastWidth = 32;
 
 /// Decides on a `FusionGraph` which nests to combine, and then has it rewrite the IR once.
 class Fuser {
@@ -111,6 +113,20 @@ private:
            producer.getWork(bounds).bytes <= 2.25 * static_cast<double>(storage.bytes);
   }
 
+  /// Whether combining `small` with `large` into `both` cuts the innermost loop too short for a
+  /// vector, as statistics for each group of channels would. A small value is cheaper to store.
+  bool narrows(const Nest &small, const Nest &large, const Nest &both) const {
+    if (both.getRank() <= large.getRank() || countPoints(large) <= kSmallSpace ||
+        countPoints(small) > countPoints(large) / kMuchSmaller)
+      return false;
+    auto getWidth = [&](Nest nest) {
+      nest.arrange(bounds);
+      return nest.extents.back().upperBound(bounds);
+    };
+    int64_t width = getWidth(both);
+    return width < kLeastWidth && width < getWidth(large);
+  }
+
   void inlineIntoReaders(int id) {
     const FusionGraph::Group &group = graph.groups[id];
     if (group.nest.reduced != 0 || group.nest.stores.size() != 1)
@@ -131,6 +147,8 @@ private:
       if (!isConstant && !isCheapToDelay(id, position))
         return refuse("its operands would stay alive across a call");
       std::optional<Nest> nest = inlineProducer(group.nest, graph.groups[reader].nest);
+      if (nest && !isConstant && narrows(group.nest, graph.groups[reader].nest, *nest))
+        return refuse("a reader's innermost loop would grow too short");
       if (nest && !isTooLarge(*nest))
         inlined.emplace_back(reader, std::move(*nest));
       else if (!isConstant)
@@ -226,7 +244,7 @@ private:
     if (!position)
       return false;
     std::optional<Nest> merged = mergeNests(a, b, buffer);
-    if (!merged || isTooLarge(*merged) ||
+    if (!merged || isTooLarge(*merged) || narrows(a, b, *merged) || narrows(b, a, *merged) ||
         (isUncoalesced(*merged) && !isUncoalesced(a) && !isUncoalesced(b)))
       return false;
     // Pointwise work gives up its own parallelism when it joins a reduction.

@@ -193,6 +193,7 @@ _DRAFTS: dict[Any, Callable[[Node], list[_Draft]]] = {
     aten.max_pool2d_with_indices_backward.default: _pool,
     aten.avg_pool2d.default: _pool,
     aten.avg_pool2d_backward.default: _pool,
+    aten.upsample_bilinear2d.default: _pool,
     aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention,
     **{op.default: _attention for op in tiled_attention.FORWARDS.values()},

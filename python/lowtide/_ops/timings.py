@@ -12,34 +12,54 @@ from dataclasses import replace
 import torch
 
 from lowtide._ir.dtypes import HALVES
-from lowtide._ir.graph import Node
+from lowtide._ir.graph import Node, Tensor
 from lowtide._ops import operators, trials
 from lowtide._ops.loops import find_loops
-from lowtide._ops.stand_ins import count_bytes, count_units, make_arguments, narrow, span
+from lowtide._ops.stand_ins import at_sizes, count_bytes, count_units, make_arguments, narrow, span
 from lowtide._toolchain import cache, calibration
 
 _CPU = torch.device("cpu")
+_PIECE_BYTES = 2**24
 _SLOW_SECONDS = 0.05  # A first call that takes this long is not mostly the library's setup.
 
 _known: dict[str, float] = {}
 _describe_host = functools.cache(cache.describe_host)
 
 
-def attach(node: Node, whole: Node, sample: Node, most_bytes: int) -> Node:
+def attach(node: Node, whole: Node, sample: Node) -> Node:
     """`whole` is `node` at its bounds. `sample`, or a piece of it, is timed."""
-    rates = calibration.host_rates()
-    if loops := find_loops(sample):
-        units = count_units(loops[0])
-        length = min(max(units * most_bytes // count_bytes(sample), 2), units)
-        sample = narrow(sample, loops[0], length) if length < units else sample
-    if rates is None or count_bytes(sample) > 4 * most_bytes:
+    rates, seconds = calibration.host_rates(), time_call(sample)
+    if rates is None or not seconds:
         return node
-    seconds = _find_seconds(sample) * count_bytes(whole) / count_bytes(sample)
+    seconds *= count_bytes(whole) / count_bytes(sample)
     rate = rates.scalar_ops
     if operators.is_product(node):
         rate = rates.half_flops if node.inputs[0].dtype in HALVES else rates.convolution_flops
     moving = sum(map(span, (*whole.inputs, *whole.outputs))) / rates.bytes
-    return replace(node, measured_flops=max(int((seconds - moving) * rate), 1)) if seconds else node
+    return replace(node, measured_flops=max(int((seconds - moving) * rate), 1))
+
+
+def time_call(node: Node, loop: int = 0) -> float:
+    """A large call is timed in a piece of one of its loops. Zero if it cannot be timed."""
+    numbers = (n for t in (*node.inputs, *node.outputs) for n in (*t.sizes, *t.strides))
+    if calibration.host_rates() is None or not all(isinstance(n, int) for n in numbers):
+        return 0
+    piece, share = at_sizes(node, ()), 1.0
+    if loops := find_loops(piece):
+        units = count_units(loops[loop])
+        length = max(units * _PIECE_BYTES // count_bytes(piece), 2)
+        if length < units:
+            piece, share = narrow(piece, loops[loop], length), length / units
+    return _find_seconds(piece) / share if count_bytes(piece) <= 4 * _PIECE_BYTES else 0
+
+
+def time_product(left: Tensor, right: Tensor, result: Tensor) -> float:
+    """The runtime's time for a deep product, with a kernel's to write `right` first."""
+    rates = calibration.host_rates()
+    library = time_call(Node(torch.ops.aten.mm.default, (left, right), [result]), loop=-1)
+    if rates is None or not library:
+        return 0
+    return float(library * min(rates.eager_flops / rates.flops, 1) + right.nbytes / rates.bytes)
 
 
 def _find_seconds(node: Node) -> float:

@@ -72,7 +72,7 @@ class Workspaces:
         if count_bytes(sample) == 0 or (large and node.on_gpu):
             return node
         if self._target.gpu is None and count_bytes(whole) > _QUICK_BYTES // 4:
-            node = timings.attach(node, whole, sample, _SMALL_BYTES)
+            node = timings.attach(node, whole, sample)
         excess, growth = self._measure(sample), count_bytes(whole) / count_bytes(sample)
         if excess.fixed + excess.scaled <= _NEGLIGIBLE_BYTES:
             return node

@@ -13,6 +13,7 @@ import torch
 
 from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Graph, Node, Origin, Tensor
+from lowtide._ir.views import translate
 from lowtide._ops import convolution
 from lowtide._rewrite import convolution_products as products
 from lowtide._torch import OpOverload, tree_map
@@ -50,25 +51,6 @@ def _is_laid_out_as(tensor: Tensor, other: Tensor) -> bool:
         n == 1 or a == b
         for n, a, b in zip(tensor.sizes, tensor.strides, other.strides, strict=True)
     )
-
-
-def _translate(view: Tensor, moved: Tensor) -> Tensor | None:
-    """`view` over the new layout of its storage, if it only reorders or broadcasts dimensions."""
-    old = view.storage
-    new_strides = dict(zip(zip(old.sizes, old.strides, strict=True), moved.strides, strict=True))
-    strides = tuple(
-        0 if size == 1 or stride == 0 else new_strides.get((size, stride))
-        for size, stride in zip(view.sizes, view.strides, strict=True)
-    )
-    walked = [stride for stride in strides if stride != 0]
-    if (
-        None in walked
-        or len(set(walked)) < len(walked)
-        or view.offset != 0
-        or view.dtype is not old.dtype
-    ):
-        return None
-    return moved.view(view.sizes, strides)
 
 
 class _Converter:
@@ -133,7 +115,7 @@ class _Converter:
     def current(self, value: Value) -> Value:
         """`value` in whichever layout costs no copy."""
         if isinstance(value, Tensor) and value.storage in self.moved:
-            return cast(Value, _translate(value, self.moved[value.storage]) or self.original(value))
+            return cast(Value, translate(value, self.moved[value.storage]) or self.original(value))
         return value
 
     def converted(self, tensor: Tensor) -> Tensor:
@@ -149,7 +131,7 @@ class _Converter:
     def reads_moved(self, node: Node, rank: int = 4) -> bool:
         def is_moved(tensor: Tensor) -> bool:
             moved = self.moved.get(tensor.storage)
-            now = moved and tensor.rank == rank and _translate(tensor, moved)
+            now = moved and tensor.rank == rank and translate(tensor, moved)
             return bool(now) and now.strides[1] == 1  # type: ignore[union-attr]
 
         return any(map(is_moved, node.inputs))
@@ -222,6 +204,11 @@ class _Converter:
         # In a half type, each tile would round its share of the sum.
         unfolds = products.can_unfold(source, tangent, weight, geometry[1])
         unfolds &= source.dtype not in HALVES
+        if results[1] and unfolds and not is_pointwise:
+            alone = replace(
+                node, args=(*args[:10], [False, True, False]), results=[None, results[1], None]
+            )
+            unfolds = products.outruns_library(alone)
         if results[1] and (is_pointwise or unfolds):
             found[1] = products.weight_gradient(self.emit, tangent, source, weight, geometry)
         if results[0] and is_pointwise:

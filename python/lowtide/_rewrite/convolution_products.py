@@ -1,8 +1,8 @@
 """Channels-last convolutions that are better done as matrix products.
 
 A pointwise convolution is one product, which can write into the arena. A weight gradient is a
-product with the unfolded input, which the compiler streams; oneDNN's own kernel for it takes up to
-six times as long in this layout once an image outgrows the cache.
+product with the unfolded input, which the compiler streams. oneDNN's own kernel for it may be
+faster, or take six times as long once an image outgrows the cache, so the two are timed.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from lowtide._ir.graph import Tensor
+from lowtide._ir.graph import Node, Tensor
 from lowtide._ir.sizes import Size, at_usual_sizes, normal, product
+from lowtide._ops import timings
 from lowtide._torch import OpOverload
 
 aten = torch.ops.aten
@@ -21,6 +22,7 @@ Emit = Callable[[OpOverload, tuple[Any, ...], Tensor], Tensor]
 
 _MIN_CHANNELS = 8  # Fewer make the unfolding slow.
 _FEW_ELEMENTS = 2**18
+_LEAST_GAIN = 1.15  # The products take a launch for each tile, so they must win clearly.
 
 
 def is_pointwise(weight: Tensor, stride: Sequence[Size], padding: Sequence[Size]) -> bool:
@@ -41,6 +43,20 @@ def can_unfold(source: Tensor, tangent: Tensor, weight: Tensor, padding: Sequenc
         )
     )
     return patches <= max(operands, _FEW_ELEMENTS)
+
+
+def outruns_library(gradient: Node) -> bool:
+    """Whether to unfold for a `convolution_backward` that gives only the weight's gradient.
+
+    Where they cannot be timed, the products are the safer choice.
+    """
+    tangent, source, weight = gradient.args[:3]
+    left = _transposed(_rows(tangent))
+    unfolded = Tensor.dense(source.dtype, (left.sizes[1], product(weight.sizes[1:])))
+    result = Tensor.dense(source.dtype, (left.sizes[0], unfolded.sizes[1]))
+    library = timings.time_call(gradient)
+    own = library and timings.time_product(left, unfolded, result)
+    return not own or _LEAST_GAIN * own < library
 
 
 def _rows(tensor: Tensor) -> Tensor:

@@ -42,6 +42,18 @@ def _silu_backward(g: Expr, x: Expr) -> Expr:
     return g * s * (1 + x * (1 - s))
 
 
+def _mish_parts(x: Expr) -> tuple[Expr, Expr]:
+    """`tanh(softplus(x))` and `sigmoid(x)`, from one exponential. Beyond 20 both round to one."""
+    power = clamp(x, None, 20).math("exp")
+    excess = power * (power + 2)
+    return excess / (excess + 2), power / (power + 1)
+
+
+def _mish_backward(g: Expr, x: Expr) -> Expr:
+    gate, slope = _mish_parts(x)
+    return g * (gate + x * slope * (1 - gate * gate))
+
+
 _FORWARDS: dict[str, Callable[..., Expr]] = {
     "relu": lambda x: where(x < 0, 0, x),
     "leaky_relu": lambda x, slope: where(x > 0, x, x * slope),
@@ -50,6 +62,7 @@ _FORWARDS: dict[str, Callable[..., Expr]] = {
     "hardswish": lambda x: x * clamp(x + 3, 0, 6) / 6,
     "sigmoid": _sigmoid,
     "silu": lambda x: x * _sigmoid(x),
+    "mish": lambda x: x * _mish_parts(x)[0],
     "gelu": _gelu,
 }
 
@@ -61,6 +74,7 @@ _BACKWARDS: dict[str, Callable[..., Expr]] = {
     "sigmoid_backward": lambda g, y: g * (1 - y) * y,
     "tanh_backward": lambda g, y: g * (1 - y * y),
     "silu_backward": _silu_backward,
+    "mish_backward": _mish_backward,
     "gelu_backward": _gelu_backward,
     "native_dropout_backward": lambda g, mask, scale: g * (mask * scale),
 }

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from lowtide._emit.lowerings.reductions import Rows
 from lowtide._emit.lowerings.registry import Context, lowers
-from lowtide._emit.scalars import Expr, load, require
+from lowtide._emit.scalars import Expr, load, opmath, require
 from lowtide._ir.graph import Tensor
-from lowtide._ir.sizes import Shape, Size, normal
+from lowtide._ir.sizes import Shape, Size, normal, product
 
 Maybe = Tensor | None
 Gradients = tuple[Expr | Tensor | None, Expr | Tensor | None, Expr | Tensor | None]
@@ -190,6 +190,42 @@ def _ungroup(c: Context, value: Expr, result: Tensor, groups: int) -> Tensor:
     return stored.view(result.sizes, result.strides)
 
 
+class _Groups(Rows):
+    """A row for each group of each sample, summed one channel at a time.
+
+    No loop over the whole tensor then knows of the groups. Where channels lie side by side, a
+    group's few would not fill a vector.
+    """
+
+    def __init__(self, c: Context, like: Tensor, groups: int) -> None:
+        require(like.numel != 0)
+        self.builder, self.like, self.dims = c.builder, like, list(range(2, like.rank))
+        self.channels = Tensor.dense(opmath(like.dtype), like.sizes[:2])
+        self.grouped = _in_groups(self.channels, 1, groups)
+        self.length = normal(product(like.sizes[2:]) * self.grouped.sizes[2])
+
+    def along(self, vector: Maybe) -> Maybe:
+        return vector and vector.unsqueeze(*range(1, self.like.rank - 1))
+
+    def by_channel(self, value: Expr) -> Tensor:
+        return self.builder.reduce("add", value, self.like, self.dims)
+
+    def average(self, by_channel: Expr) -> Tensor:
+        sums = self.builder.keep(by_channel, self.channels).reshape(self.grouped.sizes)
+        return self.per_row(load(self.builder.reduce("add", load(sums), sums, [2])) / self.length)
+
+    def mean(self, value: Expr) -> Tensor:
+        return self.average(load(self.by_channel(value)))
+
+    def per_row(self, value: Expr) -> Tensor:
+        return self.builder.store(value, Tensor.dense(value.dtype, self.grouped.sizes[:2]))
+
+    def spread(self, per_row: Tensor) -> Expr:
+        value = load(per_row.unsqueeze(2))
+        repeated = self.builder.store(value, Tensor.dense(value.dtype, self.grouped.sizes))
+        return super().spread(repeated.reshape(self.channels.sizes))
+
+
 @lowers("native_group_norm")
 def _group_norm(
     c: Context,
@@ -201,7 +237,12 @@ def _group_norm(
     _area: Size,
     groups: int,
     eps: float,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Expr | Tensor, Tensor, Tensor]:
+    if x.strides[1] == 1 and product(x.sizes[2:]) != 1:
+        columns = _Groups(c, x, groups)
+        mean, rstd = _row_statistics(c, columns, x, eps)
+        unit = _standardize(c, columns, x, mean, rstd)
+        return _affine(unit, columns.along(weight), columns.along(bias)), mean, rstd
     x = _in_groups(x, 1, groups)
     rows = Rows(c, x, range(2, x.rank))
     mean, rstd = _row_statistics(c, rows, x, eps)
@@ -219,19 +260,17 @@ def _group_norm_backward(
     rstd: Tensor,
     weight: Maybe,
     _n: Size,
-    channels: Size,
+    _c: Size,
     _area: Size,
     groups: int,
     _wanted: Sequence[bool],
 ) -> Gradients:
-    wanted, c = c.results[0], _backward_context(c, x)
-    g, x = _in_groups(g, 1, groups), _in_groups(x, 1, groups)
-    rows = Rows(c, x, range(2, x.rank))
+    """Every gradient follows from two sums over each channel of each sample."""
+    c = _backward_context(c, x)
+    rows = _Groups(c, x, groups)
     unit = _standardize(c, rows, x, mean, rstd)
-    value = _input_gradient(rows, _affine(c.load(g), _per_channel(weight, x), None), unit, rstd)
-    others = [0, *range(3, x.rank)]
-    return (
-        wanted and _ungroup(c, value, wanted, groups),
-        c.builder.reduce("add", c.load(g) * unit, x, others).reshape((channels,)),
-        c.builder.reduce("add", c.load(g), x, others).reshape((channels,)),
-    )
+    sums = [rows.by_channel(value) for value in (c.load(g) * unit, c.load(g))]
+    tilt, shift = (rows.spread(rows.average(_affine(load(s), weight, None))) for s in sums)
+    scaled = _affine(c.load(g), rows.along(weight), None)
+    of_weight, of_bias = (c.builder.reduce("add", load(s), s, [0]) for s in sums)
+    return (scaled - shift - unit * tilt) * rows.spread(rstd), of_weight, of_bias

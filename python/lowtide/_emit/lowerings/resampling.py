@@ -1,16 +1,16 @@
-"""Nearest-neighbour upsampling by powers of two, and its backward.
+"""Upsampling by powers of two: nearest-neighbour, its backward, and the backward of linear.
 
-Each side of the larger tensor is viewed as blocks. So one is a broadcast and the other a sum, and
-both fuse with their neighbours. Any other factor stays with the library.
+Each side of the larger tensor is viewed as blocks. So forward is a broadcast and backward a sum,
+and both fuse with their neighbours. Any other factor stays with the library.
 """
 
 import math
 from collections.abc import Sequence
 
 from lowtide._emit.lowerings.registry import Context, lowers
-from lowtide._emit.scalars import Expr, load, require
+from lowtide._emit.scalars import Expr, index, load, opmath, require, where
 from lowtide._ir.graph import Tensor
-from lowtide._ir.sizes import Size
+from lowtide._ir.sizes import Size, at_usual_sizes
 
 _NEAREST = [
     f"{kind}{axes}d"
@@ -73,3 +73,41 @@ def _nearest_backward(
 ) -> Expr:
     _check_scales(g, c.result, scales)
     return _sum_blocks(c, g)
+
+
+def _sum_taps(c: Context, g: Tensor, dim: int, factor: int) -> Tensor:
+    """Along `dim`, each element takes a triangle of two blocks. An edge takes all beyond it too."""
+    count, half = g.sizes[dim] // factor, factor // 2
+    sizes = (*g.sizes[:dim], (count + 1) * factor, *g.sizes[dim + 1 :])
+    order = sorted(range(g.rank), key=lambda d: (g.sizes[d] != 1, at_usual_sizes(g.strides[d])))
+    like = Tensor.dense(g.dtype, sizes, order)
+    padded = c.builder.keep(
+        c.builder.pad(g, [half * (d == dim) for d in range(g.rank)], like), like
+    )
+    # The taps come first, and the other dimensions as they lie, since a sum is contiguous.
+    outermost = order[::-1]
+    taps = padded.view(
+        (2 * factor, *(count if d == dim else sizes[d] for d in outermost)),
+        (
+            padded.strides[dim],
+            *(padded.strides[d] * (factor if d == dim else 1) for d in outermost),
+        ),
+    )
+    tap, at = index(0, taps.rank), index(outermost.index(dim) + 1, taps.rank)
+    is_edge = where(tap < factor, at.compare("eq", 0), at.compare("eq", count - 1))
+    distance = (tap.to(opmath(g.dtype)) + (0.5 - factor)).apply("math.absf")
+    weight = where(is_edge, 1, 1 - distance * (1 / factor))
+    total = c.builder.reduce("add", load(taps) * weight, taps, [0])
+    places = [outermost.index(d) for d in range(g.rank)]
+    return total.view(*(tuple(each[p] for p in places) for each in (total.sizes, total.strides)))
+
+
+@lowers("upsample_linear1d_backward upsample_bilinear2d_backward upsample_trilinear3d_backward")
+def _linear_backward(
+    c: Context, g: Tensor, _to: object, _from: object, align_corners: bool, *scales: float | None
+) -> Expr:
+    require(not align_corners)
+    _check_scales(g, c.result, scales)
+    for dim, factor in enumerate(_find_factors(g, c.result)):
+        g = _sum_taps(c, g, dim, factor) if factor > 1 else g
+    return c.load(g)
