@@ -10,15 +10,18 @@ import torch
 
 from lowtide import _torch
 from lowtide._ir.graph import Node, Tensor
-from lowtide._ir.sizes import Size, at_bounds
+from lowtide._ir.sizes import Size, at_bounds, at_usual_sizes
 from lowtide._ops.loops import Loop
 
 
-def at_sizes(node: Node, symbols: Sequence[int]) -> Node:
-    """`node` with numbers for its sizes, on tensors that refer to no others."""
+def at_sizes(node: Node, symbols: Sequence[int] | None = None) -> Node:
+    """`node` with numbers for its sizes, by default the usual, on tensors of its own."""
+
+    def number(size: Size) -> int:
+        return at_usual_sizes(size) if symbols is None else at_bounds(size, symbols)
 
     def numbers(sizes: Sequence[Size]) -> tuple[int, ...]:
-        return tuple(at_bounds(size, symbols) for size in sizes)
+        return tuple(map(number, sizes))
 
     @functools.cache
     def stand_in(tensor: Tensor) -> Tensor:
@@ -27,7 +30,7 @@ def at_sizes(node: Node, symbols: Sequence[int]) -> Node:
 
     def convert(value: Any) -> Any:
         if isinstance(value, sympy.Expr):
-            return at_bounds(value, symbols)
+            return number(value)
         return stand_in(value) if isinstance(value, Tensor) else value
 
     args, results = _torch.tree_map(convert, (node.args, node.results))

@@ -13,6 +13,7 @@ import torch
 
 from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Node, Tensor
+from lowtide._ir.sizes import at_usual_sizes
 from lowtide._ops import operators, trials
 from lowtide._ops.loops import find_loops
 from lowtide._ops.stand_ins import at_sizes, count_bytes, count_units, make_arguments, narrow, span
@@ -40,11 +41,10 @@ def attach(node: Node, whole: Node, sample: Node) -> Node:
 
 
 def time_call(node: Node, loop: int = 0) -> float:
-    """A large call is timed in a piece of one of its loops. Zero if it cannot be timed."""
-    numbers = (n for t in (*node.inputs, *node.outputs) for n in (*t.sizes, *t.strides))
-    if calibration.host_rates() is None or not all(isinstance(n, int) for n in numbers):
+    """At the usual sizes, and if it is large, in a piece of one loop. Zero if that fails."""
+    piece, share = at_sizes(node), 1.0
+    if calibration.host_rates() is None or count_bytes(piece) == 0:
         return 0
-    piece, share = at_sizes(node, ()), 1.0
     if loops := find_loops(piece):
         units = count_units(loops[loop])
         length = max(units * _PIECE_BYTES // count_bytes(piece), 2)
@@ -59,7 +59,8 @@ def time_product(left: Tensor, right: Tensor, result: Tensor) -> float:
     library = time_call(Node(torch.ops.aten.mm.default, (left, right), [result]), loop=-1)
     if rates is None or not library:
         return 0
-    return float(library * min(rates.eager_flops / rates.flops, 1) + right.nbytes / rates.bytes)
+    writing = at_usual_sizes(right.nbytes) / rates.bytes
+    return library * min(rates.eager_flops / rates.flops, 1) + writing
 
 
 def _find_seconds(node: Node) -> float:

@@ -193,7 +193,7 @@ class _Converter:
         if results[2]:
             dims = [0, *range(2, tangent.rank)]
             found[2] = self.emit(aten.sum.dim_IntList, (tangent, dims, False, None), results[2])
-        if results[1] and not transposed and not node.on_gpu and source.dtype not in HALVES:
+        if results[1] and not transposed and not node.on_gpu:
             wasted = convolution.weight_gradient_padding(source, weight, geometry, groups)
             is_static = isinstance(wasted, int) and isinstance(source.nbytes, int)
             if convolution.is_depthwise(weight, groups) and is_static and wasted > source.nbytes:

@@ -6,6 +6,7 @@ faster, or take six times as long once an image outgrows the cache, so the two a
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -123,7 +124,12 @@ def depthwise_gradient(
     """As one fused sum, into a storage in the order of a contiguous weight."""
     patches, axes = _patches(emit, source, tangent, weight, geometry), tangent.rank - 2
     steps = (tangent.strides[0], *tangent.strides[2:], *[0] * axes, 1)
-    terms = Tensor.dense(source.dtype, patches.sizes)
+    terms = Tensor.dense(torch.promote_types(source.dtype, torch.float32), patches.sizes)
     emit(aten.mul.Tensor, (patches, tangent.view(patches.sizes, steps)), terms)
-    total = Tensor.dense(source.dtype, patches.sizes[axes + 1 :], [*reversed(range(axes)), axes])
-    return emit(aten.sum.dim_IntList, (terms, list(range(axes + 1)), False, None), total)
+    total = Tensor.dense(terms.dtype, patches.sizes[axes + 1 :], [*reversed(range(axes)), axes])
+    emit(aten.sum.dim_IntList, (terms, list(range(axes + 1)), False, None), total)
+    return emit(
+        aten._to_copy.default,
+        (total, source.dtype, None, None, None, False, None),
+        replace(total, dtype=source.dtype),
+    )

@@ -14,6 +14,7 @@ from lowtide._rewrite import (
     picks,
     tangents,
     tied_embeddings,
+    widening,
 )
 from lowtide._rewrite.masks import Flags, Masks
 from lowtide._rewrite.summed_steps import SummedSteps
@@ -53,7 +54,7 @@ def rewrite(request: Request, is_generated: Callable[[Node], bool], may_reorder:
     if request.skip:
         forms = [ignored_rows.convert(form, request.skip) for form in forms]
     forms = [tied_embeddings.convert(form) for form in forms]
-    forms = [channels_last.convert(form, is_generated) for form in forms]
+    forms = [widening.convert(channels_last.convert(form, is_generated)) for form in forms]
     forms = [_delay_waits(attention_tiles.convert(form)) for form in forms]
     return Rewritten(graph, steps.count, forms, request.skip.labels.rows if request.skip else None)
 

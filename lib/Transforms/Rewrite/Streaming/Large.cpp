@@ -4,6 +4,8 @@
 #include "../../Utils.h"
 #include "lowtide/Analysis/Liveness.h"
 
+#include "mlir/Dialect/Arith/IR/Arith.h"
+
 #include <set>
 
 using namespace mlir;
@@ -149,6 +151,36 @@ DenseSet<Value> tide::findUnfolded(GraphOp graph) {
       found.insert(sources[0]);
       sources = getStoragesRead(sources[0].getDefiningOp());
     }
+  }
+  return found;
+}
+
+template <typename Cast>
+static bool onlyCasts(Operation *op) {
+  if (!Nest::describes(op))
+    return false;
+  Nest nest = Nest::read(op);
+  return nest.nodes.size() == 2 && nest.nodes[1].name &&
+         nest.nodes[1].name == Cast::getOperationName();
+}
+
+DenseSet<Value> tide::findWidened(GraphOp graph, int64_t limit) {
+  DenseSet<Value> found;
+  for (CallOp call : graph.getOps<CallOp>()) {
+    if (call.getRate() != "convolution_flops" && call.getRate() != "attention_flops")
+      continue;
+    SmallVector<Value> storages = getStoragesRead(call);
+    llvm::erase_if(storages, [](Value read) {
+      return getReaders(read).size() != 1 || !onlyCasts<arith::ExtFOp>(read.getDefiningOp());
+    });
+    if (storages.empty())
+      continue;
+    for (Value result : call.getResults())
+      if (llvm::all_of(getReaders(result), onlyCasts<arith::TruncFOp>))
+        storages.push_back(result);
+    for (Value storage : storages)
+      if (countElements(graph, storage) > limit)
+        found.insert(storage);
   }
   return found;
 }

@@ -34,6 +34,10 @@ llvm::DenseSet<mlir::Value> findLarge(GraphOp graph, int64_t limit);
 /// patches of a convolution do, and the values that exist only to feed them.
 llvm::DenseSet<mlir::Value> findUnfolded(GraphOp graph);
 
+/// The fp32 storages of more than `limit` elements that exist only between a half and a convolution
+/// or attention, as its operands or its results.
+llvm::DenseSet<mlir::Value> findWidened(GraphOp graph, int64_t limit);
+
 /// Keeps the storages that still exist. Call it before any op is made, which may reuse an address.
 void dropErased(GraphOp graph, llvm::DenseSet<mlir::Value> &storages);
 

@@ -39,6 +39,10 @@ namespace {
 constexpr int kMaxPasses = 64;
 /// A smaller workspace is not worth a loop of its own, which must copy the call's results.
 constexpr int64_t kLeastWorkspace = 1 << 30;
+/// A tile of a widened call has an element for each operation that the host does in this time. So
+/// a host with more threads has work for them all.
+constexpr double kWideTileSeconds = 2e-6;
+constexpr double kLeastWideTile = 1 << 18, kMostWideTile = 1 << 24;
 
 /// Puts the ops around a set of large storages into loops, whose tiles have about `limit` elements.
 class Streamer {
@@ -239,7 +243,7 @@ struct StreamPass : tide::impl::StreamPassBase<StreamPass> {
   }
 
   LogicalResult stream(GraphOp graph) {
-    const planning::Device *device = getDevice(graph);
+    std::optional<planning::Device> device = getCostModel(graph);
     if (!device || failed(requireValues(graph, getArgument())))
       return failure();
     if (limit < 0)
@@ -257,10 +261,14 @@ struct StreamPass : tide::impl::StreamPassBase<StreamPass> {
         return failure();
       streamWorkspaces(graph, std::max(2 * limit, kLeastWorkspace));
     }
-    if (DenseSet<Value> unfolded = findUnfolded(graph);
-        !unfolded.empty() &&
-        failed(
-            Streamer(graph, std::move(unfolded), kUnfoldedTile, remarks).run(/*recomputes=*/false)))
+    auto streamAtAnyLimit = [&](DenseSet<Value> found, int64_t tile) {
+      return found.empty() ||
+             succeeded(Streamer(graph, std::move(found), tile, remarks).run(/*recomputes=*/false));
+    };
+    auto wideTile = static_cast<int64_t>(
+        std::clamp(device->flopsPerSecond * kWideTileSeconds, kLeastWideTile, kMostWideTile));
+    if (!streamAtAnyLimit(findUnfolded(graph), kUnfoldedTile) ||
+        (!device->isGpu && !streamAtAnyLimit(findWidened(graph, wideTile), wideTile)))
       return failure();
 
     int64_t numTiles = 0;
