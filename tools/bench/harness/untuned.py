@@ -46,42 +46,47 @@ class Segmenter(nn.Module):
         return self.head(x)  # type: ignore[no-any-return]
 
 
+class Stack(nn.Module):
+    """Blocks that each hand `x` on, and share the other inputs."""
+
+    def __init__(self, make: Callable[[], nn.Module], count: int) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(make() for _ in range(count))
+
+    def forward(self, x: Tensor, **others: Tensor) -> Tensor:
+        for block in self.blocks:
+            x = block(x, **others)
+        return x
+
+
 class Denoiser(nn.Module):
-    """A diffusion transformer, whose norms are shifted, scaled and gated by the noise level."""
+    """A block of a diffusion transformer. The noise level shifts, scales and gates its norms."""
 
     def __init__(self, width: int = 384) -> None:
         super().__init__()
-        self.parts = nn.ModuleList(
-            nn.ModuleList(
-                nn.Linear(width * a, width * b) for a, b in ((1, 6), (1, 3), (1, 4), (4, 1))
-            )
-            for _ in range(2)
+        self.modulate, self.project, self.widen, self.narrow = (
+            nn.Linear(width * a, width * b) for a, b in ((1, 6), (1, 3), (1, 4), (4, 1))
         )
 
-    def forward(self, x: Tensor, level: Tensor) -> Tensor:
-        parts: Any = self.parts
-        for modulate, project, widen, narrow in parts:
-            a, b, c, d, e, f = modulate(F.silu(level))[:, None].chunk(6, -1)
-            heads = project(F.layer_norm(x, x.shape[-1:]) * (1 + a) + b).unflatten(-1, (3, 6, -1))
-            attended = F.scaled_dot_product_attention(*heads.permute(2, 0, 3, 1, 4))
-            x = x + c * attended.transpose(1, 2).flatten(2)
-            x = x + f * narrow(F.gelu(widen(F.layer_norm(x, x.shape[-1:]) * (1 + d) + e)))
-        return x
+    def forward(self, x: Tensor, level: Tensor) -> Any:
+        a, b, c, d, e, f = self.modulate(F.silu(level))[:, None].chunk(6, -1)
+        heads = self.project(F.layer_norm(x, x.shape[-1:]) * (1 + a) + b).unflatten(-1, (3, 6, -1))
+        attended = F.scaled_dot_product_attention(*heads.permute(2, 0, 3, 1, 4))
+        x = x + c * attended.transpose(1, 2).flatten(2)
+        return x + f * self.narrow(F.gelu(self.widen(F.layer_norm(x, x.shape[-1:]) * (1 + d) + e)))
 
 
 class MessagePassing(nn.Module):
-    """A graph network that gates and sums a message along each edge."""
+    """A layer of a graph network, which gates and sums a message along each edge."""
 
     def __init__(self, width: int = 128) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(width, 3 * width) for _ in range(3))
+        self.project = nn.Linear(width, 3 * width)
 
     def forward(self, x: Tensor, source: Tensor, target: Tensor) -> Tensor:
-        for layer in self.layers:
-            own, key, value = layer(x).chunk(3, -1)
-            messages = (own[target] + key[source]).sigmoid() * value[source]
-            x = F.layer_norm(own.index_add(0, target, messages), x.shape[-1:]).relu()
-        return x
+        own, key, value = self.project(x).chunk(3, -1)
+        messages = (own[target] + key[source]).sigmoid() * value[source]
+        return F.layer_norm(own.index_add(0, target, messages), x.shape[-1:]).relu()
 
 
 def _make(name: str, **config: Any) -> Any:
@@ -116,7 +121,11 @@ def whisper() -> Built:
 
 def graph() -> Built:
     source, target = torch.randint(8000, (2, 60_000))
-    return MessagePassing(), {"x": torch.randn(8000, 128), "source": source, "target": target}
+    return Stack(MessagePassing, 3), {
+        "x": torch.randn(8000, 128),
+        "source": source,
+        "target": target,
+    }
 
 
 T5 = {"d_model": 256, "d_ff": 1024, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0}
@@ -125,7 +134,10 @@ UNTUNED: dict[str, Callable[[], Built]] = {
     "segmenter": images(lambda: Segmenter("bilinear"), 4, 128),
     "segmenter-nearest": images(lambda: Segmenter("nearest"), 4, 128),
     "segformer": picture("SegformerForSemanticSegmentation", 8, depths=[1, 1, 1, 1]),
-    "denoiser": lambda: (Denoiser(), {"x": torch.randn(8, 256, 384), "level": torch.randn(8, 384)}),
+    "denoiser": lambda: (
+        Stack(Denoiser, 2),
+        {"x": torch.randn(8, 256, 384), "level": torch.randn(8, 384)},
+    ),
     "yolos": picture("YolosForObjectDetection", 8, image_size=[128, 128], **ENCODER),
     "graph": graph,
     "whisper": whisper,

@@ -1,46 +1,75 @@
-"""Step time on architectures that nothing was tuned for, at the default budget.
+"""Step time and memory on architectures that nothing was tuned for.
 
-    tools/run python -m bench.speed.untuned [ARCHITECTURE ...] [--bf16] [--inductor]
+    tools/run python -m bench.speed.untuned [ARCHITECTURE ...] [--bf16] [--inductor] [--lean]
 
 The contenders take their steps in turn, and the fastest of each counts. Memory is the peak of
 PyTorch's allocator beyond the gradients. The exit status is 1 if a target is missed.
 """
 
 import argparse
+import contextlib
 import ctypes
 import statistics
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import lowtide
 from bench.harness.untuned import UNTUNED
 from lowtide import _native
 
-MEAN_RATIO, MEAN_MEMORY, MOST_ERROR = 0.7, 0.4, 0.2
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # Options of `mallopt`.
+TIME, ERROR, MEMORY, LEAN = (
+    "Time over the faster peer's",
+    "Error of the prediction",
+    "Memory over eager's",
+    "`lean` over the leanest peer",
+)
+MOST_MEANS, MOST_EACH = {TIME: 0.7, MEMORY: 0.4}, {TIME: 1.0, ERROR: 0.2, LEAN: 0.5}
+
+Loss = Callable[[nn.Module, dict[str, Any]], torch.Tensor]
 
 
-def find_loss(model: torch.nn.Module, inputs: dict[str, Any]) -> torch.Tensor:
+def find_loss(model: nn.Module, inputs: dict[str, Any]) -> torch.Tensor:
     output = model(**inputs)
     first: torch.Tensor = output if torch.is_tensor(output) else output[0]
     return first.float().square().mean() if first.dim() else first
 
 
-def measure(name: str, args: argparse.Namespace) -> tuple[dict[str, float], float, float]:
-    """Each contender's seconds, Lowtide's predicted ones, and its memory over eager's."""
+def list_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of the outermost lists that have modules of their own."""
+    for child in module.children():
+        is_member = isinstance(module, nn.ModuleList | nn.Sequential) and any(child.children())
+        yield from (
+            [child] if is_member and not isinstance(child, nn.ModuleList) else list_blocks(child)
+        )
+
+
+def find_checkpointed_loss(model: nn.Module, inputs: dict[str, Any]) -> torch.Tensor:
+    with contextlib.ExitStack() as stack:
+        for block in list_blocks(model):
+            forward = partial(checkpoint, block.forward, use_reentrant=False)
+            stack.enter_context(mock.patch.object(block, "forward", forward))
+        return find_loss(model, inputs)
+
+
+def measure(name: str, args: argparse.Namespace) -> tuple[dict[str, float], dict[str, float]]:
+    """Each contender's seconds, and the figures that have targets."""
     torch.compiler.reset()
     torch.manual_seed(0)
     model, inputs = UNTUNED[name]()
     with torch.no_grad():  # Some models change their configuration in their first call.
         model.train()(**inputs)
 
-    def step(function: Callable[..., torch.Tensor]) -> float:
+    def step(function: Loss) -> float:
         model.zero_grad()
         start = time.perf_counter()
         with torch.autocast("cpu", torch.bfloat16, enabled=args.bf16):
@@ -48,24 +77,37 @@ def measure(name: str, args: argparse.Namespace) -> tuple[dict[str, float], floa
         loss.backward()
         return time.perf_counter() - start
 
-    def count_working(function: Callable[..., torch.Tensor], meter: Any) -> int:
-        step(function)
-        return int(meter.peak - meter.held)
+    def count_working(function: Loss) -> int:
+        def run(meter: Any) -> int:
+            step(function)
+            return int(meter.peak - meter.held)
+
+        if function not in (find_loss, find_checkpointed_loss):
+            step(function)
+        model.zero_grad()
+        return _native.runtime().with_meter(torch.device("cpu"), run)
 
     known = len(lowtide.plans())
-    backends = ["lowtide", *["inductor"] * args.inductor]
-    functions = {"eager": find_loss} | {b: torch.compile(find_loss, backend=b) for b in backends}
-    step(functions["lowtide"])
-    held = {}
-    for contender, function in functions.items():
-        model.zero_grad()
-        held[contender] = _native.runtime().with_meter(
-            torch.device("cpu"), partial(count_working, function)
-        )
-    turns = [[step(function) for function in functions.values()] for _ in range(args.steps)]
-    seconds = dict(zip(functions, map(min, zip(*turns, strict=True)), strict=True))
+    timed: dict[str, Loss] = {"eager": find_loss}
+    for backend in *["inductor"] * args.inductor, "lowtide":
+        timed[backend] = torch.compile(find_loss, backend=backend)
+    held = {contender: count_working(function) for contender, function in timed.items()}
     predicted = sum(plan.seconds for plan in lowtide.plans()[known:])
-    return seconds, predicted, held["lowtide"] / held["eager"]
+    turns = [[step(function) for function in timed.values()] for _ in range(args.steps)]
+    seconds = dict(zip(timed, map(min, zip(*turns, strict=True)), strict=True))
+    *peers, own = seconds.values()
+    figures = {TIME: own / min(peers), ERROR: predicted / own - 1}
+    figures[MEMORY] = held.pop("lowtide") / held["eager"]
+    if args.lean:
+        lean = count_working(
+            torch.compile(find_loss, backend="lowtide", options={"budget": "lean"})
+        )
+        figures[LEAN] = lean / min(count_working(find_checkpointed_loss), *held.values())
+    return seconds, figures
+
+
+def print_row(*cells: str) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
 
 
 def main() -> int:
@@ -73,6 +115,7 @@ def main() -> int:
     parser.add_argument("architectures", nargs="*", help=f"by default, {', '.join(UNTUNED)}")
     parser.add_argument("--bf16", action="store_true", help="under autocast")
     parser.add_argument("--inductor", action="store_true", help="it takes minutes to compile each")
+    parser.add_argument("--lean", action="store_true", help="beside a checkpoint on each block")
     parser.add_argument("--steps", type=int, default=3)
     args = parser.parse_args()
     if unknown := set(args.architectures) - UNTUNED.keys():
@@ -82,21 +125,21 @@ def main() -> int:
     for option, value in (_TRIM_THRESHOLD, 2**31 - 1), (_MMAP_MAX, 0):
         ctypes.CDLL(None).mallopt(option, value)
 
-    print("| Architecture | Faster peer, s | Lowtide over it | Error of the prediction | Memory |")
-    print("|---|--:|--:|--:|--:|")
-    rows = []
+    rows: list[dict[str, float]] = []
     for name in args.architectures or UNTUNED:
-        seconds, predicted, memory = measure(name, args)
-        own = seconds.pop("lowtide")
-        peer = min(seconds.values())
-        rows.append((own / peer, predicted / own - 1, memory))
-        cells = f"{peer:.2f} | {own / peer:.2f} | {predicted / own - 1:+.0%} | {memory:.2f}"
-        print(f"| {name} | {cells} |", flush=True)
-    ratios, errors, memories = zip(*rows, strict=True)
-    ratio, memory = map(statistics.geometric_mean, (ratios, memories))
-    print(f"| Geometric mean | | {ratio:.2f} | | {memory:.2f} |")
-    holds = ratio <= MEAN_RATIO and max(ratios) <= 1 and memory <= MEAN_MEMORY
-    return int(not holds or max(map(abs, errors)) > MOST_ERROR)
+        seconds, figures = measure(name, args)
+        if not rows:
+            print_row("Architecture", *(f"{each.title()}, s" for each in seconds), *figures)
+            print_row("---", *["--:"] * (len(seconds) + len(figures)))
+        rows.append(figures)
+        cells = (f"{x:+.0%}" if key == ERROR else f"{x:.2f}" for key, x in figures.items())
+        print_row(name, *(f"{each:.2f}" for each in seconds.values()), *cells)
+    columns = {key: [abs(row[key]) for row in rows] for key in figures}
+    means = {key: statistics.geometric_mean(columns[key]) for key in figures if key != ERROR}
+    cells = (f"{means[key]:.2f}" if key in means else "" for key in figures)
+    print_row("Geometric mean", *[""] * len(seconds), *cells)
+    is_missed = any(means[key] > most for key, most in MOST_MEANS.items())
+    return int(is_missed or any(max(columns.get(k, [0])) > most for k, most in MOST_EACH.items()))
 
 
 if __name__ == "__main__":
