@@ -13,6 +13,7 @@ import torch
 
 from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Graph, Node, Origin, Tensor
+from lowtide._ir.sizes import normal
 from lowtide._ir.views import translate
 from lowtide._ops import convolution
 from lowtide._rewrite import convolution_products as products
@@ -174,6 +175,26 @@ class _Converter:
             args[10] = [result is not None for result in left]
         self.add(node, tuple(args), left)
 
+    def as_transposed(
+        self, node: Node, tangent: Tensor, weight: Tensor, geometry: list[Any], result: Tensor
+    ) -> Tensor | None:
+        """The input's gradient as a transposed convolution, which does not ask for the input.
+
+        So that need not be kept for a frozen weight, and may go before its gradient comes.
+        """
+        sizes = result.sizes[2:], tangent.sizes[2:], weight.sizes[2:]
+        if not all(len(numbers) == len(sizes[0]) for numbers in geometry):
+            return None
+        unread = [
+            normal(n + 2 * padding - (m - 1) * stride - dilation * (k - 1) - 1)
+            for n, m, k, stride, padding, dilation in zip(*sizes, *geometry, strict=True)
+        ]
+        if not all(isinstance(count, int) for count in unread):
+            return None
+        args = (tangent, weight, None, *geometry, True, unread, 1)
+        self.nodes.append(replace(node, op=aten.convolution.default, args=args, results=[result]))
+        return result
+
     def as_products(self, node: Node, args: list[Any], results: list[Any]) -> list[Tensor | None]:
         """For each result that is better not left to the convolution, its storage.
 
@@ -198,9 +219,13 @@ class _Converter:
             is_static = isinstance(wasted, int) and isinstance(source.nbytes, int)
             if convolution.is_depthwise(weight, groups) and is_static and wasted > source.nbytes:
                 found[1] = products.depthwise_gradient(self.emit, tangent, source, weight, geometry)
-        if transposed or groups != 1 or node.on_gpu:
+        if transposed or groups != 1:
             return found
         is_pointwise = products.is_pointwise(weight, *geometry[:2])
+        if results[0] and (not results[1] if node.on_gpu else not is_pointwise):
+            found[0] = self.as_transposed(node, tangent, weight, geometry, results[0])
+        if node.on_gpu:
+            return found
         # In a half type, each tile would round its share of the sum.
         unfolds = products.can_unfold(source, tangent, weight, geometry[1])
         unfolds &= source.dtype not in HALVES
