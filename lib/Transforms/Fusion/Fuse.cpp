@@ -1,7 +1,7 @@
 //===- Fuse.cpp - Decide which nests become one kernel --------------------===//
 //
 // A value that stays in registers costs neither memory nor a trip to it. So
-// every generic starts as a nest of its own, and three sweeps combine them.
+// every generic starts as a nest of its own, and sweeps combine them.
 // Inlining removes values that need never exist. Splitting gives narrow
 // reductions enough parallel work. Merging then joins nests that walk the same
 // memory, rows before columns, since a value can be merged with only one kind.
@@ -45,6 +45,7 @@ public:
     sweep([&](int group) { split(group); });
     for (bool columns : {false, true})
       sweep([&](int group) { mergeIntoEarlier(group, columns); });
+    sweep([&](int group) { mergeTotals(group); });
     graph.rewrite();
     auto isKernel = [](const FusionGraph::Group &group) { return !group.isDead(); };
     remarks.statistics({{"Nests", nests},
@@ -238,12 +239,25 @@ private:
            });
   }
 
+  /// A split reduction may cut across the dimensions that a pointwise nest was traced with. They
+  /// still line up once those are joined.
+  std::optional<Nest> merge(Nest a, Nest b, int buffer) const {
+    if (buffer < 0)
+      return mergeAlike(std::move(a), std::move(b));
+    std::optional<Nest> merged = mergeNests(a, b, buffer);
+    if (merged || (a.reduced == 0) == (b.reduced == 0) || countPoints(a) != countPoints(b))
+      return merged;
+    (a.reduced == 0 ? a : b).arrange(bounds);
+    return mergeNests(std::move(a), std::move(b), buffer);
+  }
+
+  /// The nests are lined up by `buffer`, unless that is negative.
   bool tryMerge(int first, int second, int buffer, bool columns) {
     const Nest &a = graph.groups[first].nest, &b = graph.groups[second].nest;
     std::optional<double> position = findPosition(first, second);
     if (!position)
       return false;
-    std::optional<Nest> merged = mergeNests(a, b, buffer);
+    std::optional<Nest> merged = merge(a, b, buffer);
     if (!merged || isTooLarge(*merged) || narrows(a, b, *merged) || narrows(b, a, *merged) ||
         (isUncoalesced(*merged) && !isUncoalesced(a) && !isUncoalesced(b)))
       return false;
@@ -287,6 +301,19 @@ private:
     for (const Candidate &candidate : candidates)
       if (tryMerge(candidate.group, id, candidate.buffer, columns))
         return mergeIntoEarlier(candidate.group, columns);
+  }
+
+  /// Split reductions that share a kernel share another for their totals.
+  void mergeTotals(int id) {
+    SmallVector<int> totals;
+    for (const Nest::Store &store : graph.groups[id].nest.stores)
+      if (const FusionGraph::Storage &storage = graph.storages[store.buffer]; !storage.value)
+        totals.append(llvm::to_vector(llvm::make_second_range(storage.readers)));
+    std::ranges::stable_sort(totals, {}, [&](int total) { return graph.groups[total].position; });
+    for (int total : totals)
+      if (total != totals.front() && !graph.groups[total].isDead() &&
+          graph.groups[totals.front()].position <= graph.groups[total].position)
+        tryMerge(totals.front(), total, /*buffer=*/-1, /*columns=*/true);
   }
 
   FusionGraph graph;

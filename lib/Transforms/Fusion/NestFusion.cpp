@@ -197,6 +197,12 @@ std::optional<Nest> tide::mergeNests(Nest first, Nest second, int buffer) {
   if (product(first.extents) == 0 || product(second.extents) == 0 ||
       !unifySpaces(first, second, buffer))
     return std::nullopt;
+  return mergeAlike(std::move(first), std::move(second));
+}
+
+std::optional<Nest> tide::mergeAlike(Nest first, Nest second) {
+  if (first.extents != second.extents || first.reduced != second.reduced)
+    return std::nullopt;
   SmallVector<int> renamed;
   for (Node &node : second.nodes) {
     auto *source = llvm::find_if(

@@ -28,6 +28,9 @@ std::optional<Nest> inlineProducer(const Nest &producer, Nest reader);
 /// points. `second` may read what `first` stores, at those points only.
 std::optional<Nest> mergeNests(Nest first, Nest second, int buffer);
 
+/// The same, for two nests that have one space as they are.
+std::optional<Nest> mergeAlike(Nest first, Nest second);
+
 /// Whether `nest` has enough independent rows or columns to occupy `device`,
 /// short by at most a factor of `shortfall`.
 bool isParallelEnough(Nest nest, const planning::Device &device, llvm::ArrayRef<int64_t> bounds,
