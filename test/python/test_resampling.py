@@ -1,4 +1,4 @@
-"""Upsampling stays one operator or is generated, and never becomes indexing."""
+"""Upsampling and pooling stay one operator or are generated, and never become indexing."""
 
 import pytest
 import torch.nn.functional as F
@@ -6,6 +6,9 @@ from torch import nn
 
 import lowtide
 from support import assert_agrees, leaf
+
+
+CORNERS = {"mode": "bilinear", "align_corners": True}
 
 
 def list_calls():
@@ -20,7 +23,8 @@ def list_calls():
         ((2, 3, 3, 1, 5), {"scale_factor": 2}, None),
         ((2, 3, 5, 7), {"scale_factor": 2.1}, "upsample_nearest2d"),
         ((2, 3, 5, 7), {"size": (15, 21)}, "upsample_nearest2d"),
-        ((2, 3, 5, 7), {"scale_factor": 2, "mode": "bilinear"}, "upsample_bilinear2d"),
+        ((2, 3, 5, 7), {"scale_factor": 3, "mode": "bilinear"}, "upsample_bilinear2d"),
+        ((2, 3, 5, 7), {"size": (10, 14), **CORNERS}, "upsample_bilinear2d"),
         ((2, 3, 5, 7), {"size": 9, "mode": "bicubic", "align_corners": True}, "upsample_bicubic2d"),
     ],
 )
@@ -28,6 +32,36 @@ def test_interpolation(sizes, arguments, call):
     assert_agrees(lambda x: F.interpolate(x.sin(), **arguments).tanh(), leaf(*sizes))
     calls = {name for name in list_calls() if "upsample" in name or "index" in name}
     assert calls == ({f"aten::{call}", f"aten::{call}_backward"} if call else set())
+
+
+@pytest.mark.parametrize(
+    ("sizes", "factors", "mode"),
+    [
+        ((2, 3, 9), 4, "linear"),
+        ((2, 3, 5, 7), 2, "bilinear"),
+        ((1, 3, 1, 2), (8, 16), "bilinear"),
+        ((2, 1, 5, 7), (1, 2), "bilinear"),
+        ((2, 3, 3, 2, 5), (2, 4, 2), "trilinear"),
+    ],
+)
+def test_the_backward_of_linear_upsampling_is_generated(sizes, factors, mode):
+    assert_agrees(lambda x: F.interpolate(x, scale_factor=factors, mode=mode).tanh(), leaf(*sizes))
+    assert not [name for name in list_calls() if name.endswith("d_backward")]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "arguments", "is_generated"),
+    [
+        ((2, 3, 6, 8), {"kernel_size": 2}, True),
+        ((3, 6, 8), {"kernel_size": (3, 4), "divisor_override": 5}, True),
+        ((2, 3, 6, 9), {"kernel_size": 2}, False),
+        ((2, 3, 6, 6), {"kernel_size": 3, "stride": 2, "padding": 1}, False),
+        ((2, 3, 6, 6), {"kernel_size": 1, "stride": 2}, False),
+    ],
+)
+def test_average_pooling(sizes, arguments, is_generated):
+    assert_agrees(lambda x: F.avg_pool2d(x.tanh(), **arguments), leaf(*sizes))
+    assert len([name for name in list_calls() if "pool" in name]) == (0 if is_generated else 2)
 
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear"])

@@ -13,7 +13,7 @@ from lowtide._rewrite.masks import Masks
 from lowtide._rewrite.pipeline import Request, rewrite
 from lowtide._rewrite.summed_steps import SummedSteps
 from lowtide._toolchain.targets import Target
-from support import capture_graph, leaf
+from support import assert_agrees, capture_graph, compiled, leaf
 
 pytestmark = pytest.mark.usefixtures("on_host")
 
@@ -92,6 +92,29 @@ def test_one_pick_from_each_row_becomes_a_gather(counts):
     graph = picks.convert(capture_graph(pick, leaf(4, 8), *torch.randint(4, (2, 4)).clone()))
     found = set(names(graph.forward + graph.backward))
     assert ({"gather", "scatter_add"} if counts else {"index", "index_put"}) <= found
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda x, at: x[at],
+        lambda x, at: x[:, at.t()],
+        lambda x, at: x.transpose(1, 2)[at[0], :3].transpose(0, 1),
+        lambda x, at: x.index_put((at,), x[at].tanh(), accumulate=True),
+    ],
+)
+def test_whole_slices_are_selected_on_the_host(pick):
+    args = leaf(5, 6, 4), torch.tensor([[0, -1, 4], [-5, 2, 2]])
+    graph = picks.convert(capture_graph(pick, *args))
+    assert {"index", "index_put"}.isdisjoint(names(graph.forward + graph.backward))
+    assert_agrees(pick, *args)
+
+
+@pytest.mark.host_assertion
+@pytest.mark.parametrize("index", [5, -6])
+def test_a_slice_that_is_out_of_range_is_refused(index):
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        compiled(lambda x, at: x[at])(leaf(5, 6), torch.tensor([0, index]))
 
 
 @pytest.mark.parametrize(

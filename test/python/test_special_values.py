@@ -30,6 +30,7 @@ SPECIAL = [
 UNARY = {
     **{name: getattr(F, name) for name in "relu relu6 leaky_relu silu hardsigmoid".split()},  # noqa: SIM905
     **{name: getattr(F, name) for name in ("hardswish", "hardtanh", "gelu", "sigmoid", "tanh")},
+    "mish": F.mish,
     **{name: getattr(torch, name) for name in ("exp", "log", "sqrt", "rsqrt", "erf", "abs")},
     **{f"power {n}": lambda x, n=n: x**n for n in (-2, -1, -0.5, 0.5, 2, 3)},
     "reciprocal": torch.reciprocal,

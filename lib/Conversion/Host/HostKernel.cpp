@@ -56,6 +56,21 @@ int64_t countLanes(const Nest &nest, ArrayRef<int64_t> bounds) {
   return std::clamp<int64_t>(std::bit_ceil<uint64_t>(width), 1, lanes);
 }
 
+/// Rows as short as a pixel's colours or a pair would leave most lanes idle. A pointwise nest then
+/// takes its vectors across them, and gathers or scatters.
+Nest avoidShortRows(Nest nest, ArrayRef<int64_t> bounds) {
+  auto order = llvm::to_vector(llvm::seq(nest.getRank()));
+  auto getExtent = [&](unsigned dim) { return nest.extents[dim].upperBound(bounds); };
+  if (nest.reduced != 0 || getExtent(order.back()) > kLanes / 4 || !isLarge(nest, bounds))
+    return nest;
+  auto longer = std::find_if(order.rbegin(), order.rend(),
+                             [&](unsigned dim) { return getExtent(dim) >= kLanes; });
+  if (longer != order.rend())
+    std::rotate(longer.base() - 1, longer.base(), order.end());
+  nest.permute(order);
+  return nest;
+}
+
 /// Divides a nest into tasks, and emits the loops of one range of them.
 class HostEmitter {
 public:
@@ -351,6 +366,7 @@ void tide::emitHostKernel(const Nest &nest, ArrayRef<int64_t> bounds, LoweredKer
                             .seed = unpack(1, i64, 0, 1).front()};
   Value begin = function.getArgument(2), end = function.getArgument(3);
   if (!tryHostTranspose(b, nest, bounds, arguments, begin, end, kernel))
-    HostEmitter(b, nest, bounds, std::move(arguments)).emit(begin, end, kernel);
+    HostEmitter(b, avoidShortRows(nest, bounds), bounds, std::move(arguments))
+        .emit(begin, end, kernel);
   func::ReturnOp::create(b);
 }

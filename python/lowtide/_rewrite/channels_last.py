@@ -40,11 +40,10 @@ _POOLS = {
 def convert(graph: Graph, is_generated: Callable[[Node], bool]) -> Graph:
     if not any(node.op in _CONVOLUTIONS for node in graph.forward):
         return graph
-    escaping = [*graph.outputs, *graph.gradients.values(), *(value for _, value in graph.writes)]
-    converter = _Converter({tensor.storage for tensor in escaping}, is_generated)
-    return replace(
-        graph, forward=converter.run(graph.forward), backward=converter.run(graph.backward)
-    )
+    converter = _Converter(graph, is_generated)
+    forward, backward = converter.run(graph.forward), converter.run(graph.backward)
+    gradients = {index: converter.as_traced(value) for index, value in graph.gradients.items()}
+    return replace(graph, forward=forward, backward=backward, gradients=gradients)
 
 
 def _is_laid_out_as(tensor: Tensor, other: Tensor) -> bool:
@@ -57,8 +56,9 @@ def _is_laid_out_as(tensor: Tensor, other: Tensor) -> bool:
 class _Converter:
     """Rewrites nodes in order, and remembers which layouts of each tensor exist."""
 
-    def __init__(self, escaping: set[Tensor], is_generated: Callable[[Node], bool]) -> None:
-        self.escaping = escaping
+    def __init__(self, graph: Graph, is_generated: Callable[[Node], bool]) -> None:
+        self.escaping = graph.escaping
+        self.only_gradients = self.escaping - replace(graph, gradients={}).escaping
         self.is_generated = is_generated
         self.moved: dict[Tensor, Tensor] = {}  # Where each storage's values now are.
         self.restored: set[Tensor] = set()
@@ -88,8 +88,18 @@ class _Converter:
         if any(results) or not node.outputs:
             self.nodes.append(replace(node, args=args, results=results))
         for result in node.outputs:
-            if result in self.escaping:
+            if result in self.escaping and not self.leaves_as_it_is(result):
                 self.original(result)
+
+    def leaves_as_it_is(self, storage: Tensor) -> bool:
+        """Both layouts are the same for the gradient of a pointwise convolution's weight."""
+        moved = self.moved.get(storage)
+        return bool(moved and storage in self.only_gradients and _is_laid_out_as(moved, storage))
+
+    def as_traced(self, gradient: Tensor) -> Tensor:
+        if not self.leaves_as_it_is(gradient.storage):
+            return gradient
+        return replace(gradient, base=self.moved[gradient.storage].storage)
 
     def emit(self, op: OpOverload, args: tuple[Any, ...], result: Tensor) -> Tensor:
         self.nodes.append(Node(op, args, [result], self.origin))

@@ -121,13 +121,18 @@ def weight_gradient(
 def depthwise_gradient(
     emit: Emit, tangent: Tensor, source: Tensor, weight: Tensor, geometry: Sequence[Sequence[Size]]
 ) -> Tensor:
-    """As one fused sum, into a storage in the order of a contiguous weight."""
+    """As a fused sum, into a storage in the order of a contiguous weight.
+
+    It is taken for each sample first, so that all the taps read that from the cache.
+    """
     patches, axes = _patches(emit, source, tangent, weight, geometry), tangent.rank - 2
     steps = (tangent.strides[0], *tangent.strides[2:], *[0] * axes, 1)
     terms = Tensor.dense(torch.promote_types(source.dtype, torch.float32), patches.sizes)
     emit(aten.mul.Tensor, (patches, tangent.view(patches.sizes, steps)), terms)
     total = Tensor.dense(terms.dtype, patches.sizes[axes + 1 :], [*reversed(range(axes)), axes])
-    emit(aten.sum.dim_IntList, (terms, list(range(axes + 1)), False, None), total)
+    shares = Tensor.dense(terms.dtype, (patches.sizes[0], *total.sizes))
+    emit(aten.sum.dim_IntList, (terms, list(range(1, axes + 1)), False, None), shares)
+    emit(aten.sum.dim_IntList, (shares, [0], False, None), total)
     return emit(
         aten._to_copy.default,
         (total, source.dtype, None, None, None, False, None),

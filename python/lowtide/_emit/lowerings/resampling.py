@@ -1,11 +1,13 @@
-"""Upsampling by powers of two: nearest-neighbour, its backward, and the backward of linear.
+"""Upsampling by powers of two, and average pooling in windows that tile their input.
 
-Each side of the larger tensor is viewed as blocks. So forward is a broadcast and backward a sum,
-and both fuse with their neighbours. Any other factor stays with the library.
+Each side of the larger tensor is viewed as blocks. So one direction is a broadcast and the other a
+sum, and both fuse with their neighbours. Of linear upsampling, only backward is slow enough in the
+library to be worth generating.
 """
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from lowtide._emit.lowerings.registry import Context, lowers
 from lowtide._emit.scalars import Expr, index, load, opmath, require, where
@@ -21,7 +23,7 @@ _MOST_TERMS = 16  # Of a block that is summed term by term.
 
 
 def _find_factors(large: Tensor, small: Tensor) -> list[int]:
-    """For each dimension. A library's rounding of its scale is exact for a power of two."""
+    """For each dimension."""
     pairs = list(zip(large.sizes, small.sizes, strict=True))
     require(
         all(
@@ -29,9 +31,7 @@ def _find_factors(large: Tensor, small: Tensor) -> list[int]:
             for m, n in pairs
         )
     )
-    factors = [1 if m == n else m // n for m, n in pairs]
-    require(all(factor.bit_count() == 1 for factor in factors))
-    return factors
+    return [1 if m == n else m // n for m, n in pairs]
 
 
 def _spread(c: Context, small: Tensor) -> Expr:
@@ -57,7 +57,9 @@ def _sum_blocks(c: Context, large: Tensor) -> Expr:
 
 
 def _check_scales(large: Tensor, small: Tensor, scales: Sequence[float | None]) -> None:
+    """A library's rounding of its scale is exact only for a power of two."""
     factors = _find_factors(large, small)[2:]
+    require(all(factor.bit_count() == 1 for factor in factors))
     require(all(scale in (None, n) for scale, n in zip(scales, factors, strict=True)))
 
 
@@ -73,6 +75,32 @@ def _nearest_backward(
 ) -> Expr:
     _check_scales(g, c.result, scales)
     return _sum_blocks(c, g)
+
+
+def _find_divisor(
+    large: Tensor,
+    small: Tensor,
+    window: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    _ceil_mode: bool,
+    _counts_padding: bool,
+    divisor: int | None,
+) -> int:
+    factors = _find_factors(large, small)[-2:]
+    require(not any(padding))
+    require(all([each[0], each[-1]] == factors for each in (window, stride or window)))
+    return math.prod(factors) if divisor is None else divisor
+
+
+@lowers("avg_pool2d")
+def _average(c: Context, x: Tensor, *settings: Any) -> Expr:
+    return _sum_blocks(c, x) / _find_divisor(x, c.result, *settings)
+
+
+@lowers("avg_pool2d_backward")
+def _average_backward(c: Context, g: Tensor, _x: Tensor, *settings: Any) -> Expr:
+    return _spread(c, g) / _find_divisor(c.result, g, *settings)
 
 
 def _sum_taps(c: Context, g: Tensor, dim: int, factor: int) -> Tensor:

@@ -1,0 +1,55 @@
+"""Host kernels of many points take wider vectors, and must give what the small ones give."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from support import assert_agrees, compiled, leaf
+
+
+@pytest.mark.parametrize("width", [64, 100, 1001, 70_001])
+def test_a_row_has_the_same_bits_among_many_as_among_few(width):
+    x = torch.randn(2**18 // width + 3, width)
+    function = compiled(lambda x: (x.log_softmax(-1), x.amax(-1)), dynamic=False)
+    whole = function(x)
+    torch.testing.assert_close(whole, (x.log_softmax(-1), x.amax(-1)))
+    if width < 2**16:  # A longer row is shared out among threads, unless there are many.
+        torch.testing.assert_close([each[:3] for each in whole], function(x[:3]), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("width", [96, 1000])
+def test_backward_draws_the_mask_of_forward(dtype, width):
+    def drop(x):
+        y = F.dropout(x, 0.25)
+        return y, y.float().sum(-1)
+
+    x = torch.ones(2**18 // width + 1, width, dtype=dtype, requires_grad=True)
+    y, sums = compiled(drop, budget="min")(x)
+    sums.sum().backward()
+    assert torch.equal(x.grad, y)
+    assert (y == 0).float().mean().item() == pytest.approx(0.25, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("function", "sizes"),
+    [
+        (lambda x: x.tanh().permute(0, 2, 3, 1).contiguous(), (3, 3, 199, 151)),
+        (lambda x: torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) * x, (2051, 130)),
+        (lambda x: F.interpolate(x.tanh(), scale_factor=2), (2, 5, 81, 83)),
+    ],
+)
+def test_short_rows(function, sizes):
+    assert_agrees(function, leaf(*sizes))
+
+
+def test_a_transpose_of_halves():
+    x, y = torch.randn(2, 301, 517, dtype=torch.bfloat16)
+    assert torch.equal(compiled(lambda x, y: (x + y).t().contiguous())(x, y), (x + y).t())
+
+
+def test_every_kind_of_number_rounds_to_bf16_as_in_eager():
+    lows = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+    x = (torch.arange(2**16)[:, None] * 2**16 + lows).int().view(torch.float32).flatten()
+    rounded = compiled(lambda x: x.bfloat16())(x)
+    torch.testing.assert_close(rounded, x.bfloat16(), rtol=0, atol=0, equal_nan=True)
