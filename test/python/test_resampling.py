@@ -5,8 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import lowtide
-from support import assert_agrees, leaf
-
+from support import assert_agrees, assert_same, compiled, leaf, run_step
 
 CORNERS = {"mode": "bilinear", "align_corners": True}
 
@@ -70,3 +69,18 @@ def test_between_convolutions(mode, dynamic):
     up = nn.Upsample(scale_factor=2, mode=mode)
     model = nn.Sequential(nn.Conv2d(3, 8, 3), up, nn.Tanh(), nn.Conv2d(8, 4, 3))
     assert_agrees(model, leaf(2, 3, 9, 12), dynamic=dynamic)
+    assert not [name for name in list_calls() if "index" in name or "nearest" in name]
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+def test_one_plan_serves_every_size(mode):
+    def resize(x, like):
+        doubled = F.interpolate(x.tanh(), scale_factor=2, mode=mode)
+        return F.interpolate(doubled, like.shape[2:], mode=mode) * like
+
+    function = compiled(resize, dynamic=True)
+    for side in 7, 6:
+        args = leaf(2, 3, side, 5), leaf(2, 3, side + 13, 11)
+        assert_same(run_step(function, args, {}), run_step(resize, args, {}))
+    assert len(lowtide.plans()) == 1
+    assert not [name for name in list_calls() if "index" in name]

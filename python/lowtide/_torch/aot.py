@@ -1,6 +1,5 @@
 """Takes over from AOTAutograd once it has traced the joint graph."""
 
-import contextlib
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,12 +16,11 @@ from torch._higher_order_ops.effects import with_effects
 from torch._inductor import config as inductor_config
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._pytree import tree_leaves
 
 from lowtide._errors import UnplannableError
-from lowtide._torch.decompositions import keeping_upsampling
 from lowtide._torch.subclasses import Boxed, Subclasses
+from lowtide._torch.upsampling import keeping_upsampling
 
 AUTO_FUNCTIONALIZED = auto_functionalized_v2
 
@@ -86,11 +84,10 @@ def trace(
     backward_casts = functorch_config.patch(
         backward_pass_autocast="off" if casts == "same_as_forward" else casts
     )
-    is_static = not any(map(free_symbols, _list_examples(module)))
     with (
         keep_draws,
         backward_casts,
-        keeping_upsampling() if is_static else contextlib.nullcontext(),
+        keeping_upsampling(),
         mock.patch.object(aot, "aot_stage2_compile", second_stage),
     ):
         # Not through Dynamo's `aot_autograd`, after which DDP would call the result on fakes.
@@ -101,11 +98,6 @@ def trace(
             decompositions=decompositions,
             keep_inference_input_mutations=True,
         )
-
-
-def _list_examples(module: GraphModule) -> list[Any]:
-    examples = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
-    return [each for each in examples if isinstance(each, torch.SymInt | torch.Tensor)]
 
 
 def _describe(state: Any, capture: Any) -> tuple[Joint, Subclasses | None]:

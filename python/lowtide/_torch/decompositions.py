@@ -1,12 +1,9 @@
 """Runs PyTorch's own decompositions on fake tensors, down to a given core of operators."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
-from torch._C import DispatchKey
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
@@ -16,9 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 aten, prims = torch.ops.aten, torch.ops.prims
 
 _MOST_CALLS = 64
-_UPSAMPLING = """upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
-    _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d
-    upsample_trilinear3d upsample_bicubic2d"""
 
 
 class Call(NamedTuple):
@@ -81,21 +75,3 @@ def decompose(
     except (_OutsideCoreError, AssertionError, RuntimeError, TypeError, ValueError):
         return None
     return None if result is NotImplemented else (recorder.calls, result)
-
-
-@contextlib.contextmanager
-def keeping_upsampling() -> Iterator[None]:
-    """Tracing would turn it into `index` and `index_put`, which take many times as long.
-
-    The library's operators take no symbolic sizes.
-    """
-    packets = [getattr(aten, name) for name in _UPSAMPLING.split()]
-    ops = [op for packet in packets for op in (packet.default, packet.vec)]
-    with contextlib.ExitStack() as stack:
-        for op in ops:
-            stack.callback(op._dispatch_cache.clear)
-            stack.enter_context(mock.patch.dict(op.py_kernels))
-            op.py_kernels.pop(DispatchKey.Autograd, None)
-            op.py_kernels.pop(DispatchKey.CompositeImplicitAutograd, None)
-            op._dispatch_cache.clear()
-        yield

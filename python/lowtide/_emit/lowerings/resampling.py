@@ -12,7 +12,7 @@ from typing import Any
 from lowtide._emit.lowerings.registry import Context, lowers
 from lowtide._emit.scalars import Expr, index, load, opmath, require, where
 from lowtide._ir.graph import Tensor
-from lowtide._ir.sizes import Size, at_usual_sizes
+from lowtide._ir.sizes import Size, at_usual_sizes, normal
 
 _NEAREST = [
     f"{kind}{axes}d"
@@ -25,13 +25,9 @@ _MOST_TERMS = 16  # Of a block that is summed term by term.
 def _find_factors(large: Tensor, small: Tensor) -> list[int]:
     """For each dimension."""
     pairs = list(zip(large.sizes, small.sizes, strict=True))
-    require(
-        all(
-            m == n or (isinstance(m, int) and isinstance(n, int) and n and m % n == 0)
-            for m, n in pairs
-        )
-    )
-    return [1 if m == n else m // n for m, n in pairs]
+    factors = [at_usual_sizes(m) // max(at_usual_sizes(n), 1) for m, n in pairs]
+    require(all(m == normal(n * factor) for (m, n), factor in zip(pairs, factors, strict=True)))
+    return factors
 
 
 def _spread(c: Context, small: Tensor) -> Expr:
@@ -105,8 +101,8 @@ def _average_backward(c: Context, g: Tensor, _x: Tensor, *settings: Any) -> Expr
 
 def _sum_taps(c: Context, g: Tensor, dim: int, factor: int) -> Tensor:
     """Along `dim`, each element takes a triangle of two blocks. An edge takes all beyond it too."""
-    count, half = g.sizes[dim] // factor, factor // 2
-    sizes = (*g.sizes[:dim], (count + 1) * factor, *g.sizes[dim + 1 :])
+    count, half = c.result.sizes[dim], factor // 2
+    sizes = (*g.sizes[:dim], normal((count + 1) * factor), *g.sizes[dim + 1 :])
     order = sorted(range(g.rank), key=lambda d: (g.sizes[d] != 1, at_usual_sizes(g.strides[d])))
     like = Tensor.dense(g.dtype, sizes, order)
     padded = c.builder.keep(
@@ -122,7 +118,7 @@ def _sum_taps(c: Context, g: Tensor, dim: int, factor: int) -> Tensor:
         ),
     )
     tap, at = index(0, taps.rank), index(outermost.index(dim) + 1, taps.rank)
-    is_edge = where(tap < factor, at.compare("eq", 0), at.compare("eq", count - 1))
+    is_edge = where(tap < factor, at.compare("eq", 0), (at + 1).compare("eq", count))
     distance = (tap.to(opmath(g.dtype)) + (0.5 - factor)).apply("math.absf")
     weight = where(is_edge, 1, 1 - distance * (1 / factor))
     total = c.builder.reduce("add", load(taps) * weight, taps, [0])
