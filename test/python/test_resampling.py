@@ -43,9 +43,9 @@ def test_interpolation(sizes, arguments, call):
         ((2, 3, 3, 2, 5), (2, 4, 2), "trilinear"),
     ],
 )
-def test_the_backward_of_linear_upsampling_is_generated(sizes, factors, mode):
+def test_linear_upsampling_is_generated(sizes, factors, mode):
     assert_agrees(lambda x: F.interpolate(x, scale_factor=factors, mode=mode).tanh(), leaf(*sizes))
-    assert not [name for name in list_calls() if name.endswith("d_backward")]
+    assert not [name for name in list_calls() if "upsample" in name]
 
 
 @pytest.mark.parametrize(

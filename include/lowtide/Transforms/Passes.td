@@ -101,6 +101,7 @@ def StreamPass : Tide_Pass<"tide-stream"> {
     limit, gets a loop of its own.
 
     Whatever the limit, a copy that unfolds its source for a call is made 2^22 elements at a time.
+    On the host, halves that are widened for a convolution or attention are made in tiles too.
 
     **Needs** a graph without stages, buffers or releases. It runs before `tide-fuse`.
 

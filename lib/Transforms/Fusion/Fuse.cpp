@@ -222,10 +222,10 @@ private:
     return !nest.isReduced(nest.getRank() - 1);
   }
 
-  /// Whether a GPU would reduce over it with neighbouring threads far apart in memory.
-  /// Only pointwise kernels turn their tiles in shared memory.
+  /// Whether it would be reduced with neighbouring threads or lanes far apart in memory. Only
+  /// pointwise kernels turn their tiles.
   bool isUncoalesced(Nest nest) const {
-    if (!device.isGpu || nest.reduced == 0 || countPoints(nest) <= kSmallSpace)
+    if (nest.reduced == 0 || countPoints(nest) <= kSmallSpace)
       return false;
     nest.arrange(bounds);
     auto isStrided = [&](const Linear &at) {

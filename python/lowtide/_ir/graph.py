@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch
 
-from lowtide._ir.sizes import Shape, Size, normal, product
+from lowtide._ir.sizes import Shape, Size, at_usual_sizes, normal, product
 from lowtide._torch import OpOverload, schema
 
 
@@ -59,6 +59,12 @@ class Tensor:
             order.append(dims[0])
             stride = normal(stride * self.sizes[dims[0]])
         return order
+
+    @property
+    def usual_order(self) -> list[int]:
+        """The dimensions from innermost to outermost, whatever gaps lie between the elements."""
+        steps = list(map(at_usual_sizes, self.strides))
+        return sorted(range(self.rank), key=lambda dim: (self.sizes[dim] != 1, steps[dim]))
 
     @property
     def is_contiguous(self) -> bool:

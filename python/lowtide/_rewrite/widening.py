@@ -44,7 +44,7 @@ def _convert(node: Node) -> list[Node]:
 
 
 def _in_float32(tensor: Tensor) -> Tensor:
-    """A dense tensor whose dimensions lie in the same order."""
+    """A library tells a layout by its strides, even by those of dimensions of size 1."""
     steps = list(map(at_usual_sizes, tensor.strides))
     order = sorted(range(tensor.rank), key=lambda dim: (steps[dim], tensor.sizes[dim] != 1))
     return Tensor.dense(torch.float32, tensor.sizes, order)

@@ -1,8 +1,8 @@
 """Upsampling by powers of two, and average pooling in windows that tile their input.
 
 Each side of the larger tensor is viewed as blocks. So one direction is a broadcast and the other a
-sum, and both fuse with their neighbours. Of linear upsampling, only backward is slow enough in the
-library to be worth generating.
+sum, and both fuse with their neighbours. Linear upsampling goes one axis at a time. Any other case
+stays with the library.
 """
 
 import math
@@ -11,6 +11,7 @@ from typing import Any
 
 from lowtide._emit.lowerings.registry import Context, lowers
 from lowtide._emit.scalars import Expr, index, load, opmath, require, where
+from lowtide._ir.dtypes import FLOATS
 from lowtide._ir.graph import Tensor
 from lowtide._ir.sizes import Size, at_usual_sizes, normal
 
@@ -19,6 +20,7 @@ _NEAREST = [
     for kind in ("upsample_nearest", "_upsample_nearest_exact")
     for axes in (1, 2, 3)
 ]
+_LINEAR = ["upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"]
 _MOST_TERMS = 16  # Of a block that is summed term by term.
 
 
@@ -99,23 +101,37 @@ def _average_backward(c: Context, g: Tensor, _x: Tensor, *settings: Any) -> Expr
     return _spread(c, g) / _find_divisor(c.result, g, *settings)
 
 
+def _pad_along(c: Context, x: Tensor, dim: int, width: int) -> Tensor:
+    """With `width` zeros at each end of `dim`."""
+    sizes = (*x.sizes[:dim], normal(x.sizes[dim] + 2 * width), *x.sizes[dim + 1 :])
+    like = Tensor.dense(x.dtype, sizes, x.usual_order)
+    return c.builder.keep(c.builder.pad(x, [width * (d == dim) for d in range(x.rank)], like), like)
+
+
+def _blend(c: Context, x: Tensor, dim: int, factor: int) -> Tensor:
+    """Along `dim`, each half of a block leans to the neighbour on its side, if there is one."""
+    padded, count = _pad_along(c, x, dim, 1), x.sizes[dim]
+    sizes = (*x.sizes[: dim + 1], factor, *x.sizes[dim + 1 :])
+    strides = (*padded.strides[: dim + 1], 0, *padded.strides[dim + 1 :])
+    before, own, after = (load(padded.view(sizes, strides, n * strides[dim])) for n in range(3))
+    at, place = index(dim, len(sizes)), index(dim + 1, len(sizes))
+    before, after = where(at > 0, before, own), where(at + 1 < count, after, own)
+    share = ((place.to(own.dtype) + 0.5) * (1 / factor) - 0.5).apply("math.absf")
+    value = own * (1 - share) + where(place < factor // 2, before, after) * share
+    large = (*x.sizes[:dim], normal(count * factor), *x.sizes[dim + 1 :])
+    steps = Tensor.dense(own.dtype, large, x.usual_order).strides
+    blocks = Tensor(own.dtype, sizes, (*steps[:dim], normal(factor * steps[dim]), *steps[dim:]))
+    return c.builder.store(value, blocks).view(large, steps)
+
+
 def _sum_taps(c: Context, g: Tensor, dim: int, factor: int) -> Tensor:
     """Along `dim`, each element takes a triangle of two blocks. An edge takes all beyond it too."""
-    count, half = c.result.sizes[dim], factor // 2
-    sizes = (*g.sizes[:dim], normal((count + 1) * factor), *g.sizes[dim + 1 :])
-    order = sorted(range(g.rank), key=lambda d: (g.sizes[d] != 1, at_usual_sizes(g.strides[d])))
-    like = Tensor.dense(g.dtype, sizes, order)
-    padded = c.builder.keep(
-        c.builder.pad(g, [half * (d == dim) for d in range(g.rank)], like), like
-    )
+    padded, count = _pad_along(c, g, dim, factor // 2), c.result.sizes[dim]
     # The taps come first, and the other dimensions as they lie, since a sum is contiguous.
-    outermost = order[::-1]
+    outermost, steps = g.usual_order[::-1], padded.strides
     taps = padded.view(
-        (2 * factor, *(count if d == dim else sizes[d] for d in outermost)),
-        (
-            padded.strides[dim],
-            *(padded.strides[d] * (factor if d == dim else 1) for d in outermost),
-        ),
+        (2 * factor, *(count if d == dim else g.sizes[d] for d in outermost)),
+        (steps[dim], *(steps[d] * (factor if d == dim else 1) for d in outermost)),
     )
     tap, at = index(0, taps.rank), index(outermost.index(dim) + 1, taps.rank)
     is_edge = where(tap < factor, at.compare("eq", 0), (at + 1).compare("eq", count))
@@ -126,7 +142,17 @@ def _sum_taps(c: Context, g: Tensor, dim: int, factor: int) -> Tensor:
     return total.view(*(tuple(each[p] for p in places) for each in (total.sizes, total.strides)))
 
 
-@lowers("upsample_linear1d_backward upsample_bilinear2d_backward upsample_trilinear3d_backward")
+@lowers(" ".join(_LINEAR))
+def _linear(c: Context, x: Tensor, _to: object, align_corners: bool, *scales: float | None) -> Expr:
+    require(not align_corners and x.dtype in FLOATS)
+    _check_scales(c.result, x, scales)
+    # The last step makes the most elements, and has whole rows to work on.
+    for dim, factor in reversed(list(enumerate(_find_factors(c.result, x)))):
+        x = _blend(c, x, dim, factor) if factor > 1 else x
+    return c.load(x)
+
+
+@lowers(" ".join(f"{name}_backward" for name in _LINEAR))
 def _linear_backward(
     c: Context, g: Tensor, _to: object, _from: object, align_corners: bool, *scales: float | None
 ) -> Expr:
