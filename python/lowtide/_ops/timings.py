@@ -14,7 +14,7 @@ import torch
 from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Node, Tensor
 from lowtide._ir.sizes import at_usual_sizes
-from lowtide._ops import operators, trials
+from lowtide._ops import attention, operators, trials
 from lowtide._ops.loops import find_loops
 from lowtide._ops.stand_ins import at_sizes, count_bytes, count_units, make_arguments, narrow, span
 from lowtide._toolchain import cache, calibration
@@ -43,13 +43,15 @@ def attach(node: Node, whole: Node, sample: Node) -> Node:
 def time_call(node: Node, loop: int = 0) -> float:
     """At the usual sizes, and if it is large, in a piece of one loop. Zero if that fails."""
     piece, share = at_sizes(node), 1.0
-    if calibration.host_rates() is None or count_bytes(piece) == 0:
+    if (rates := calibration.host_rates()) is None or count_bytes(piece) == 0:
         return 0
     if loops := find_loops(piece):
         units = count_units(loops[loop])
         length = max(units * _PIECE_BYTES // count_bytes(piece), 2)
         if length < units:
             piece, share = narrow(piece, loops[loop], length), length / units
+    if attention.is_attention(node) and node.inputs[0].dtype is torch.float32:
+        share *= max(rates.attention_flops / rates.eager_attention_flops, 1)  # The runtime's own.
     return _find_seconds(piece) / share if count_bytes(piece) <= 4 * _PIECE_BYTES else 0
 
 

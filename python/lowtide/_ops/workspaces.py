@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from lowtide import _native
+from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Excess, Node, Tensor
 from lowtide._ops import attention, operators, timings, trials
 from lowtide._ops.loops import find_loops
@@ -58,7 +59,8 @@ class Workspaces:
 
     def attach(self, node: Node) -> Node:
         """`node`, with what it was seen to allocate beyond its estimate, and its time."""
-        if not self._can_run(node):
+        can_run = self._can_run(node)
+        if not can_run and not self._lacks_rate(node):
             return node
         whole = at_sizes(node, self._bounds)
         sample = (
@@ -73,11 +75,18 @@ class Workspaces:
             return node
         if self._target.gpu is None and count_bytes(whole) > _QUICK_BYTES // 4:
             node = timings.attach(node, whole, sample)
+        if not can_run:
+            return node
         excess, growth = self._measure(sample), count_bytes(whole) / count_bytes(sample)
         if excess.fixed + excess.scaled <= _NEGLIGIBLE_BYTES:
             return node
         fixed, scaled = math.ceil(growth * excess.fixed), math.ceil(growth * excess.scaled)
         return replace(node, excess=replace(excess, fixed=fixed, scaled=scaled))
+
+    def _lacks_rate(self, node: Node) -> bool:
+        """The host's rate for attention is that of fp32."""
+        is_half = attention.is_attention(node) and node.inputs[0].dtype in HALVES
+        return is_half and self._target.gpu is None
 
     def _can_run(self, node: Node) -> bool:
         """BLAS and cuDNN choose by size, so a piece of their calls says nothing of the whole."""

@@ -13,7 +13,7 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, astuple, dataclass, fields, replace
 
 import torch
 import torch.nn.functional as F
@@ -43,7 +43,7 @@ tide.graph version 1 attributes {rates = {scalar_ops = 1.0, bytes = 1.0e30}} {
 }
 """
 _PRODUCT = """
-tide.graph version 1 attributes {rates = {flops = 1.0, bytes = 1.0e30}} {
+tide.graph version 1 attributes {rates = {flops = 1.0, half_flops = 1.0, bytes = 1.0e30}} {
   %a = tide.input 0 <[512, 1024]> : tensor<512x1024xf32>
   %b = tide.input 1 <[1024, 512]> : tensor<1024x512xf32>
   %c = tide.call pure "aten::mm"(%a, %b) layouts [#tide.layout<[512, 512]>]
@@ -52,16 +52,7 @@ tide.graph version 1 attributes {rates = {flops = 1.0, bytes = 1.0e30}} {
   tide.end_forward %c : tensor<512x512xf32>
 }
 """
-_HALF_PRODUCT = """
-!matrix = tensor<256x256xbf16>
-tide.graph version 1 attributes {rates = {half_flops = 1.0, bytes = 1.0e30}} {
-  %a = tide.input 0 <[256, 256]> : !matrix
-  %b = tide.input 1 <[256, 256]> : !matrix
-  %c = tide.call pure "aten::mm"(%a, %b) layouts [#tide.layout<[256, 256]>]
-      {out = "out", flops = #tide.size<33554432>} : (!matrix, !matrix) -> !matrix
-  tide.end_forward %c : !matrix
-}
-"""
+_FLOPS_PER_ELEMENT = 2 * 1024 / 5  # Of operands and result, in each probe of a product.
 # Two products, and a softmax that counts as a third.
 _ATTENTION_SIZES, _ATTENTION_FLOPS = [1, 4, 512, 64], 6 * 4 * 512 * 64 * 512
 _ATTENTION = f"""
@@ -133,7 +124,7 @@ def _measure() -> Rates:
         _stream(),
         _program(_KERNEL, [2048]),
         _program(_PRODUCT, [512, 1024], [1024, 512]),
-        _program(_HALF_PRODUCT, [256, 256], [256, 256], dtype=torch.bfloat16),
+        _program(_PRODUCT.replace("f32", "bf16"), [512, 1024], [1024, 512], dtype=torch.bfloat16),
         _convolution(),
         _program(_ATTENTION, _ATTENTION_SIZES),
         product(torch.float32, 1024, 512),
@@ -145,8 +136,19 @@ def _measure() -> Rates:
     while len(turns) < _ROUNDS and (len(turns) < 2 or time.perf_counter() - start < _SECONDS):
         turns.append([rate(*probe) for probe in probes])
     # The first turn only warms up.
-    medians = map(statistics.median, zip(*turns[1:], strict=True))
-    return Rates(*(float(f"{rate:.2e}") for rate in medians))
+    rates = Rates(*map(statistics.median, zip(*turns[1:], strict=True)))
+    rates = replace(
+        rates,
+        flops=_without_moving(rates.flops, rates.bytes / 4),
+        half_flops=_without_moving(rates.half_flops, rates.bytes / 2),
+        eager_flops=_without_moving(rates.eager_flops, rates.bytes / 4),
+    )
+    return Rates(*(float(f"{rate:.2e}") for rate in astuple(rates)))
+
+
+def _without_moving(flops: float, elements: float) -> float:
+    """The cost model adds the time to move a product's operands, which its probe has spent too."""
+    return flops / max(1 - flops / (elements * _FLOPS_PER_ELEMENT), 0.5)
 
 
 def rate(amount: float, run: Callable[[], object]) -> float:

@@ -2,8 +2,9 @@
 
     tools/run python -m bench.speed.untuned [ARCHITECTURE ...] [--bf16] [--inductor] [--lean]
 
-The contenders take their steps in turn, and the fastest of each counts. Memory is the peak of
-PyTorch's allocator beyond the gradients. The exit status is 1 if a target is missed.
+The contenders take their steps in turn, and the fastest of each counts. The prediction is for the
+median step. Memory is the peak of PyTorch's allocator beyond the gradients. The exit status is 1
+if a target is missed.
 """
 
 import argparse
@@ -96,7 +97,8 @@ def measure(name: str, args: argparse.Namespace) -> tuple[dict[str, float], dict
     turns = [[step(function) for function in timed.values()] for _ in range(args.steps)]
     seconds = dict(zip(timed, map(min, zip(*turns, strict=True)), strict=True))
     *peers, own = seconds.values()
-    figures = {TIME: own / min(peers), ERROR: predicted / own - 1}
+    usual = statistics.median(turn[-1] for turn in turns)
+    figures = {TIME: own / min(peers), ERROR: predicted / usual - 1}
     figures[MEMORY] = held.pop("lowtide") / held["eager"]
     if args.lean:
         lean = count_working(
@@ -116,7 +118,7 @@ def main() -> int:
     parser.add_argument("--bf16", action="store_true", help="under autocast")
     parser.add_argument("--inductor", action="store_true", help="it takes minutes to compile each")
     parser.add_argument("--lean", action="store_true", help="beside a checkpoint on each block")
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=7)
     args = parser.parse_args()
     if unknown := set(args.architectures) - UNTUNED.keys():
         parser.error(f"there is no {unknown.pop()}; choose from {', '.join(UNTUNED)}")
