@@ -91,6 +91,17 @@ def test_an_unknown_call_is_timed_once_and_priced_by_that(monkeypatch):
     assert seconds() == pytest.approx(3, rel=0.01)
 
 
+@pytest.mark.parametrize("is_own_faster", [False, True])
+def test_attention_of_halves_takes_the_time_of_its_faster_form(monkeypatch, is_own_faster):
+    rates = dataclasses.replace(RATES, attention_flops=4e9 if is_own_faster else 1e9)
+    monkeypatch.setattr(calibration, "host_rates", lambda: rates)
+    monkeypatch.setattr(timings, "_find_seconds", lambda node: 3.0)
+    heads = torch.ones(3, 4, 4, 256, 64, dtype=torch.bfloat16).unbind()
+    torch.compile(torch.nn.functional.scaled_dot_product_attention, backend="lowtide")(*heads)
+    widened = 6 * heads[0].numel() * 256 / 4e9
+    assert lowtide.plans()[-1].seconds == pytest.approx(widened if is_own_faster else 3, rel=0.25)
+
+
 def test_products_can_be_left_to_pytorch():
     code = """if True:
         import torch

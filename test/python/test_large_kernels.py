@@ -18,7 +18,7 @@ def test_a_row_has_the_same_bits_among_many_as_among_few(width):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("width", [96, 1000])
+@pytest.mark.parametrize("width", [96, 1000, 1024])
 def test_backward_draws_the_mask_of_forward(dtype, width):
     def drop(x):
         y = F.dropout(x, 0.25)

@@ -44,13 +44,20 @@ bool isLarge(const Nest &nest, ArrayRef<int64_t> bounds) {
 }
 
 /// Two registers at a time hide the latency of a polynomial. Random numbers need four, to fill
-/// one with counters. Lanes that a row's tail would waste are given up.
+/// one with counters, and eight to hide Philox's latency, which pays only where memory is not the
+/// limit. Lanes that a row's tail would waste are given up.
 int64_t countLanes(const Nest &nest, ArrayRef<int64_t> bounds) {
   static const bool hasWideRegisters = llvm::sys::getHostCPUFeatures().lookup("avx512f");
   auto isRandom = [](const Nest::Node &node) { return node.kind == Nest::Node::Kind::Random; };
+  auto loadsHalves = [](const Nest::Node &node) {
+    return node.kind == Nest::Node::Kind::Load && getElementBytes(node.type) == 2;
+  };
   int64_t width = nest.extents.back().upperBound(bounds), lanes = kLanes;
-  if (isLarge(nest, bounds))
-    lanes *= int64_t{hasWideRegisters ? 2 : 1} * (llvm::any_of(nest.nodes, isRandom) ? 2 : 1);
+  if (isLarge(nest, bounds)) {
+    lanes *= hasWideRegisters ? 2 : 1;
+    if (llvm::any_of(nest.nodes, isRandom))
+      lanes *= hasWideRegisters && llvm::any_of(nest.nodes, loadsHalves) ? 4 : 2;
+  }
   while (lanes > kLanes && static_cast<int64_t>(llvm::alignTo(width, lanes)) > width + width / 8)
     lanes /= 2;
   return std::clamp<int64_t>(std::bit_ceil<uint64_t>(width), 1, lanes);

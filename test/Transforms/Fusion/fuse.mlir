@@ -164,3 +164,34 @@ tide.graph version 1 {
   } -> tensor<70xf32>
   tide.end_forward %y : tensor<70xf32>
 }
+
+// -----
+
+#id2 = affine_map<(i, j) -> (i, j)>
+#column = affine_map<(i, j) -> (j)>
+// Two split reductions of one tensor take one kernel for their parts, and one for their totals.
+// CHECK-LABEL: tide.graph
+// CHECK: tide.kernel
+// CHECK-COUNT-2: tide.reduce add
+// CHECK: tide.kernel
+// CHECK-COUNT-2: tide.reduce add
+// CHECK-NOT: tide.kernel
+tide.graph version 1 {
+  %x = tide.input 0 <[65536, 32]> : tensor<65536x32xf32>
+  %a.out = tide.empty <[32]> : tensor<32xf32>
+  %a = linalg.generic {indexing_maps = [#id2, #column], iterator_types = ["reduction", "parallel"]}
+      ins(%x : tensor<65536x32xf32>) outs(%a.out : tensor<32xf32>) {
+  ^bb0(%u: f32, %out: f32):
+    %r = arith.addf %u, %out : f32
+    linalg.yield %r : f32
+  } -> tensor<32xf32>
+  %b.out = tide.empty <[32]> : tensor<32xf32>
+  %b = linalg.generic {indexing_maps = [#id2, #column], iterator_types = ["reduction", "parallel"]}
+      ins(%x : tensor<65536x32xf32>) outs(%b.out : tensor<32xf32>) {
+  ^bb0(%u: f32, %out: f32):
+    %square = arith.mulf %u, %u : f32
+    %r = arith.addf %square, %out : f32
+    linalg.yield %r : f32
+  } -> tensor<32xf32>
+  tide.end_forward %a, %b : tensor<32xf32>, tensor<32xf32>
+}
