@@ -10,7 +10,7 @@ from torch import nn
 import lowtide
 from lowtide._ir.graph import Tensor
 from lowtide._ir.views import translate
-from lowtide._ops import timings
+from lowtide._ops import timings, workspaces
 from lowtide._rewrite import channels_last, widening
 from support import assert_agrees, assert_same, capture_graph, compiled, leaf, run_step
 
@@ -154,3 +154,15 @@ def test_halves_are_widened_where_that_is_clearly_faster(monkeypatch, name, gain
         assert_as_in_float32(function, *args)
         # The wide tensors exist only in tiles.
         assert lowtide.plans()[-1].peak_bytes < 5 * sum(x.nbytes for x in args)
+
+
+@pytest.mark.parametrize(("workspace", "expected"), [(0, torch.bfloat16), (2**28, torch.float32)])
+def test_halves_are_widened_where_the_library_pads_them(monkeypatch, workspace, expected):
+    def count_on_host(node):
+        return workspace if node.inputs[0].dtype is torch.bfloat16 else 0
+
+    monkeypatch.setattr(timings, "time_call", lambda node: 1)
+    monkeypatch.setattr(workspaces, "count_on_host", count_on_host)
+    function, shapes = HALF_CALLS["convolution"]
+    graph = capture_graph(function, *(leaf(*sizes, dtype=torch.bfloat16) for sizes in shapes))
+    assert widening.convert(graph).forward[-1].inputs[0].dtype is expected

@@ -140,6 +140,12 @@ class Workspaces:
         return _known[key] - estimate
 
 
+def count_on_host(node: Node) -> int:
+    """The call's workspace at the usual sizes, as measured."""
+    measured = Workspaces(Target(), (), (), None).attach(at_sizes(node))
+    return int(operators.describe(measured).workspace)
+
+
 _known: dict[str, int] = {}
 _describe_host = functools.cache(cache.describe_host)
 

@@ -1,4 +1,4 @@
-"""Runs a convolution or attention of halves in fp32, where the host is timed to be faster so.
+"""Runs a convolution or attention of halves in fp32, where that is faster or leaner on the host.
 
 A processor without arithmetic for a half type emulates it at a quarter of the speed or less. The
 casts around the call change no operand, and round each result once. The compiler streams them, so
@@ -13,7 +13,8 @@ import torch
 from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Graph, Node, Tensor
 from lowtide._ir.sizes import at_usual_sizes
-from lowtide._ops import attention, operators, timings
+from lowtide._ops import attention, operators, timings, workspaces
+from lowtide._ops.stand_ins import at_sizes, count_bytes
 from lowtide._torch import tree_map
 
 aten = torch.ops.aten
@@ -21,6 +22,7 @@ aten = torch.ops.aten
 _CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 _LEAST_FLOPS = 2**22
 _LEAST_GAIN = 1.5  # The casts take time too.
+_MOST_LOSS = 2  # Of time, in a call that is widened to save memory.
 
 
 def convert(graph: Graph) -> Graph:
@@ -40,7 +42,17 @@ def _convert(node: Node) -> list[Node]:
     before, wide, after = _widen(node)
     narrow_seconds = timings.time_call(node)
     wide_seconds = narrow_seconds and timings.time_call(wide)
-    return [*before, wide, *after] if 0 < _LEAST_GAIN * wide_seconds < narrow_seconds else [node]
+    is_faster = _LEAST_GAIN * wide_seconds < narrow_seconds
+    is_close = wide_seconds < _MOST_LOSS * narrow_seconds
+    is_better = wide_seconds and (is_faster or (is_close and _is_wasteful(node, wide)))
+    return [*before, wide, *after] if is_better else [node]
+
+
+def _is_wasteful(narrow: Node, wide: Node) -> bool:
+    """Whether the library pads halves so far that the call in fp32 holds much less."""
+    room = 2 * count_bytes(at_sizes(wide))
+    taken = workspaces.count_on_host(narrow)
+    return taken > room and taken > room + 2 * workspaces.count_on_host(wide)
 
 
 def _in_float32(tensor: Tensor) -> Tensor:

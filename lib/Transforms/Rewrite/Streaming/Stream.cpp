@@ -267,6 +267,8 @@ struct StreamPass : tide::impl::StreamPassBase<StreamPass> {
     };
     auto wideTile = static_cast<int64_t>(
         std::clamp(device->flopsPerSecond * kWideTileSeconds, kLeastWideTile, kMostWideTile));
+    if (limit > 0) // A widened call holds several tiles at once, each of twice the bytes.
+      wideTile = std::min<int64_t>(wideTile, (limit - 1) / 4 + 1);
     if (!streamAtAnyLimit(findUnfolded(graph), kUnfoldedTile) ||
         (!device->isGpu && !streamAtAnyLimit(findWidened(graph, wideTile), wideTile)))
       return failure();
