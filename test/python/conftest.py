@@ -20,7 +20,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    gc.set_threshold(50_000)  # At the default, collections take a tenth of the suite's time.
+    gc.set_threshold(50_000)  # A full collection walks all of PyTorch's objects.
     config.addinivalue_line("markers", "emulated: needs the emulator")
     config.addinivalue_line("markers", "cuda_executor: needs the emulator or a GPU")
     config.addinivalue_line("markers", "real_gpu: needs --target=cuda")

@@ -174,7 +174,9 @@ tide.graph version 1 {
 // CHECK: tide.kernel
 // CHECK-COUNT-2: tide.reduce add
 // CHECK: tide.kernel
-// CHECK-COUNT-2: tide.reduce add
+// CHECK: tide.reduce add
+// CHECK-NOT: tide.kernel
+// CHECK: tide.reduce add
 // CHECK-NOT: tide.kernel
 tide.graph version 1 {
   %x = tide.input 0 <[65536, 32]> : tensor<65536x32xf32>
