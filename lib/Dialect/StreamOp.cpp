@@ -88,6 +88,9 @@ LogicalResult tide::verifyCallLoops(CallOp call) {
     return call.emitOpError("needs a fixed workspace for each loop");
   if (call.getPiece() && (loops == 0 || !call.getArguments() || call.getOut()))
     return call.emitOpError("needs a loop and arguments, and no `out` overload, to have a piece");
+  for (int32_t operand : call.getDense().value_or(ArrayRef<int32_t>()))
+    if (operand < 0 || operand >= std::ssize(call.getInputs()))
+      return call.emitOpError("lists an operand as dense that it does not have");
   if (loops == 0)
     return success();
   auto tensors = llvm::to_vector(llvm::concat<Value>(call.getInputs(), call.getResults()));

@@ -3,6 +3,7 @@
 #include "lowtide/Runtime/Executor.h"
 
 #include <algorithm>
+#include <utility>
 
 using namespace lowtide;
 using namespace lowtide::runtime;
@@ -32,13 +33,25 @@ void Frame::allocate(uint32_t block, Host &host) {
   int64_t bytes = binding->blockBytes[block] + 2 * getMargin(block);
   if (const Block &planned = getProgram().blocks[block]; planned.kind == Block::Kind::Host) {
     // As much as the bounds need, so that calls of any size share it.
-    Link &link = executable->getCode().getLink(host);
-    blocks[block] = host.adoptPinned(link.borrow(host.stream, planned.bytes), planned.bytes);
+    auto pinned = executable->getCode().getLink(host).borrow(host.stream, planned.bytes);
+    blocks[block] = {pinned, pinned.get()};
   } else {
     blocks[block] = host.allocate(bytes);
   }
   if (checking)
     executable->getCode().fill(host, blocks[block].data, bytes, kPoison);
+}
+
+/// A retained graph holds the block too, and must find it as forward left it.
+void Frame::unsharePinned(uint32_t block, Host &host) {
+  Memory shared = blocks[block];
+  allocate(block, host);
+  auto ends = std::make_shared<std::pair<Memory, Memory>>(blocks[block], shared);
+  executable->getCode()
+      .getLink(host)
+      .start(host.stream, Direction::ToHost, blocks[block].data, shared.data,
+             binding->blockBytes[block], std::move(ends))
+      ->wait(host.stream);
 }
 
 void Frame::launch(const Instruction &instruction, Host &host) {
@@ -173,6 +186,8 @@ void Frame::resume(Host &host) {
   if (next == instructions.size())
     throw Error("the program has already finished");
   executable->getCode().enter(host, [&] {
+    for (uint32_t block : std::exchange(sharedPinned, {}))
+      unsharePinned(block, host);
     // Within the caller's own capture, launches become part of the caller's graph.
     bool replays = host.recorder && !checking && !executable->getCode().isCapturing(host);
     for (; instructions[next].opcode != Opcode::Pause; ++next) {

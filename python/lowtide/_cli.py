@@ -14,9 +14,10 @@ from lowtide._errors import BudgetError, CompilerError
 from lowtide._explain import diagnosis, page
 from lowtide._explain.report import Setting
 from lowtide._explain.source import Source, attempt
-from lowtide._fit import command
+from lowtide._fit import command as fit
 from lowtide._options import Options
 from lowtide._toolchain import targets
+from lowtide._verify import command as check
 
 
 def main() -> int:
@@ -28,13 +29,12 @@ def main() -> int:
     explain.add_argument("--budget", help="by default, the one that the file was saved with")
     explain.add_argument("--json", action="store_true", help="print JSON instead of a table")
     explain.add_argument("--html", type=Path, metavar="FILE", help="also write a page of charts")
-    command.add_arguments(
-        commands.add_parser("fit", help="say whether a model will train on a GPU")
-    )
+    fit.add_arguments(commands.add_parser("fit", help="say whether a model will train on a GPU"))
+    check.add_arguments(commands.add_parser("check", help="compare Lowtide with eager on this GPU"))
     args = parser.parse_args()
-    if args.command == "fit":
+    if args.command != "explain":
         try:
-            return command.run(args)
+            return (fit if args.command == "fit" else check).run(args)
         except KeyboardInterrupt:
             return 130
         except Exception as error:  # Status 1 is an answer, so no error may end with it.

@@ -3,15 +3,13 @@
 import math
 import numbers
 import os
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any, Self
 
 import torch
 
-from lowtide import _native
+from lowtide import _host_memory, _native
 
 _NAMED_BUDGETS = ("auto", "lean", "min")
 _OFFLOADED = ("optimizer", "weights")
@@ -32,6 +30,7 @@ class Options:
     cuda_graphs: bool = False
     save_graphs: str | os.PathLike[str] | None = None
     host_budget: int = 0
+    stream_limit: int | None = None  # Forces loops at small sizes. It is no option of the user's.
 
     @property
     def budget_bytes(self) -> int | None:
@@ -39,7 +38,7 @@ class Options:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
-        names = [field.name for field in fields(cls)]
+        names = [field.name for field in fields(cls) if field.name != "stream_limit"]
         for name in given:
             if name not in names:
                 raise ValueError(f"Lowtide has no option {name!r}; it accepts {', '.join(names)}")
@@ -89,14 +88,9 @@ def check_steps(accumulate: object, max_grad_norm: object) -> None:
         raise ValueError(f"max_grad_norm must be a positive number, not {max_grad_norm!r}")
 
 
-def find_free_host_bytes() -> int:
-    found = re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
-    return int(found[1]) * 1024 if found else 2**62
-
-
 def _parse_host_budget(budget: object) -> int:
     if budget == "auto":
-        share = find_free_host_bytes() // (2 * int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+        share = _host_memory.find_free_bytes() // (2 * int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
         unit = 1 << max(share.bit_length() - 4, 0)  # Rounded, so that compiled plans are reused.
         return share // unit * unit
     if (size := parse_size(budget)) is None:

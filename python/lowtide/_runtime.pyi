@@ -13,6 +13,7 @@ class Module(Protocol):
 
     CallOptions: type[CallOptions]
     Differentiation: type[Differentiation]
+    FetchedValues: type[FetchedValues]
     Gauge: type[Gauge]
     Limit: type[Limit]
     Link: type[Link]
@@ -73,7 +74,11 @@ class Link:
     def start(self, target: torch.Tensor, source: torch.Tensor, to_host: bool, /) -> Transfer: ...
     def wait(self, transfer: Transfer, /) -> None: ...
 
+class FetchedValues:
+    def __init__(self, inputs: set[int], /) -> None: ...
+
 class CallOptions:
+    fetched: FetchedValues | None
     shortage: Shortage | None
     limit: Limit | None
     def __init__(

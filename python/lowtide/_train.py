@@ -73,7 +73,7 @@ def train_step(
         moved = Offload(kinds, chosen, modules, optimizer, accumulate > 1 or bool(max_grad_norm))
         handover.is_pinned, handover.offloaded_bytes = pinned.is_pinned, moved.division.total
         chosen = replace(chosen, host_budget=chosen.host_budget - moved.division.total)
-    forward = _backend.compile_function(_loss_function(model, loss), chosen, handover)
+    forward = _backend.compile_function(make_loss_function(model, loss), chosen, handover)
     step = TrainStep(forward, handover, optimizer, accumulate, max_grad_norm, autocast, scaler)
     step._modules, step._offload, step._rehearses = modules, moved, chosen.budget == "min"
     return step
@@ -214,17 +214,17 @@ class TrainStep:
     def _find_loss(self, early: list[Tensor], args: Any, kwargs: Any) -> Tensor:
         """Run forward, and take from the handover those of `early` that backward still needs."""
         if not early:
-            return _check_loss(self._forward(*args, **kwargs))
+            return check_loss(self._forward(*args, **kwargs))
         if id(early[0]) in distributed.find_shards():
             # Backward reads gathered copies, and gathers again only for a module that ran again.
             before = distributed.count_forwards()
-            loss = _check_loss(self._forward(*args, **kwargs))
+            loss = check_loss(self._forward(*args, **kwargs))
             if max((distributed.count_forwards() - before).values(), default=0) > 1:
                 self._keep_all(_GATHERED_TWICE)
             return loss
         readers = Readers(early, self._keep, self._keep_all)
         with readers.following():
-            loss = _check_loss(self._forward(*args, **kwargs))
+            loss = check_loss(self._forward(*args, **kwargs))
         readers.inspect_eager(loss)
         return loss
 
@@ -296,7 +296,7 @@ def _is_small(weight: Tensor) -> bool:
     return weight.dim() <= 1 and weight.numel() <= _SMALL_ELEMENTS
 
 
-def _loss_function(model: Callable[..., Any], loss: Callable[[Any], Tensor] | None) -> Any:
+def make_loss_function(model: Callable[..., Any], loss: Callable[[Any], Tensor] | None) -> Any:
     def train_step(*args: Any, **kwargs: Any) -> Any:
         output = model(*args, **kwargs)
         return getattr(output, "loss", output) if loss is None else loss(output)
@@ -304,7 +304,7 @@ def _loss_function(model: Callable[..., Any], loss: Callable[[Any], Tensor] | No
     return train_step
 
 
-def _check_loss(loss: object) -> Tensor:
+def check_loss(loss: object) -> Tensor:
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
         raise ValueError(f"the loss must be a tensor of one element, not {found}; give `loss=`")

@@ -68,6 +68,8 @@ int ask(CUdevice_attribute attribute) {
 }
 
 constexpr size_t kLargestAnswer = 4096;
+/// Drivers from R580 refuse to pin this much in one call.
+constexpr size_t kRefusedPin = size_t{1} << 39;
 std::mutex pinnedMutex;
 std::map<const void *, const void *> pinnedStarts; // By their ends.
 
@@ -75,6 +77,14 @@ bool isPinned(const void *address) {
   std::scoped_lock lock(pinnedMutex);
   auto range = pinnedStarts.upper_bound(address);
   return range != pinnedStarts.end() && range->second <= address;
+}
+
+/// Whether the bytes start in one pinned range and end beyond it, which CUDA refuses to copy.
+bool leavesItsPin(const void *address, size_t bytes) {
+  std::scoped_lock lock(pinnedMutex);
+  auto range = pinnedStarts.upper_bound(address);
+  return range != pinnedStarts.end() && range->second <= address &&
+         static_cast<const char *>(address) + bytes > range->first;
 }
 
 int succeed() { return 0; }
@@ -184,14 +194,25 @@ cudaError_t cudaFree(void *start) {
   return cudaSuccess;
 }
 
-cudaError_t cudaHostAlloc(void **start, size_t bytes, unsigned) {
-  *start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
-                -1, 0);
-  if (*start == MAP_FAILED)
+cudaError_t cudaHostRegister(void *start, size_t bytes, unsigned) {
+  if (bytes >= kRefusedPin)
     return convert(CUDA_ERROR_OUT_OF_MEMORY);
   std::scoped_lock lock(pinnedMutex);
-  pinnedStarts[static_cast<char *>(*start) + bytes] = *start;
+  pinnedStarts[static_cast<char *>(start) + bytes] = start;
   return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void *start) {
+  std::scoped_lock lock(pinnedMutex);
+  std::erase_if(pinnedStarts, [&](const auto &range) { return range.second == start; });
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostAlloc(void **start, size_t bytes, unsigned flags) {
+  *start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
+                -1, 0);
+  return *start == MAP_FAILED ? convert(CUDA_ERROR_OUT_OF_MEMORY)
+                              : cudaHostRegister(*start, bytes, flags);
 }
 
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *pointer, const void *address) {
@@ -201,6 +222,8 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *pointer, const void 
 
 cudaError_t cudaMemcpyAsync(void *target, const void *source, size_t bytes, cudaMemcpyKind,
                             cudaStream_t stream) {
+  if (leavesItsPin(target, bytes) || leavesItsPin(source, bytes))
+    return convert(CUDA_ERROR_INVALID_VALUE);
   // Large copies into pinned memory would fill it, where it is meant to be only address space.
   if (isOnDevice(target) || (bytes > kLargestAnswer && isPinned(target)))
     return cudaSuccess;

@@ -10,16 +10,17 @@
 #include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <map>
 #include <mutex>
 #include <set>
 #include <string>
 #include <string_view>
-#include <utility>
 
 namespace {
 
 constexpr int kSuccess = 0, kFailure = 999;
 constexpr char kPoison = static_cast<char>(0xFF);
+constexpr size_t kMostPinned = size_t{1} << 36;
 
 struct Copy {
   char *target;
@@ -30,7 +31,7 @@ struct Copy {
 struct Stream {
   std::deque<Copy> held;
   size_t finished = 0;
-  bool followsCompute = false; ///< Whether it has waited for that since its last copy.
+  bool followsCompute = false; ///< Whether it has waited for that since its last event.
 };
 
 /// It stands behind the first `copies` copies of a stream. The compute stream is null.
@@ -42,6 +43,7 @@ struct Event {
 struct State {
   std::mutex mutex;
   std::set<Stream *> streams;
+  std::map<const char *, size_t> registered; ///< The bytes of each range.
   size_t copiedBytes = 0, pins = 0;
 };
 
@@ -55,6 +57,11 @@ thread_local const char *lastFailure = "";
 int refuse(const char *reason) {
   lastFailure = reason;
   return kFailure;
+}
+
+bool crossesRegistration(const char *start, size_t bytes) {
+  auto next = getState().registered.upper_bound(start);
+  return next != getState().registered.end() && next->first < start + bytes;
 }
 
 int finish(const Copy &copy) {
@@ -92,6 +99,8 @@ int cudaEventDestroy(Event *event) {
 int cudaEventRecord(Event *event, Stream *stream) {
   std::scoped_lock lock(getState().mutex);
   bool isCreated = getState().streams.contains(stream);
+  if (isCreated)
+    stream->followsCompute = false;
   *event = isCreated ? Event{stream, stream->finished + stream->held.size()} : Event{};
   return kSuccess;
 }
@@ -113,8 +122,10 @@ int cudaStreamWaitEvent(Stream *waiting, Event *event, unsigned) {
 
 int cudaMemcpyAsync(char *target, const char *source, size_t bytes, unsigned, Stream *stream) {
   std::scoped_lock lock(getState().mutex);
-  if (!getState().streams.contains(stream) || !std::exchange(stream->followsCompute, false))
+  if (!getState().streams.contains(stream) || !stream->followsCompute)
     return refuse("a copy could overtake the kernels before it");
+  if (crossesRegistration(target, bytes) || crossesRegistration(source, bytes))
+    return refuse("a copy spans two registered ranges");
   std::string_view read(source, bytes);
   stream->held.push_back({target, read, std::hash<std::string_view>()(read)});
   std::memset(target, kPoison, bytes);
@@ -123,7 +134,7 @@ int cudaMemcpyAsync(char *target, const char *source, size_t bytes, unsigned, St
 }
 
 int cudaHostAlloc(void **start, size_t bytes, unsigned) {
-  constexpr size_t kPage = 4096, kMostPinned = size_t{1} << 36;
+  constexpr size_t kPage = 4096;
   std::scoped_lock lock(getState().mutex);
   *start = bytes > kMostPinned ? nullptr : std::aligned_alloc(kPage, (bytes / kPage + 1) * kPage);
   if (!*start)
@@ -137,6 +148,22 @@ int cudaFreeHost(void *start) {
   std::free(start);
   return kSuccess;
 }
+
+int cudaHostRegister(char *start, size_t bytes, unsigned) {
+  std::scoped_lock lock(getState().mutex);
+  if (bytes > kMostPinned)
+    return refuse("out of memory");
+  getState().registered[start] = bytes;
+  ++getState().pins;
+  return kSuccess;
+}
+
+int cudaHostUnregister(char *start) {
+  std::scoped_lock lock(getState().mutex);
+  return getState().registered.erase(start) != 0 ? kSuccess : refuse("it is not registered");
+}
+
+int cudaDeviceSynchronize() { return kSuccess; }
 
 size_t lowtideCountCopiedBytes() { return getState().copiedBytes; }
 size_t lowtideCountPins() { return getState().pins; }

@@ -11,7 +11,9 @@ import lowtide
 from lowtide._ir.graph import Tensor
 from lowtide._ir.views import translate
 from lowtide._ops import timings, workspaces
+from lowtide._ops.forms import Forms
 from lowtide._rewrite import channels_last, widening
+from lowtide._toolchain.targets import Target
 from support import assert_agrees, assert_same, capture_graph, compiled, leaf, run_step
 
 
@@ -20,7 +22,7 @@ def list_ops(graph):
 
 
 def convert(function, *args):
-    return channels_last.convert(capture_graph(function, *args), lambda node: True)
+    return channels_last.convert(capture_graph(function, *args), lambda node: True, Forms(Target()))
 
 
 def cut_at_random(rng, x):

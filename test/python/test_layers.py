@@ -9,7 +9,7 @@ from lowtide import _native
 
 PACKAGE = Path(lowtide.__file__).parent
 LAYERS = [
-    {"_errors", "_native", "_runtime"},
+    {"_errors", "_host_memory", "_native", "_runtime"},
     {"_options"},
     {"_torch"},
     {"_ir"},
@@ -21,7 +21,9 @@ LAYERS = [
     {"_explain"},
     {"_run"},
     {"_fit"},
-    {"_accelerate", "_backend", "_cli", "_predict", "_train", "_trainers", "__init__", "__main__"},
+    {"_accelerate", "_backend", "_predict", "_train", "_trainers"},
+    {"_verify"},
+    {"_cli", "__init__", "__main__", "__version__"},
 ]
 LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from lowtide._emit.importer import is_generated
 from lowtide._ir.graph import Graph, Node, Tensor
 from lowtide._ops import collectives, operators, trials
+from lowtide._ops.forms import Forms
 from lowtide._options import Options
 from lowtide._rewrite import channels_last, decompose, picks, tangents
 from lowtide._rewrite.masks import Masks
@@ -159,7 +160,7 @@ def test_one_step_has_one_form():
 
 def test_convolutions_turn_channels_last_and_outputs_do_not():
     graph = capture_graph(lambda x, w: F.conv2d(x, w).relu(), leaf(4, 8, 9, 9), leaf(8, 8, 3, 3))
-    converted = channels_last.convert(graph, generated)
+    converted = channels_last.convert(graph, generated, Forms(Target()))
     [call] = (node for node in converted.forward if node.op is torch.ops.aten.convolution.default)
     assert call.args[0].strides[1] == call.outputs[0].strides[1] == 1
     assert converted.outputs[0].is_contiguous
@@ -167,7 +168,7 @@ def test_convolutions_turn_channels_last_and_outputs_do_not():
 
 def test_a_pointwise_convolution_becomes_a_product():
     graph = capture_graph(F.conv2d, leaf(4, 8, 9, 9), leaf(16, 8, 1, 1))
-    converted = channels_last.convert(graph, generated)
+    converted = channels_last.convert(graph, generated, Forms(Target()))
     found = names(converted.forward + converted.backward)
     assert found.count("mm") == 3 and not any("convolution" in name for name in found)
 
@@ -183,7 +184,7 @@ def test_a_wait_moves_down_to_its_first_reader():
     ]
     assert names(collectives.delay_waits(nodes)) == ["all_reduce", "exp", "wait_tensor", "add"]
     graph = Graph(inputs={0: x}, forward=nodes, outputs=[total])
-    [form] = rewrite(Request(graph), generated, may_reorder=True).forms
+    [form] = rewrite(Request(graph), Target(), generated, may_reorder=True).forms
     assert names(form.forward) == ["all_reduce", "exp", "wait_tensor", "add"]
 
 

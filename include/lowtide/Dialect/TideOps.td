@@ -192,6 +192,8 @@ def Tide_CallOp : Tide_GraphLevelOp<"call", [AttrSizedOperandSegments, Tide_Comp
     their sum. The dimensions have one size. In a call with `flops`, some may have a multiple of
     that, as the heads that share a key do.
     `fixed_workspace` is, for each loop, the part of the workspace that does not shrink.
+    `dense` lists the operands that the callee cannot take with gaps. A loop copies a tile of one
+    if the whole operand is dense and the tile is not.
     `piece` stands in for the callee in the last loop, as causal attention needs for its queries.
     `adding` names an operator that takes a sum ahead of the same operands and adds the result to
     it. The result of an `in_place` call may take the memory of its first operand.
@@ -226,6 +228,7 @@ def Tide_CallOp : Tide_GraphLevelOp<"call", [AttrSizedOperandSegments, Tide_Comp
     OptionalAttr<Tide_SizeAttr>:$workspace,
     OptionalAttr<TypedArrayAttrBase<DenseI32ArrayAttr, "the dimensions of each loop">>:$loops,
     OptionalAttr<TypedArrayAttrBase<Tide_SizeAttr, "a size for each loop">>:$fixed_workspace,
+    OptionalAttr<DenseI32ArrayAttr>:$dense,
     OptionalAttr<Tide_PieceAttr>:$piece,
     OptionalAttr<StrAttr>:$adding,
     UnitAttr:$in_place,

@@ -50,7 +50,8 @@ struct Binding {
   std::vector<int64_t> symbols, blockBytes, bufferOffsets, bufferBytes;
 };
 
-/// A block's memory. The host chooses what `owner` points to.
+/// A block's memory. The host chooses what `owner` points to, except in a pinned block. Copies into
+/// one of those may still be queued, so only the executor touches it, and only on a stream.
 struct Memory {
   std::shared_ptr<void> owner;
   char *data = nullptr;
@@ -69,10 +70,6 @@ class Frame;
 class Host : public Queue {
 public:
   virtual Memory allocate(int64_t bytes) = 0;
-  /// Gives pinned memory the kind of owner that `allocate` does.
-  virtual Memory adoptPinned(const std::shared_ptr<char> &memory, int64_t /*bytes*/) {
-    return {memory, memory.get()};
-  }
   /// Runs `launch` under the kernel's name.
   virtual void profile(const Kernel &kernel, const Action &launch) = 0;
   /// Runs a call, and gives `frame` the blocks that it adopts.
@@ -102,6 +99,8 @@ public:
   const Binding &getBinding() const { return *binding; }
   /// The result is empty while the block is not held.
   Memory &getBlock(uint32_t block) { return blocks[block]; }
+  /// Has the frame work on a copy of this pinned block, from when it next resumes.
+  void markShared(uint32_t block) { sharedPinned.push_back(block); }
   /// The blocks that the host has moved off the device, and brings back when they are used.
   std::map<uint32_t, Memory> &getSpilled() { return spilled; }
   char *getAddress(uint32_t buffer) const;
@@ -110,6 +109,7 @@ private:
   void executeSupervised(size_t index, Host &host);
   void execute(const Instruction &instruction, Host &host);
   void allocate(uint32_t block, Host &host);
+  void unsharePinned(uint32_t block, Host &host);
   void launch(const Instruction &instruction, Host &host);
   void startCopy(const Instruction &instruction, Host &host);
   void executeGuarded(const Instruction &instruction, Host &host);
@@ -120,6 +120,7 @@ private:
   std::shared_ptr<const Binding> binding;
   Memory seed;
   std::vector<Memory> blocks;
+  std::vector<uint32_t> sharedPinned;
   std::map<uint32_t, Memory> spilled;
   /// By target. Each keeps its two blocks alive, so neither can be spilled.
   std::map<uint32_t, std::shared_ptr<Link::Transfer>> transfers;

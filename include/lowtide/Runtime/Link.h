@@ -52,7 +52,9 @@ public:
   /// `emulator` is the library that stands in for CUDA's runtime, or empty for the one that the
   /// process has loaded. A link lasts as long as the process.
   static Link &get(const std::string &emulator, int device);
-  explicit Link(const std::string &emulator);
+  /// No call to CUDA pins more than `pieceBytes`, which must be whole pages. Drivers from R580
+  /// refuse 512 GiB in one call.
+  explicit Link(const std::string &emulator, int64_t pieceBytes = int64_t{1} << 38);
 
   /// Starts a copy after all that `stream` has been given. `memory` keeps both ends alive.
   std::shared_ptr<Transfer> start(void *stream, Direction direction, void *target,
@@ -64,7 +66,12 @@ public:
   std::shared_ptr<char> borrow(void *stream, int64_t bytes);
 
 private:
+  /// The bytes from `address` to the end of its piece. Pieces are aligned to their size.
+  int64_t getLeftInPiece(const void *address) const;
+  std::shared_ptr<char> pinInPieces(int64_t bytes) const;
+
   const Api &api;
+  int64_t pieceBytes;
   std::array<void *, 2> streams{}; // By direction.
   std::mutex mutex;
   std::map<void *, std::multimap<int64_t, std::shared_ptr<char>>> idle; // By stream, and bytes.

@@ -8,13 +8,16 @@
 #include "lowtide/Runtime/Link.h"
 #include "lowtide/Runtime/Program.h"
 
+#include <algorithm>
 #include <dlfcn.h>
+#include <sys/mman.h>
 #include <utility>
+#include <vector>
 
 using namespace lowtide::runtime;
 
 /// The values of cudaStreamNonBlocking, cudaEventDisableTiming, cudaMemcpyDefault, and
-/// cudaHostAllocPortable with cudaHostAllocMapped.
+/// cudaHostAllocPortable with cudaHostAllocMapped. The flags of cudaHostRegister are the same.
 static constexpr unsigned kNonBlocking = 1, kWithoutTiming = 2, kAnyDirection = 4, kMapped = 3;
 
 /// The entry points of CUDA's runtime that a link calls.
@@ -57,6 +60,9 @@ struct Link::Api {
   Function<void *> destroyEvent{*this, "cudaEventDestroy"}, unpin{*this, "cudaFreeHost"};
   Function<void *, const void *, size_t, unsigned, void *> copy{*this, "cudaMemcpyAsync"};
   Function<void **, size_t, unsigned> pin{*this, "cudaHostAlloc"};
+  Function<void *, size_t, unsigned> pinPiece{*this, "cudaHostRegister"};
+  Function<void *> unpinPiece{*this, "cudaHostUnregister"};
+  Function<> synchronize{*this, "cudaDeviceSynchronize"};
 };
 
 Link &Link::get(const std::string &emulator, int device) {
@@ -67,7 +73,8 @@ Link &Link::get(const std::string &emulator, int device) {
   return links.try_emplace({emulator, device}, emulator).first->second;
 }
 
-Link::Link(const std::string &emulator) : api(*new Api(emulator)) {
+Link::Link(const std::string &emulator, int64_t pieceBytes)
+    : api(*new Api(emulator)), pieceBytes(pieceBytes) {
   for (void *&stream : streams)
     api.createStream(&stream, kNonBlocking, /*priority*/ 0);
 }
@@ -96,15 +103,49 @@ std::shared_ptr<Link::Transfer> Link::start(void *stream, Direction direction, v
   // A wait takes the event as it is at that moment, so one event serves both ends.
   api.record(transfer->event, stream);
   api.await(own, transfer->event, 0);
-  if (bytes > 0)
-    api.copy(target, source, bytes, kAnyDirection, own);
+  // CUDA refuses a copy whose end on the host lies in two pieces.
+  for (int64_t done = 0; done < bytes;) {
+    char *to = static_cast<char *>(target) + done;
+    const char *from = static_cast<const char *>(source) + done;
+    int64_t count = std::min({bytes - done, getLeftInPiece(to), getLeftInPiece(from)});
+    api.copy(to, from, count, kAnyDirection, own);
+    done += count;
+  }
   api.record(transfer->event, own);
   return transfer;
+}
+
+int64_t Link::getLeftInPiece(const void *address) const {
+  return pieceBytes - (reinterpret_cast<intptr_t>(address) % pieceBytes);
+}
+
+std::shared_ptr<char> Link::pinInPieces(int64_t bytes) const {
+  void *mapping = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (mapping == MAP_FAILED)
+    throw Error("the system has no such range of memory");
+  auto pieces = std::make_shared<std::vector<char *>>();
+  std::shared_ptr<char> memory(static_cast<char *>(mapping), [&api = api, pieces, bytes](char *at) {
+    api.synchronize.address(); // As cudaFreeHost does, since copies may still be queued.
+    for (char *piece : *pieces)
+      api.unpinPiece.address(piece);
+    munmap(at, bytes);
+  });
+  for (int64_t done = 0; done < bytes;) {
+    char *piece = memory.get() + done;
+    int64_t count = std::min(bytes - done, getLeftInPiece(piece));
+    api.pinPiece(piece, count, kMapped);
+    pieces->push_back(piece);
+    done += count;
+  }
+  return memory;
 }
 
 std::shared_ptr<char> Link::pin(int64_t bytes) const {
   void *memory = nullptr;
   try {
+    if (bytes > pieceBytes)
+      return pinInPieces(bytes);
     api.pin(&memory, std::max<int64_t>(bytes, 1), kMapped);
   } catch (const Error &error) {
     throw Error("the host cannot pin another " + std::to_string(bytes) +

@@ -147,7 +147,10 @@ public:
         unsaved(std::move(this->differentiation.unsaved), paused, outputs,
                 this->differentiation.rerunInputs, this->options.device) {
     for (uint32_t block = 0; block < program->getProgram().blocks.size(); ++block) {
-      if (Memory memory = std::exchange(paused.getBlock(block), {}); memory.owner) {
+      Memory memory = std::exchange(paused.getBlock(block), {});
+      if (memory.owner && isOnHost(block)) {
+        saved->pinned[block] = std::move(memory);
+      } else if (memory.owner) {
         watches.emplace_back(block, getOwner(memory));
         saved->blocks.emplace_back(getOwner(memory), /*is_output=*/false);
       }
@@ -194,18 +197,23 @@ private:
 
   /// Backward overwrites saved blocks. If the graph is retained, or the caller
   /// still holds an output, someone else has the block and backward gets a copy.
-  Frame &restore(Run &run, std::vector<at::Tensor> tensors) const {
+  Frame &restore(Run &run, SavedState::Taken taken) const {
     Frame &frame = run.frame.emplace(paused);
-    for (size_t index = 0; index < tensors.size(); ++index) {
+    for (auto &[block, memory] : taken.pinned) {
+      if (program->overwritten[block] && memory.owner.use_count() > 1)
+        frame.markShared(block);
+      frame.getBlock(block) = std::move(memory);
+    }
+    for (size_t index = 0; index < taken.tensors.size(); ++index) {
       uint32_t block = watches[index].block;
-      at::Tensor tensor = std::move(tensors[index]);
+      at::Tensor tensor = std::move(taken.tensors[index]);
       if (program->overwritten[block])
         tensor = claim(std::move(tensor));
       // A hook may have unpacked the same values in another layout.
       if (int32_t whole = program->wholeTensors[block]; whole >= 0)
         tensor = program->accept(std::move(tensor), whole, frame.getBinding(), options.device,
                                  "a saved tensor");
-      else if ((tensor.device() != options.device && !isOnHost(block)) || !tensor.is_contiguous())
+      else if (tensor.device() != options.device || !tensor.is_contiguous())
         throw Error("a saved-tensor hook returned a tensor on another device or with gaps");
       run.watches.emplace_back(block, tensor);
       frame.getBlock(block) = hold(std::move(tensor));
@@ -221,7 +229,7 @@ private:
       return differentiation.rerun(taken.tensors, tangents);
     }
     Run run{.program = program, .options = options};
-    Frame &frame = restore(run, taken.tensors);
+    Frame &frame = restore(run, taken);
     giveTangents(*program, frame, std::move(tangents), options.device);
     return runAllStages(*program, frame, options);
   }
@@ -245,7 +253,7 @@ private:
     // So the run lasts as long as this backward, whether that ends or fails.
     autograd::Engine::get_default_engine().queue_callback([run] {});
     if (taken.resumes && !hasBatch(tangents)) {
-      Frame &frame = restore(*run, std::move(taken.tensors));
+      Frame &frame = restore(*run, std::move(taken));
       giveTangents(*program, frame, std::move(tangents), options.device);
     } else {
       run->gradients = mapOverBatch(

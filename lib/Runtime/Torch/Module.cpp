@@ -106,12 +106,16 @@ PYBIND11_MODULE(_runtime, module) {
       .def("start", &TensorLink::start)
       .def("wait", &TensorLink::wait);
 
+  py::class_<FetchedValues, std::shared_ptr<FetchedValues>>(module, "FetchedValues")
+      .def(py::init<std::set<uint32_t>>());
+
   py::class_<CallOptions>(module, "CallOptions")
       .def(py::init<std::vector<int64_t>, at::Device, std::optional<at::Tensor>, bool, Recorder>(),
            py::arg("symbols"), py::arg("device"), py::arg("seed"), py::arg("checking"),
            py::arg("recorder").none())
       .def_readwrite("shortage", &CallOptions::shortage)
-      .def_readwrite("limit", &CallOptions::limit);
+      .def_readwrite("limit", &CallOptions::limit)
+      .def_readwrite("fetched", &CallOptions::fetched);
 
   // Each takes a lock that backward may hold while it calls a hook in Python.
   using Unlocked = py::call_guard<py::gil_scoped_release>;

@@ -12,15 +12,13 @@ namespace lowtide::runtime {
 /// The current CUDA stream of `device`, or null for a CPU.
 void *getCurrentStream(at::Device device);
 
-/// Bytes that keep `memory` alive, and that PyTorch takes to be on `device`. A GPU can address
-/// pinned memory, so any operator works on such a tensor, at the speed of the link.
-at::Tensor wrapPinned(std::shared_ptr<char> memory, int64_t bytes, at::Device device);
-
 /// The link of one device, for copies between steps of a program.
 class TensorLink {
 public:
   TensorLink(const std::string &emulator, at::Device device);
 
+  /// Bytes that PyTorch takes to be on the device. A GPU can address pinned memory, so any operator
+  /// works on such a tensor, at the speed of the link.
   at::Tensor pin(int64_t bytes) const;
   /// Both must be dense and laid out alike. The copy follows the current stream.
   std::shared_ptr<Link::Transfer> start(const at::Tensor &target, const at::Tensor &source,

@@ -22,7 +22,9 @@ SavedState::Taken SavedState::take(bool canResume) {
   std::unique_lock lock(mutex);
   TORCH_CHECK(!released, autograd::ERR_BACKWARD_TWICE);
   bool resumes = canResume && !evicted;
-  Taken taken{resumes, unpack(resumes ? blocks : rerunInputs)};
+  Taken taken{resumes, unpack(resumes ? blocks : rerunInputs), {}};
+  if (resumes)
+    taken.pinned = pinned;
   lock.unlock();
   if (!autograd::get_current_graph_task_keep_graph())
     release();
@@ -32,6 +34,7 @@ SavedState::Taken SavedState::take(bool canResume) {
 void SavedState::release() {
   std::scoped_lock lock(mutex);
   blocks.clear();
+  pinned.clear();
   rerunInputs.clear();
   released = true;
 }
@@ -66,6 +69,7 @@ bool Pause::evict(const std::vector<uint32_t> &changeable) const {
   if (inputs.empty())
     return false;
   saved->blocks.clear();
+  saved->pinned.clear();
   saved->evicted = true;
   at::NoGradGuard noGrad;
   for (uint32_t index : changeable) {

@@ -3,6 +3,8 @@
 #ifndef LOWTIDE_RUNTIME_TORCH_SAVEDSTATE_H
 #define LOWTIDE_RUNTIME_TORCH_SAVEDSTATE_H
 
+#include "lowtide/Runtime/Executor.h"
+
 #include <torch/csrc/autograd/saved_variable.h>
 
 #include <mutex>
@@ -15,6 +17,7 @@ struct SavedState {
   struct Taken {
     bool resumes = false;
     std::vector<at::Tensor> tensors;
+    std::map<uint32_t, Memory> pinned;
   };
 
   /// Releases the state too, unless the graph is retained.
@@ -23,6 +26,8 @@ struct SavedState {
 
   std::mutex mutex;
   std::vector<torch::autograd::SavedVariable> blocks, rerunInputs;
+  /// By block. No hook sees these, since it would read them while copies are still queued.
+  std::map<uint32_t, Memory> pinned;
   const torch::autograd::Node *node = nullptr;
   bool released = false, evicted = false;
 };

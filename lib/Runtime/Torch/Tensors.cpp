@@ -123,18 +123,23 @@ at::Tensor runtime::share(Frame &frame, uint32_t index) {
 
 static void endLoan(void *context) { delete static_cast<Memory *>(context); }
 
+static c10::Storage lendStorage(Frame &frame, uint32_t buffer) {
+  char *address = frame.getAddress(buffer);
+  const Memory &memory = frame.getBlock(frame.getProgram().buffers[buffer].block);
+  c10::DataPtr data(address, new Memory(memory), endLoan, getOwner(memory).device());
+  return {c10::Storage::use_byte_size_t(),
+          static_cast<size_t>(frame.getBinding().bufferBytes[buffer]), std::move(data)};
+}
+
 at::Tensor runtime::lend(Frame &frame, uint32_t index) {
   const Program &program = frame.getProgram();
-  uint32_t buffer = program.tensors[index].buffer, block = getBlockOf(program, index);
-  if (program.blocks[block].kind == Block::Kind::Input)
+  if (program.blocks[getBlockOf(program, index)].kind == Block::Kind::Input)
     return share(frame, index);
-  char *address = frame.getAddress(buffer);
-  const Memory &memory = frame.getBlock(block);
-  c10::DataPtr data(address, new Memory(memory), endLoan, getOwner(memory).device());
-  return makeTensor(frame, index,
-                    {c10::Storage::use_byte_size_t(),
-                     static_cast<size_t>(frame.getBinding().bufferBytes[buffer]), std::move(data)},
-                    0);
+  return makeTensor(frame, index, lendStorage(frame, program.tensors[index].buffer), 0);
+}
+
+at::Tensor runtime::lendBytes(Frame &frame, uint32_t buffer) {
+  return wrapBytes(lendStorage(frame, buffer));
 }
 
 at::Tensor runtime::claim(at::Tensor tensor) {

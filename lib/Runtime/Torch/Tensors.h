@@ -47,6 +47,8 @@ at::Tensor share(Frame &frame, uint32_t index);
 /// The same for a library call, on a storage that is exactly its buffer. Some
 /// operators address or copy the whole storage, and must find it as it was traced.
 at::Tensor lend(Frame &frame, uint32_t index);
+/// All of a buffer on the device, as bytes.
+at::Tensor lendBytes(Frame &frame, uint32_t buffer);
 
 uint32_t getBlockOf(const Program &program, uint32_t tensor);
 

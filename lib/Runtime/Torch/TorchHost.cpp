@@ -3,7 +3,9 @@
 #include "TorchHost.h"
 #include "Pinned.h"
 #include "Products.h"
+#include "Segments.h"
 #include "Spill.h"
+#include "Unsaved.h"
 
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/record_function.h>
@@ -40,6 +42,17 @@ static void classifyBlocks(LoadedProgram &loaded) {
   }
 }
 
+static std::map<uint32_t, uint32_t> findFetchedInputs(const Program &program) {
+  std::map<uint32_t, uint32_t> byBlock, byTarget;
+  for (const Parameter &input : program.inputs)
+    byBlock[getBlockOf(program, input.tensor)] = input.index;
+  for (const Instruction &step : program.instructions)
+    if (step.opcode == Opcode::Fetch)
+      if (auto input = byBlock.find(program.buffers[step.operands[0]].block); input != byBlock.end())
+        byTarget[step.subject] = input->second;
+  return byTarget;
+}
+
 LoadedProgram::LoadedProgram(std::string_view bytes, const std::string &emulator)
     : LoadedProgram(std::make_shared<Executable>(readProgram(bytes), emulator)) {}
 
@@ -63,6 +76,7 @@ LoadedProgram::LoadedProgram(std::shared_ptr<const Executable> loaded)
   for (const Parameter &input : program.inputs)
     wholeTensors[getBlockOf(program, input.tensor)] = static_cast<int32_t>(input.tensor);
   classifyBlocks(*this);
+  fetchedInputs = findFetchedInputs(program);
   for (const Call &call : program.calls)
     for (int32_t result : call.results)
       if (call.isPending && result >= 0 && !opaque[getBlockOf(program, result)])
@@ -220,10 +234,6 @@ public:
 
   Memory allocate(int64_t bytes) override { return hold(allocateBytes(bytes, where)); }
 
-  Memory adoptPinned(const std::shared_ptr<char> &memory, int64_t bytes) override {
-    return hold(wrapPinned(memory, bytes, at::kCPU));
-  }
-
   void profile(const Kernel &kernel, const Action &launch) override {
     RECORD_FUNCTION(kernel.name, c10::ArrayRef<const c10::IValue>());
     launch();
@@ -290,9 +300,16 @@ public:
       runWithin(*options.limit, options.heldOutside + countHeldBytes(frame, index, *options.limit),
                 program.getProgram().calls[step.subject].name, where.type(), work);
     };
+    std::optional<SegmentChoice> shareable;
+    if (allocatesOutput(step))
+      shareable.emplace(where, SegmentChoice::Ordinary);
     if (options.shortage)
-      return runWithRoom(program, frame, index, options, std::ref(watched));
-    watched();
+      runWithRoom(program, frame, index, options, std::ref(watched));
+    else
+      watched();
+    if (step.opcode == Opcode::Wait && options.fetched)
+      if (auto input = program.fetchedInputs.find(step.subject); input != program.fetchedInputs.end())
+        options.fetched->see(input->second, lendBytes(frame, step.subject));
   }
 
   void deliver(Frame &frame, uint32_t tensor, uint32_t position) override {
@@ -309,6 +326,15 @@ public:
 
 private:
   void followCudaStream() { stream = getCurrentStream(where); }
+
+  bool allocatesOutput(const Instruction &step) const {
+    if (step.opcode != Opcode::Call)
+      return step.opcode == Opcode::Allocate && program.returned[step.subject];
+    const Call &call = program.getProgram().calls[step.subject];
+    return !call.writesResults && std::ranges::any_of(call.results, [&](int32_t result) {
+      return result >= 0 && program.returned[getBlockOf(program.getProgram(), result)];
+    });
+  }
 
   torch::jit::Stack pushArguments(Frame &frame, uint32_t index) const {
     const Call &call = program.getProgram().calls[index];
@@ -378,6 +404,7 @@ std::map<uint32_t, at::Tensor> runtime::resume(const LoadedProgram &program, Fra
   // The graph already holds autograd's and autocast's work.
   at::NoGradGuard noGrad;
   c10::impl::ExcludeDispatchKeyGuard noAutocast(c10::autocast_dispatch_keyset);
+  SegmentChoice segments(options.device, SegmentChoice::Expandable);
   TorchHost host(program, options);
   frame.resume(host);
   return std::move(host.delivered);

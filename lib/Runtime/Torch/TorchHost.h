@@ -35,6 +35,8 @@ struct LoadedProgram {
   /// By block: whether a kernel touches it, and whether it only passes whole from one library
   /// call to others. Fake tensors are least faithful for those, such as attention's random state.
   std::vector<bool> launched, opaque;
+  /// By the buffer that receives it: the input that a fetch copies.
+  std::map<uint32_t, uint32_t> fetchedInputs;
 
 private:
   mutable std::shared_ptr<const Binding> latest;
@@ -48,6 +50,8 @@ struct Shortage {
   std::atomic<bool> canRestart = false; ///< Whether the failed call had changed only its inputs.
 };
 
+class FetchedValues;
+
 /// All that one call of a program needs besides its inputs.
 struct CallOptions {
   std::vector<int64_t> symbols;
@@ -57,6 +61,7 @@ struct CallOptions {
   Recorder recorder;
   std::shared_ptr<Shortage> shortage; ///< Without one, running out of memory ends the call.
   std::shared_ptr<Limit> limit;
+  std::shared_ptr<FetchedValues> fetched;
   /// In the body of a loop: makes room in the frame around it, and what that frame holds.
   std::function<bool()> spillOutside;
   int64_t heldOutside = 0;

@@ -10,6 +10,12 @@ using namespace lowtide::runtime;
 /// Logits can be the largest value of a step, and reading them twice more would slow a GPU.
 static constexpr int64_t kMostOutputBytes = 1 << 24;
 
+// An assertion on a device has room for 255 characters.
+static constexpr std::string_view kAnyInput = "A weight or another input";
+static constexpr std::string_view kInputAdvice =
+    " changed between forward and backward, and Lowtide's plan computes from it again. Change it "
+    "after backward, or make it a buffer.";
+
 static Fingerprints::Tensors getOwners(Frame &frame, const std::vector<uint32_t> &blocks) {
   Fingerprints::Tensors owners;
   for (uint32_t block : blocks)
@@ -39,7 +45,8 @@ UnsavedValues::UnsavedValues(Unsaved given, Frame &frame, const std::vector<at::
     auto isInBlock = [&](uint32_t index) {
       return outputs.at(index).is_alias_of(getOwner(memory));
     };
-    if (memory.owner && program.blocks[block].kind != Block::Kind::Input &&
+    Block::Kind kind = program.blocks[block].kind;
+    if (memory.owner && kind != Block::Kind::Input && kind != Block::Kind::Host &&
         std::ranges::any_of(unsaved.outputs, isInBlock))
       outputBlocks.push_back(block);
   }
@@ -64,13 +71,10 @@ Fingerprints::Tensors UnsavedValues::findInputs(const std::vector<at::Tensor> &r
   return found;
 }
 
-// An assertion on a device has room for 255 characters.
 void UnsavedValues::checkInputs(const Fingerprints &before,
                                 const Fingerprints::Tensors &inputs) const {
   if (!isPacked || before.areInPlace(inputs))
-    before.check(inputs, unsaved.describe, "A weight or another input",
-                 " changed between forward and backward, and Lowtide's plan computes from it "
-                 "again. Change it after backward, or make it a buffer.");
+    before.check(inputs, unsaved.describe, kAnyInput, kInputAdvice);
 }
 
 void UnsavedValues::check(Frame &frame) const {
@@ -87,4 +91,14 @@ void UnsavedValues::check(const std::vector<at::Tensor> &rerunInputs) const {
   Fingerprints::Tensors inputs = findInputs(rerunInputs);
   checkInputs(ofSavedInputs, inputs);
   checkInputs(ofOtherInputs, inputs);
+}
+
+void FetchedValues::see(uint32_t input, const at::Tensor &copy) {
+  if (!inputs.contains(input))
+    return;
+  std::scoped_lock lock(mutex);
+  if (auto earlier = firstCopies.find(input); earlier != firstCopies.end())
+    earlier->second.check({{input, copy}}, nullptr, kAnyInput, kInputAdvice);
+  else
+    firstCopies[input] = Fingerprints({{input, copy}}, copy.device());
 }

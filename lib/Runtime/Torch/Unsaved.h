@@ -45,6 +45,21 @@ private:
   Fingerprints ofSavedInputs, ofOtherInputs, ofOutputs;
 };
 
+/// The same for a call's inputs in pinned memory. Reading those in place would cross the link, so
+/// each copy that a plan fetches is compared with the first one.
+class FetchedValues {
+public:
+  explicit FetchedValues(std::set<uint32_t> inputs) : inputs(std::move(inputs)) {}
+
+  /// Fails if `input` is one of `inputs`, and an earlier copy of it had other bytes.
+  void see(uint32_t input, const at::Tensor &copy);
+
+private:
+  std::set<uint32_t> inputs;
+  std::mutex mutex;
+  std::map<uint32_t, Fingerprints> firstCopies;
+};
+
 } // namespace lowtide::runtime
 
 #endif // LOWTIDE_RUNTIME_TORCH_UNSAVED_H

@@ -14,7 +14,7 @@ from lowtide._emit.scalars import GENERATED_TYPES, Expr, NotGeneratedError, load
 from lowtide._ir.dtypes import ELEMENT_TYPES, FLOATS
 from lowtide._ir.graph import Node, Origin, Tensor
 from lowtide._ir.sizes import Shape, Size, spell
-from lowtide._ops import attention, collectives, operators, races
+from lowtide._ops import attention, collectives, contracts, forms, operators, races
 from lowtide._ops.loops import find_loops, find_piece_loop, narrowed
 
 _COMBINERS = {"add": ("addf", "addi"), "max": ("maximumf", "maxsi"), "min": ("minimumf", "minsi")}
@@ -140,8 +140,10 @@ class Builder:
         ]
         self.emit("\n".join([*lines, f"  }} -> {mlir.tensor_type(result)}"]), [result])
 
-    def call(self, node: Node, held: Sequence[Tensor] = ()) -> None:
-        """`held` are kept alive until the call, which is not given them."""
+    def call(self, node: Node, held: Sequence[Tensor] = (), faulty: Collection[str] = ()) -> None:
+        """`held` are kept alive until the call, which is not given them. The plan may use none of
+        the `faulty` forms.
+        """
         operands: dict[Tensor, int] = {}
 
         def argument(value: Any) -> str:
@@ -152,6 +154,10 @@ class Builder:
             return _spell_constant(value)
 
         facts, results = operators.describe(node), node.outputs
+        if forms.OUT in faulty:
+            facts = replace(facts, out=None, adding=None)
+        elif forms.ADDING in faulty:
+            facts = replace(facts, adding=None)
         attributes = [f"arguments = {argument(node.args)}"]
         for tensor in held:
             argument(tensor)
@@ -173,7 +179,8 @@ class Builder:
             attributes.append(f"index_limit = {_spell_size(facts.index_limit)}")
         effect = "opaque" if facts.effect == "pure" and races.may_race(node) else facts.effect
         if effect == "pure" and not node.in_place:
-            attributes += _spell_loops(node, facts, [*operands, *results], self.is_in_forward)
+            tensors = [*operands, *results]
+            attributes += _spell_loops(node, facts, tensors, self.is_in_forward, faulty)
         layouts = ", ".join(f"#tide.layout{mlir.layout(result)}" for result in results)
         types = [", ".join(map(mlir.tensor_type, tensors)) for tensors in (operands, results)]
         self.emit(
@@ -215,19 +222,23 @@ def _broadcast(sizes: Shape, loops: Shape) -> list[str]:
 
 
 def _spell_loops(
-    node: Node, facts: operators.Facts, tensors: list[Tensor], is_in_forward: bool
+    node: Node,
+    facts: operators.Facts,
+    tensors: list[Tensor],
+    is_in_forward: bool,
+    faulty: Collection[str],
 ) -> list[str]:
     """Forward never sums a result over tiles. Each part would be rounded, so the outputs would
     depend on the plan, and so on whether gradients are wanted.
     """
-    loops = find_loops(node)
+    loops = [loop for i, loop in enumerate(find_loops(node)) if forms.name_loop(i) not in faulty]
     if is_in_forward and operators.is_product(node):
         loops = [loop for loop in loops if all(result in loop for result in node.outputs)]
     fixed = [
         operators.describe(narrowed(node, loop)).workspace for loop in loops if facts.workspace != 0
     ]
     attributes = []
-    if queries := find_piece_loop(node):
+    if forms.PIECES not in faulty and (queries := find_piece_loop(node)):
         rest = narrowed(node, queries)
         least = operators.describe(rest).workspace + attention.describe_piece(rest).extra_workspace
         fixed = [*(fixed or [0] * len(loops)), least]
@@ -237,6 +248,8 @@ def _spell_loops(
         return []
     dims = (", ".join(str(loop.get(tensor, -1)) for tensor in tensors) for loop in loops)
     attributes.append(f"loops = [{', '.join(f'array<i32: {each}>' for each in dims)}]")
+    if dense := dict.fromkeys(map(tensors.index, contracts.list_dense_operands(node))):
+        attributes.append(f"dense = array<i32: {', '.join(map(str, dense))}>")
     if fixed:
         attributes.append(f"fixed_workspace = [{', '.join(map(_spell_size, fixed))}]")
     if facts.adding and len(tensors) == len(node.inputs) + 1:

@@ -14,6 +14,7 @@ from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Graph, Node, Origin, Tensor
 from lowtide._ir.sizes import at_usual_sizes
 from lowtide._ops import collectives, operators
+from lowtide._ops.forms import Forms
 from lowtide._ops.workspaces import Workspaces
 from lowtide._options import Options
 from lowtide._rewrite.pipeline import Rewritten
@@ -77,7 +78,7 @@ class _Importer:
         self, graph: Graph, options: Options, target: Target, workspaces: Workspaces
     ) -> None:
         self.graph, self.workspaces = graph, workspaces
-        self.options = options
+        self.options, self.forms = options, Forms(target)
         self.uploads = target.name != "host"
         self.builder = Builder(target.device.type)
         read = [tensor for node in (*graph.forward, *graph.backward) for tensor in node.inputs]
@@ -114,7 +115,8 @@ class _Importer:
             elif not (
                 is_generated(node, self.options) and lower(self.builder, self.on_device(node))
             ):
-                self.builder.call(self.workspaces.attach(self.without_unused_results(node)))
+                call = self.without_unused_results(node)
+                self.builder.call(self.workspaces.attach(call), faulty=self.forms.find_faulty(call))
         self.builder.origin = Origin()
 
     def find_same_cast(self, node: Node) -> Tensor | None:

@@ -33,7 +33,7 @@ class _Graph:
         step = Step(captured, owner.options, owner.target, owner.handover)
         request, self.bounds = step.predict(list(args), owner.traced.real)
         request = replace(request, graph=replace(request.graph, ranks=owner.ranks))
-        rewritten = prepare(request, owner.options)
+        rewritten = prepare(request, owner.options, owner.target)
         self.graph = rewritten.as_eager
         self._forms, self._retained = write_file(
             rewritten, self.bounds, None, owner.options, owner.target

@@ -11,7 +11,7 @@ import torch
 from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Node, Tensor, is_same
 from lowtide._ir.sizes import Size, at_usual_sizes, product
-from lowtide._ops import causal_pieces, tiled_attention
+from lowtide._ops import attention_layouts, causal_pieces, tiled_attention
 
 aten = torch.ops.aten
 
@@ -19,6 +19,7 @@ OPERANDS = ("query", "key", "value")
 _TILE = 128  # Of queries, to which the kernels round their buffers up.
 _STATE_BYTES = 1024  # Two tensors, of the least size that the allocator gives.
 _PIECE_COPIES = 10  # The tensors as large as its queries that the two calls of a piece hold.
+_PACKED_COPIES = 2, 10  # Likewise for cuDNN's packed operands, in forward and in backward.
 _MOST_PROCESSORS = 148  # Of the GPUs that Lowtide knows.
 _KERNELS = (
     "flash_attention_for_cpu",
@@ -38,7 +39,7 @@ def is_attention(node: Node) -> bool:
 
 def find_mask(node: Node) -> tuple[str, Any]:
     """The name of the mask's argument, and its value."""
-    name = "attn_bias" if node.on_gpu else "attn_mask"
+    name = "attn_mask" if "for_cpu" in node.op.name() else "attn_bias"
     return name, node.argument(name)
 
 
@@ -76,8 +77,25 @@ def describe_piece(node: Node) -> Piece:
     if is_plain:
         extra += _PIECE_COPIES * node.argument("query").nbytes
         extra -= _count_shared_heads(node) if is_backward else 0
+    if causal_pieces.compiles_each_shape(node.op):
+        extra += _count_packed(node, is_backward)
     flops = _flops(node, 5 if is_backward else 2, skips_later_keys=True)
     return Piece(causal_pieces.PIECES[node.op], flops, extra, rounds=is_plain)
+
+
+def _count_packed(node: Node, is_backward: bool) -> Size:
+    """The copies by which a piece keeps to a few shapes. Backward's keys come in blocks."""
+    query, *of_keys = map(node.argument, OPERANDS)
+    copied = (t for t in of_keys if not is_backward and not (lies_by_token(t) and t.sizes[0] == 1))
+    keys = sum(tensor.nbytes for tensor in copied)
+    return keys + _PACKED_COPIES[is_backward] * query.nbytes + _count_aligned_mask(node)
+
+
+def _count_aligned_mask(node: Node) -> Size:
+    if (mask := find_mask(node)[1]) is None:
+        return 0
+    rows = product(n for n, step in zip(mask.sizes, mask.strides[:-1], strict=False) if step != 0)
+    return rows * (mask.sizes[-1] + attention_layouts.ALIGNMENT) * mask.dtype.itemsize
 
 
 def _flops(node: Node, products: int, skips_later_keys: bool = False) -> Size:
@@ -105,14 +123,8 @@ def _count_state(node: Node) -> Size:
     batch, heads, length, _ = node.argument("query").sizes
     state: Size = _STATE_BYTES
     if "efficient" in node.op.name():
-        state += 4 * batch * heads * (length + tiled_attention.PADDED_ROWS)
-    if node.argument("aligns_bias"):
-        mask = node.argument("attn_bias")
-        rows = product(
-            n for n, step in zip(mask.sizes, mask.strides[:-1], strict=False) if step != 0
-        )
-        state += rows * (mask.sizes[-1] + tiled_attention.ALIGNMENT) * mask.dtype.itemsize
-    return state
+        state += 4 * batch * heads * (length + attention_layouts.PADDED_ROWS)
+    return state + (_count_aligned_mask(node) if node.argument("aligns_bias") else 0)
 
 
 def backward_cost(node: Node) -> tuple[Size, Size]:
@@ -126,8 +138,11 @@ def backward_cost(node: Node) -> tuple[Size, Size]:
     workspace = 4 * rows * (width * _count_accumulators(node) + 1) + _count_state(node)
     tangent, result = node.args[0], node.argument("out")
     if "cudnn" in node.op.name():
-        return _flops(node, 5), workspace + (tangent.nbytes if tangent.order != result.order else 0)
-    workspace += sum(tensor.nbytes for tensor in (tangent, result) if not _lies_by_token(tensor))
+        relaid = (
+            t for t in (tangent, result) if _find_order(t) != _find_order(query) or not t.order
+        )
+        return _flops(node, 5), workspace + sum(tensor.nbytes for tensor in relaid)
+    workspace += sum(tensor.nbytes for tensor in (tangent, result) if not lies_by_token(tensor))
     return _flops(node, 5), workspace + _count_shared_heads(node)
 
 
@@ -141,7 +156,11 @@ def _count_shared_heads(node: Node) -> Size:
     return 2 * each + (4 * key.numel if at_usual_sizes(each) >= 2**31 else 0)
 
 
-def _lies_by_token(tensor: Tensor) -> bool:
+def _find_order(tensor: Tensor) -> list[int]:
+    return [dim for dim in tensor.usual_order if tensor.sizes[dim] != 1]
+
+
+def lies_by_token(tensor: Tensor) -> bool:
     """Whether a token's heads lie together, as PyTorch's own kernels need or else copy them."""
     sizes, strides = (
         (each[0], each[2], each[1], each[3]) for each in (tensor.sizes, tensor.strides)

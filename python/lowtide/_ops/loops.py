@@ -12,7 +12,7 @@ import torch
 
 from lowtide._ir.graph import Node, Tensor
 from lowtide._ops import attention, tiled_attention
-from lowtide._ops.trials import loop_holds
+from lowtide._ops.samples import loop_holds
 from lowtide._torch import tree_map
 
 aten = torch.ops.aten
@@ -22,9 +22,18 @@ Loop = dict[Tensor, int]
 _Draft = list[tuple[Any, int | None]]
 
 
-def find_loops(node: Node) -> list[Loop]:
+def _find_drafter(node: Node) -> Callable[[Node], list[_Draft]]:
     is_pointwise = torch.Tag.pointwise in node.op.tags and node.op.namespace == "aten"
-    describe = _pointwise if is_pointwise else _DRAFTS.get(node.op, _across_dim)
+    return _pointwise if is_pointwise else _DRAFTS.get(node.op, _across_dim)
+
+
+def are_stated(node: Node) -> bool:
+    """Whether this file knows the call's loops, and need not guess them."""
+    return _find_drafter(node) is not _across_dim
+
+
+def find_loops(node: Node) -> list[Loop]:
+    describe = _find_drafter(node)
     if node.touches_host or not node.outputs:
         return []
     loops = [loop for draft in describe(node) if (loop := _check(draft, describe is _attention))]

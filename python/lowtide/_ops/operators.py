@@ -10,7 +10,7 @@ import torch
 from lowtide._errors import UnplannableError
 from lowtide._ir.graph import Node, Tensor
 from lowtide._ir.sizes import Size, at_bounds, product
-from lowtide._ops import attention, collectives, convolution, enclosed, quantized
+from lowtide._ops import attention, collectives, contracts, convolution, enclosed, quantized
 from lowtide._torch import OpOverload, schema
 
 aten = torch.ops.aten
@@ -107,12 +107,16 @@ def list_gradients_taken(node: Node) -> list[Tensor]:
     return [arg for f, arg in pairs if f.name.startswith("grad") and isinstance(arg, Tensor)]
 
 
+def writes_in_place(op: OpOverload) -> bool:
+    return op.overloadpacket in _WRITE_IN_PLACE
+
+
 def describe(node: Node) -> Facts:
     flops, workspace = _COSTS.get(node.op.overloadpacket, _unknown)(node)
     excess = node.excess
     is_cut_away = excess.scaled and node.inputs[excess.operand].sizes[excess.dim] == 0
     workspace += excess.fixed + (0 if is_cut_away else excess.scaled)
-    has_out = node.in_place or node.op.overloadpacket in _WRITE_IN_PLACE
+    has_out = node.in_place or writes_in_place(node.op)
     in_place = has_out and all(t.order for t in node.outputs)
     # Planned memory is the device's, and a CUDA graph would not read a CPU tensor again.
     out = _find_out(node.op) if in_place and not node.touches_host else None
@@ -167,8 +171,9 @@ def _unknown(node: Node) -> tuple[Size, Size]:
 
 def _matrix_product(node: Node) -> tuple[Size, Size]:
     left, right = node.inputs[-2:]
-    # BLAS needs each matrix to be contiguous along one dimension.
-    copies = sum(t.nbytes for t in (left, right) if t.rank == 2 and 1 not in t.strides)
+    # The host copies a stack one matrix at a time.
+    copied = (t for t in (left, right) if t.rank == 2 or node.on_gpu)
+    copies = sum(tensor.nbytes for tensor in copied if not contracts.is_blas_matrix(tensor))
     return 2 * left.numel * right.sizes[-1], copies
 
 

@@ -9,38 +9,64 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from lowtide._ops.attention_layouts import conform_mask, conform_saved
 
 aten = torch.ops.aten
 
 KERNELS = ("flash", "efficient", "cudnn")
-PADDED_ROWS = 32  # The efficient kernel's statistics have a multiple of this many for each head.
-ALIGNMENT = 8  # And each row of its mask starts at a multiple of this many elements.
 
 _OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor? attn_bias"
+# The last says that the mask's rows may need aligning, so that the plan has room for a copy.
 _SETTINGS = "bool is_causal, float? scale, bool aligns_bias"
 _Operands = tuple[Tensor, Tensor, Tensor]
+_LOG_2 = math.log(2)
 
 
-def _align(mask: Tensor) -> Tensor:
-    distinct = mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:-1])]
-    padded = F.pad(distinct, (0, -mask.shape[-1] % ALIGNMENT)).contiguous()
-    return padded[..., : mask.shape[-1]].expand(mask.shape)
+def _twice(tensor: Tensor, dim: int = 2) -> Tensor:
+    return torch.cat([tensor, tensor], dim)
+
+
+def _widen(mask: Tensor | None, dim: int) -> Tensor | None:
+    return mask if mask is None else _twice(torch.atleast_2d(mask), dim)
 
 
 def _forward(kernel: str, *args: Any) -> tuple[Tensor, Tensor]:
-    *operands, mask, is_causal, scale, aligns = args
-    mask = _align(mask) if aligns else mask
+    """cuDNN takes no length of 1. A second equal query changes nothing, and a second equal key
+    takes half of each query's weight.
+    """
+    query, key, value, mask, *settings = args
+    if kernel == "cudnn" and key.shape[2] == 1:
+        doubled = _twice(key), _twice(value), _widen(mask, -1)
+        result, statistics = _forward(kernel, query, *doubled, False, *settings[1:])
+        return result, statistics - _LOG_2
+    if kernel == "cudnn" and query.shape[2] == 1:
+        result, statistics = _forward(
+            kernel, _twice(query), key, value, _widen(mask, -2), *settings
+        )
+        return result[:, :, :1].contiguous(), statistics[:, :, :1].contiguous()
+    is_causal, scale, _ = settings
     op = getattr(aten, f"_scaled_dot_product_{kernel}_attention").default
-    more = () if kernel == "flash" else (mask, True)
-    result, statistics, *_ = op(*operands, *more, 0.0, is_causal, scale=scale)
+    more = () if kernel == "flash" else (conform_mask(kernel, mask), True)
+    result, statistics, *_ = op(query, key, value, *more, 0.0, is_causal, scale=scale)
     return result, statistics.flatten(2)[..., : result.shape[2]].contiguous()
 
 
 def _backward(kernel: str, tangent: Tensor, *args: Any) -> _Operands:
-    query, key, value, mask, result, statistics, is_causal, scale, aligns = args
-    mask = _align(mask) if aligns else mask
+    query, key, value, mask, result, statistics, *settings = args
+    if kernel == "cudnn" and key.shape[2] == 1:
+        doubled = _twice(key), _twice(value), _widen(mask, -1), result, statistics + _LOG_2
+        of_query, *of_keys = _backward(kernel, tangent, query, *doubled, False, *settings[1:])
+        return of_query, of_keys[0].sum(2, keepdim=True), of_keys[1].sum(2, keepdim=True)
+    if kernel == "cudnn" and query.shape[2] == 1:
+        tangent = torch.cat([tangent, torch.zeros_like(tangent)], 2)
+        rows = _widen(mask, -2), _twice(result), _twice(statistics)
+        of_query, *of_keys = _backward(kernel, tangent, _twice(query), key, value, *rows, *settings)
+        return of_query[:, :, :1].contiguous(), of_keys[0], of_keys[1]
+    is_causal, scale, _ = settings
+    mask = conform_mask(kernel, mask)
+    tangent, result, statistics = conform_saved(kernel, query, tangent, result, statistics)
     op = getattr(aten, f"_scaled_dot_product_{kernel}_attention_backward").default
     lengths = None, None, query.shape[2], key.shape[2]
     # Without dropout, no kernel reads its random state.
@@ -49,20 +75,18 @@ def _backward(kernel: str, tangent: Tensor, *args: Any) -> _Operands:
     rest: tuple[Any, ...]
     if kernel == "flash":
         state = query.new_empty(2, dtype=torch.uint64)
-        rest = result, statistics.contiguous(), *lengths, 0.0, is_causal, state, state
+        rest = result, statistics, *lengths, 0.0, is_causal, state, state
     elif kernel == "cudnn":
-        column = statistics.contiguous().unsqueeze(-1)
-        rest = result, column, state, state, mask, *lengths, 0.0, is_causal
+        rest = result, statistics, state, state, mask, *lengths, 0.0, is_causal
     else:
-        padded = F.pad(statistics, (0, -query.shape[2] % PADDED_ROWS), value=math.inf).contiguous()
-        rest = mask, result, padded, state, state, 0.0, [True, True, True, False], is_causal
+        rest = mask, result, statistics, state, state, 0.0, [True, True, True, False], is_causal
     gradients: _Operands = op(tangent, query, key, value, *rest, scale=scale)[:3]
     return gradients
 
 
 def _define(name: str, schema: str, kernel: str, function: Any) -> Any:
     torch.library.define(f"lowtide::{name}", schema)
-    torch.library.impl(f"lowtide::{name}", "cuda", lambda *args: function(kernel, *args))
+    torch.library.impl(f"lowtide::{name}", "default", lambda *args: function(kernel, *args))
     return getattr(torch.ops.lowtide, name)
 
 

@@ -79,7 +79,7 @@ def _find_seconds(node: Node) -> float:
 def _measure(node: Node) -> float:
     """By this thread's clock, which stands still while another process has the core."""
     times: list[float] = []
-    with contextlib.suppress(RuntimeError, IndexError, TypeError, ValueError), trials.apart(_CPU):
+    with contextlib.suppress(*trials.REFUSALS), trials.apart(_CPU):
         args = make_arguments(node, _CPU, 0)
         while len(times) < 3 and sum(times) < _SLOW_SECONDS:
             start = time.thread_time()

@@ -18,7 +18,7 @@ import torch
 from lowtide import _native
 from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Excess, Node, Tensor
-from lowtide._ops import attention, operators, timings, trials
+from lowtide._ops import attention, contracts, operators, timings, trials
 from lowtide._ops.loops import find_loops
 from lowtide._ops.stand_ins import at_sizes, count_bytes, count_units, make_arguments, narrow, span
 from lowtide._toolchain import cache
@@ -31,12 +31,6 @@ _NEGLIGIBLE_BYTES = 2**10  # Scalars and descriptors.
 _QUICK_BYTES = 2**20  # Of operands and results. A smaller call runs as fast as its entry is read.
 _SMALL_BYTES = 2**24  # A call up to this size runs whole, and a larger one in pieces of this size.
 _PREDICTION_BYTES = 2**28  # The most that `lowtide.plan` allocates for one call.
-# On zeros, these may fail an assertion on a GPU, after which the process cannot use it.
-_NEEDS_REAL_VALUES = {
-    torch.Tag.data_dependent_output,
-    torch.Tag.dynamic_output_shape,
-    torch.Tag.nondeterministic_seeded,
-}
 
 
 class Workspaces:
@@ -95,11 +89,9 @@ class Workspaces:
             return False
         if self._target.device.type != "cuda":
             return not operators.is_product(node) or "convolution" in node.op.name()
-        # A call without results is a check, which may fail for good on a GPU.
-        if not node.outputs or torch.cuda.is_current_stream_capturing():
-            return False
-        is_plain = _NEEDS_REAL_VALUES.isdisjoint(node.op.tags) and not operators.is_product(node)
-        return is_plain or attention.is_attention(node)
+        is_sized = operators.is_product(node) and not attention.is_attention(node)
+        is_safe = contracts.takes_zeros(node) and not torch.cuda.is_current_stream_capturing()
+        return is_safe and not is_sized
 
     def _measure(self, node: Node) -> Excess:
         loops = find_loops(node)
@@ -170,10 +162,7 @@ def _run(node: Node, device: torch.device) -> int | None:
     selects = "nonzero" in node.op.name() or (has_mask and torch.Tag.pointwise not in node.op.tags)
     taken: list[int] = []
     for value in (0, 1) if device.type == "cpu" else (0,):
-        with (
-            contextlib.suppress(RuntimeError, IndexError, TypeError, ValueError),
-            trials.apart(device),
-        ):
+        with contextlib.suppress(*trials.REFUSALS), trials.apart(device):
             taken.append(_native.runtime().with_meter(device, functools.partial(attempt, value)))
         if taken and not selects:
             break

@@ -17,7 +17,7 @@ from lowtide._ir.graph import Graph, Node, Tensor, is_same
 from lowtide._ir.sizes import Size, at_usual_sizes
 from lowtide._ops import attention, operators
 from lowtide._toolchain.targets import Target
-from lowtide._trace import absent_gpu
+from lowtide._trace.attention_rules import choose_kernel
 
 aten = torch.ops.aten
 
@@ -215,9 +215,9 @@ def _choose(
             row.requires_grad_(backward is not None).expand(*map(at_usual_sizes, tensor.sizes))
             for row, tensor in zip(rows, operands, strict=True)
         )
+        dropout, is_grouped = forward.argument("dropout_p"), query.sizes[1] != key.sizes[1]
         if not target.is_present:
             assert target.gpu is not None
-            name = absent_gpu.choose_kernel(target.gpu.architecture, (q, k, v), None, is_causal)
+            name = choose_kernel(target.gpu.architecture, (q, k, v), None, is_causal, dropout)
             return name if name in _KERNELS.values() else None
-        dropout, is_grouped = forward.argument("dropout_p"), query.sizes[1] != key.sizes[1]
         return _KERNELS.get(_torch.choose_attention(q, k, v, dropout, is_causal, is_grouped))

@@ -8,6 +8,7 @@ import torch
 
 from lowtide._ir.graph import Graph, Node, Tensor
 from lowtide._ops import attention, tiled_attention
+from lowtide._ops.forms import WHOLE, Forms
 from lowtide._rewrite.tangents import without_dead_nodes
 from lowtide._torch import OpOverload, schema
 
@@ -17,7 +18,7 @@ _KERNELS = {
 }
 
 
-def convert(graph: Graph) -> Graph:
+def convert(graph: Graph, forms: Forms) -> Graph:
     forwards = [node for node in graph.forward if node.op.overloadpacket in _KERNELS]
     if not forwards:
         return graph
@@ -43,11 +44,13 @@ def convert(graph: Graph) -> Graph:
         if mask is not None:
             given = {"attn_bias": mask, "aligns_bias": True}
         op = tiled_attention.FORWARDS[kernel].default
-        changes[forward] = _recast(forward, op, [forward.results[0], statistics], given)
+        recast = {forward: _recast(forward, op, [forward.results[0], statistics], given)}
         for node in backwards:
             op = tiled_attention.BACKWARDS[kernel].default
             saved = {"grad_out": node.args[0], "logsumexp": statistics}
-            changes[node] = _recast(node, op, node.results[:3], given | saved)
+            recast[node] = _recast(node, op, node.results[:3], given | saved)
+        if not any(WHOLE in forms.find_faulty(node) for node in recast.values()):
+            changes |= recast
     forward_nodes, backward_nodes = (
         [changes.get(node, node) for node in phase] for phase in (graph.forward, graph.backward)
     )

@@ -16,6 +16,7 @@ from lowtide._ir.graph import Graph, Node, Origin, Tensor
 from lowtide._ir.sizes import normal
 from lowtide._ir.views import translate
 from lowtide._ops import convolution
+from lowtide._ops.forms import WHOLE, Forms
 from lowtide._rewrite import convolution_products as products
 from lowtide._torch import OpOverload, tree_map
 
@@ -37,11 +38,14 @@ _POOLS = {
 }
 
 
-def convert(graph: Graph, is_generated: Callable[[Node], bool]) -> Graph:
+def convert(graph: Graph, is_generated: Callable[[Node], bool], forms: Forms) -> Graph:
     if not any(node.op in _CONVOLUTIONS for node in graph.forward):
         return graph
     converter = _Converter(graph, is_generated)
     forward, backward = converter.run(graph.forward), converter.run(graph.backward)
+    relaid = (node for node in forward + backward if node.op in _CONVOLUTIONS or node.op in _POOLS)
+    if any(WHOLE in forms.find_faulty(node) for node in relaid):
+        return graph
     gradients = {index: converter.as_traced(value) for index, value in graph.gradients.items()}
     return replace(graph, forward=forward, backward=backward, gradients=gradients)
 

@@ -136,7 +136,7 @@ class Masks:
             if not hides_later_keys or len(set(_lengths(node))) > 1:
                 return node
             # The host's kernel takes a mask and a diagonal at once, and skips what that hides.
-            args = node.args_with({"is_causal": not node.on_gpu})
+            args = node.args_with({"is_causal": find_mask(node)[0] == "attn_mask"})
             return replace(node, args=args, hides_later_keys=True)
 
         forward, backward = (list(map(rewrite, nodes)) for nodes in (graph.forward, graph.backward))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from lowtide._ir.graph import Graph, Node
 from lowtide._ir.sizes import Size
 from lowtide._ops import collectives
+from lowtide._ops.forms import Forms
 from lowtide._rewrite import (
     attention_tiles,
     channels_last,
@@ -18,6 +19,7 @@ from lowtide._rewrite import (
 )
 from lowtide._rewrite.masks import Flags, Masks
 from lowtide._rewrite.summed_steps import SummedSteps
+from lowtide._toolchain.targets import Target
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,11 @@ class Rewritten:
     most_kept_rows: Size | None = None  # The bound of the symbol that `Request.skip` adds.
 
 
-def rewrite(request: Request, is_generated: Callable[[Node], bool], may_reorder: bool) -> Rewritten:
+def rewrite(
+    request: Request, target: Target, is_generated: Callable[[Node], bool], may_reorder: bool
+) -> Rewritten:
     """`may_reorder` says that dropout need not draw in eager's order."""
-    graph = request.graph
+    graph, tried = request.graph, Forms(target)
     if request.masks is not None:
         graph = request.masks.drop(graph, request.flags)
     graph = tangents.specialize(graph, request.differentiated)
@@ -54,8 +58,8 @@ def rewrite(request: Request, is_generated: Callable[[Node], bool], may_reorder:
     if request.skip:
         forms = [ignored_rows.convert(form, request.skip) for form in forms]
     forms = [tied_embeddings.convert(form) for form in forms]
-    forms = [widening.convert(channels_last.convert(form, is_generated)) for form in forms]
-    forms = [_delay_waits(attention_tiles.convert(form)) for form in forms]
+    forms = [widening.convert(channels_last.convert(form, is_generated, tried)) for form in forms]
+    forms = [_delay_waits(attention_tiles.convert(form, tried)) for form in forms]
     return Rewritten(graph, steps.count, forms, request.skip.labels.rows if request.skip else None)
 
 

@@ -12,7 +12,7 @@ from lowtide._errors import HostBudgetError
 from lowtide._explain.optimizer import measure
 from lowtide._explain.plan import Plan
 from lowtide._options import Options
-from lowtide._run import pinned, room, staging, updates
+from lowtide._run import pinned, resuming, room, staging, updates
 from lowtide._toolchain import targets
 
 _BACKWARD_SHARE = 2 / 3  # Of a step's time.
@@ -90,10 +90,16 @@ class Offload:
         if len({weight.untyped_storage().data_ptr() for weight in plain}) < len(plain):
             raise ValueError("offload cannot move two weights that share a storage")
         self.division = divide(kinds, options.host_budget, weights, optimizer, keeps_gradients)
-        self._host = pinned.Host(_find_target(trained[0].device, options, "weights" in kinds))
+        target = _find_target(trained[0].device, options, "weights" in kinds)
+        self._host = pinned.Host(target)
+        if not pinned.works_on(target):
+            self._host.move_weights(modules, weights, pins=False)
+            kinds, self.division = frozenset(), Division()
         if "weights" in kinds:
             self._host.move_weights(modules, weights)
         moves_state = "optimizer" in kinds
+        if moves_state:
+            resuming.keep_on_host(optimizer, self._host)
         self.staging = staging.Staging(self._host, optimizer, moves_state, self.division.moved)
         room.note_staging(optimizer, self.division.staging, moves_state)
         self._homes: dict[Tensor, Tensor] = {}

@@ -4,13 +4,16 @@ A GPU can address pinned memory. So whatever uses such a tensor gives the right 
 speed of the link. Plans and updates know them, and fetch a copy ahead of time instead.
 """
 
+import io
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lowtide import _native
+from lowtide._ops import forms
 from lowtide._toolchain import compiler
 from lowtide._toolchain.targets import Target
 from lowtide._torch import weights
@@ -22,6 +25,18 @@ _starts: set[int] = set()
 
 def is_pinned(tensor: Tensor) -> bool:
     return bool(_starts) and tensor.untyped_storage().data_ptr() in _starts
+
+
+def _name_location(storage: Any) -> str | None:
+    """`torch.load` puts a tensor where it was saved from, and these may not fit the GPU."""
+    return (
+        "cpu"
+        if _starts and storage.device.type == "cuda" and storage.data_ptr() in _starts
+        else None
+    )
+
+
+torch.serialization.register_package(15, _name_location, lambda *_: None)  # Ahead of CUDA's.
 
 
 def can_move(value: object) -> bool:
@@ -40,6 +55,31 @@ class Host:
         self.device = target.device
         self.link = _native.runtime().Link(compiler.find_stand_in(target), target.device)
 
+    def find_faults(self) -> dict[str, str]:
+        """What goes wrong when PyTorch's operators are given pinned tensors, by the use."""
+        values = torch.randn(96, 64, generator=torch.Generator().manual_seed(0), device="cpu")
+        uses: dict[str, Callable[[Tensor], Tensor]] = {
+            "in a copy": torch.clone,
+            "in a matrix product": lambda x: x @ x.T,
+            "as an embedding's table": lambda x: x[torch.arange(8, device=x.device)],
+            "in an update": lambda x: x.mul_(2).add_(1),
+            "set to zero": lambda x: x.zero_() + 1,
+            "in torch.save": _save_and_load,
+            "sent over the link": self._send_and_fetch,
+        }
+
+        def try_use(use: Callable[[Tensor], Tensor]) -> str | None:
+            wanted = use(values.to(self.device, copy=True))
+            return forms.find_fault(lambda: [use(self.move(values))], [wanted])
+
+        return {name: fault for name, use in uses.items() if (fault := try_use(use))}
+
+    def _send_and_fetch(self, home: Tensor) -> Tensor:
+        fetched = torch.empty_like(home)
+        self.link.wait(self.link.start(fetched, home, False))
+        self.link.wait(self.link.start(home, fetched.neg_(), True))
+        return home.clone()
+
     def pin_like(self, tensor: Tensor) -> Tensor:
         """Uninitialized."""
         memory = self.link.pin(tensor.nbytes)
@@ -54,20 +94,35 @@ class Host:
         return tensor if is_pinned(tensor) else self.pin_like(tensor).copy_(tensor.detach())
 
     @torch.no_grad()
-    def move_weights(self, modules: Sequence[nn.Module], given: Sequence[Tensor]) -> None:
+    def move_weights(
+        self, modules: Sequence[nn.Module], given: Sequence[Tensor], pins: bool = True
+    ) -> None:
         """Each stays the object that it is, so optimizers and ties still hold. Buffers, which
         forward may change, go to the device.
         """
+        move = self.move if pins else lambda tensor: tensor.to(self.device)
         for weight in given:
             if weights.is_wrapper(weight):
-                torch.utils.swap_tensors(weight, weights.rebuild(weight, self.move))
+                torch.utils.swap_tensors(weight, weights.rebuild(weight, move))
                 continue
-            weight.data = self.move(weight.data)
+            weight.data = move(weight.data)
             for holder, name in list(weights.list_parts(weight)):
-                setattr(holder, name, self.move(getattr(holder, name)))
+                setattr(holder, name, move(getattr(holder, name)))
         for module in modules:
             for buffer in module.buffers():
                 buffer.data = buffer.data.to(self.device)
+
+
+def _save_and_load(tensor: Tensor) -> Tensor:
+    file = io.BytesIO()
+    torch.save(tensor, file)
+    loaded: Tensor = torch.load(io.BytesIO(file.getvalue()), map_location=tensor.device)
+    return loaded
+
+
+def works_on(target: Target) -> bool:
+    """Whether a trial finds that the device takes pinned memory for its own."""
+    return not forms.judge("pinned memory", target.name, target.device, Host(target).find_faults)
 
 
 def count_movable(given: Sequence[Tensor]) -> int:

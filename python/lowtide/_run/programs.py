@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from lowtide import _native
@@ -58,6 +59,9 @@ class Compiled:
         self.number = next(_numbers)
         options = replace(family.options, host_budget=family.find_host_room())
         self._forms, self._retained = write_file(rewritten, bounds, values, options, family.target)
+        if family.target.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+            # Or the plan would split the ordinary segments that trials and eager code have left.
+            torch.cuda.empty_cache()
         self._programs: dict[str, tuple[Program, Plan]] = {}
         self._listed: set[str] = set()
         self.budget = ""
@@ -113,7 +117,7 @@ class Compiled:
         options, target = self.family.options, self.family.target
         if options.save_graphs is not None:
             _save(source, Path(options.save_graphs))
-        program = compile_program(source.text, source.budget, target)
+        program = compile_program(source.text, source.budget, target, options.stream_limit)
         summary = program.summary
         setting = self.family.describe_device(summary.input_bytes, summary.peak_bytes)
         plan = describe_plan(summary, options.budget, source, self._retained, setting)
@@ -176,7 +180,7 @@ class Programs:
                     return compiled
             if self._refusal is not None:
                 raise UnplannableError(self._refusal)
-            graph = prepare(make_request(), self.options)
+            graph = prepare(make_request(), self.options, self.target)
             trained = (args[index] for index in graph.as_eager.gradients)
             self._trained = [weakref.ref(tensor) for tensor in trained if tensor.is_leaf]
             growth = _GROWTH if self.options.budget_bytes is None else 1
@@ -232,8 +236,9 @@ def run_probe(
     return list(program.forward(list(args), call, runtime.Differentiation()))
 
 
-def prepare(request: Request, options: Options) -> Rewritten:
-    return rewrite(request, lambda node: is_generated(node, options), options.rng == "counter")
+def prepare(request: Request, options: Options, target: Target) -> Rewritten:
+    may_reorder = options.rng == "counter"
+    return rewrite(request, target, lambda node: is_generated(node, options), may_reorder)
 
 
 def write_file(

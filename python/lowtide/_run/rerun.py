@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -18,6 +18,14 @@ from lowtide._run.programs import Programs
 
 if TYPE_CHECKING:
     from lowtide._runtime import CallOptions, Differentiation
+
+
+class Specialization(NamedTuple):
+    """What a call has shown of its masks, its labels and the inputs that lie on the host."""
+
+    flags: Flags
+    skip: Skip | None
+    pinned: frozenset[int]
 
 
 class Reruns:
@@ -42,8 +50,7 @@ class Reruns:
         self,
         differentiation: "Differentiation",
         args: list[Any],
-        flags: Flags,
-        skip: Skip | None,
+        shown: Specialization,
         symbols: list[int],
         call: "CallOptions",
         get_limit: Callable[[], int | None],
@@ -55,13 +62,12 @@ class Reruns:
         kept = [a.clone() if isinstance(a, torch.Tensor) and a.is_inference() else a for a in args]
         for index, is_read in self.written.items():
             kept[index] = args[index].detach().clone() if is_read else args[index].data
-        rerun = functools.partial(self._run, flags, skip, scalars, symbols, call, state, get_limit)
+        rerun = functools.partial(self._run, shown, scalars, symbols, call, state, get_limit)
         differentiation.set_rerun(rerun, kept)
 
     def _run(
         self,
-        flags: Flags,
-        skip: Skip | None,
+        shown: Specialization,
         scalars: list[Any],
         symbols: list[int],
         call: "CallOptions",
@@ -73,10 +79,10 @@ class Reruns:
         args = [scalar if t is None else t for scalar, t in zip(scalars, tensors, strict=True)]
 
         def make_request() -> Request:
-            graph = replace(self._graph, writes=[], transient=frozenset())
-            return Request(graph, frozenset(tangents), self._masks, flags, skip)
+            graph = replace(self._graph, writes=[], transient=frozenset(), pinned=shown.pinned)
+            return Request(graph, frozenset(tangents), self._masks, shown.flags, shown.skip)
 
-        limit, key = get_limit(), (frozenset(tangents), flags)
+        limit, key = get_limit(), (frozenset(tangents), shown.flags)
         compiled = self._programs.find(
             key, make_request, symbols, args, overshoots=limit is not None
         )

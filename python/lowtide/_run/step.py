@@ -25,7 +25,7 @@ from lowtide._run.mask_flags import MaskReader
 from lowtide._run.overshoot import Overshoots
 from lowtide._run.programs import Compiled, Programs
 from lowtide._run.recovery import Attempt, Recovery
-from lowtide._run.rerun import Reruns
+from lowtide._run.rerun import Reruns, Specialization
 from lowtide._run.unsaved import Unsaved
 from lowtide._toolchain.targets import Target
 from lowtide._trace.capture import Captured
@@ -111,8 +111,6 @@ class Step:
         readers.announce_call(self._captured.graph, args)
         if self._handover.before_write:
             self._handover.before_write([args[index] for index in self._reruns.written])
-        if self._target.device.type == "cuda":
-            _torch.expand_cuda_segments()
         return self._recovery.run(self._call, args)
 
     def _call(self, args: list[Any], attempt: Attempt | None) -> Sequence[Any]:
@@ -141,7 +139,7 @@ class Step:
             list(captured.graph.tangents),
             list(captured.graph.gradients),
         )
-        differentiation.unsaved = self._unsaved.find_watched(args)
+        differentiation.unsaved, fetched = self._unsaved.find_watched(args, compiled.graph.pinned)
         differentiation.observe = self._observe
         pause = differentiation.pause = runtime.Pause()
         watch = outside.find_watch(compiled, symbols, self._grad_mode) if is_free else None
@@ -164,15 +162,14 @@ class Step:
         )
         checking = os.environ.get("LOWTIDE_CHECK") == "1"
         call = runtime.CallOptions(all_symbols, device, seed, checking, self._recorder)
-        call.shortage = shortage
+        call.shortage, call.fetched = shortage, fetched
         call.limit = self._overshoots.find_limit(program, compiled.plan, symbols)
         may_rerun = present != captured.graph.tangents.keys() or program.saves_outputs
         if present and self._reruns.are_possible and (may_rerun or (entry and entry.can_rerun)):
             self._reruns.allow(
                 differentiation,
                 args,
-                flags,
-                skip,
+                Specialization(flags, skip, compiled.graph.pinned),
                 symbols,
                 call,
                 lambda: entry.choice.limit if entry and entry.is_evicted else None,

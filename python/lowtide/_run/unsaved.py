@@ -29,10 +29,14 @@ class Unsaved:
             if not isinstance(args[index], torch.nn.Parameter) or args[index].is_inference()
         }
 
-    def find_watched(self, args: list[Any]) -> Any:
-        """Those whose values are checked if a plan or a rerun does read them in backward."""
-        inputs = [index for index in self._steady if args[index].is_leaf]
-        return _native.runtime().Unsaved(inputs, self._outputs, self._describe)
+    def find_watched(self, args: list[Any], pinned: frozenset[int]) -> tuple[Any, Any]:
+        """Those whose values are checked if a plan or a rerun does read them in backward.
+
+        The first are checked where they lie, and the second as a plan fetches them from the host.
+        """
+        runtime, inputs = _native.runtime(), {i for i in self._steady if args[i].is_leaf}
+        in_place = runtime.Unsaved(sorted(inputs - pinned), self._outputs, self._describe)
+        return in_place, runtime.FetchedValues(inputs & pinned) if pinned else None
 
     def _describe(self, index: int) -> str:
         tensor = self._inputs[index]

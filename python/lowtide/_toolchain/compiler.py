@@ -38,9 +38,12 @@ class _Diminished(bytes):
     """The output of a compile that lost some of its plans to a fault."""
 
 
-def compile_program(graph: str, budget: str, target: Target) -> "Program":
+def compile_program(
+    graph: str, budget: str, target: Target, stream_limit: int | None = None
+) -> "Program":
     """Return the loaded program for a graph file."""
     flags = [f"--budget={budget}", *target.flags]
+    flags += [] if stream_limit is None else [f"--stream-limit={stream_limit}"]
     emulator = find_stand_in(target)
     key = f"{_describe_compiler()} {cache.describe_host()}\0{flags}\0{graph}"
     program = cache.read(key, "program")

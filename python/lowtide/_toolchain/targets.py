@@ -1,5 +1,6 @@
 """What a graph is compiled for: the host, a GPU, or the emulator of one."""
 
+import contextlib
 import functools
 import importlib.util
 import os
@@ -9,9 +10,9 @@ from pathlib import Path
 
 import torch
 
-from lowtide import _native
+from lowtide import _host_memory, _native
 from lowtide._errors import UnplannableError
-from lowtide._options import find_free_host_bytes, parse_size
+from lowtide._options import parse_size
 
 _CPU = torch.device("cpu")
 _USUAL_GPU = "a100-40gb"
@@ -47,11 +48,22 @@ class Target:
         if self.gpu and not self.is_present:
             return self.gpu.memory_bytes - input_bytes
         if self.device.type == "cuda":
-            cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(
+            free, held = (
+                torch.cuda.mem_get_info(self.device)[0],
+                torch.cuda.memory_reserved(self.device),
+            )
+            return min(free + held, _find_allowed(self.device)) - torch.cuda.memory_allocated(
                 self.device
             )
-            return torch.cuda.mem_get_info(self.device)[0] + cached
-        return find_free_host_bytes()
+        return _host_memory.find_free_bytes()
+
+
+def _find_allowed(device: torch.device) -> int:
+    """The most that PyTorch's allocator may hold, by `set_per_process_memory_fraction`."""
+    total = torch.cuda.mem_get_info(device)[1]
+    with contextlib.suppress(RuntimeError):  # An allocator of the user's own has no fraction.
+        return int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return total
 
 
 def for_device(device: torch.device, emulates: bool) -> Target:
@@ -76,14 +88,23 @@ def for_prediction(device: object) -> Target:
     if str(device) == "cpu":
         return Target()
     if str(device).partition(":")[0] == "cuda" and torch.cuda.is_available():
-        present = for_device(torch.device(str(device)), emulates=False).gpu
+        index = torch.device(str(device)).index
+        here = torch.device("cuda", torch.cuda.current_device() if index is None else index)
+        present = for_device(here, emulates=False).gpu
         assert present is not None
-        gpu = replace(present, memory_bytes=torch.cuda.mem_get_info(str(device))[1])
+        gpu = replace(present, memory_bytes=_find_allowed(here))
     elif size := parse_size(device):
         gpu = replace(named_gpu(_USUAL_GPU), memory_bytes=size)
     else:
         gpu = named_gpu(str(device))
     return Target("cuda", torch.device("cuda", 0), gpu, is_present=False)
+
+
+def describe_driver() -> str:
+    """The version of NVIDIA's driver."""
+    with contextlib.suppress(OSError):
+        return Path("/sys/module/nvidia/version").read_text().strip()
+    return "unknown"
 
 
 def named_gpu(name: str) -> Gpu:

@@ -4,8 +4,6 @@ This module has those of operators, symbols and tensors. Its submodules have the
 """
 
 import contextlib
-import functools
-import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 
@@ -95,14 +93,3 @@ def back_up(tensors: Sequence[Tensor]) -> Callable[[], None]:
                 torch._foreach_copy_(group, torch._utils._unflatten_dense_tensors(copy, group))
 
     return restore
-
-
-@functools.cache
-def expand_cuda_segments() -> None:
-    """Blocks of many sizes leave PyTorch's ordinary segments split and pinned. Expandable ones
-    merge, and give back every free page when the device is full. A user's own settings stand.
-    """
-    chosen = getattr(torch._C, "_accelerator_getAllocatorSettings", str)()
-    if not chosen and not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
-        torch.cuda.empty_cache()

@@ -14,14 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lowtide._ir.dtypes import HALVES
 from lowtide._toolchain.targets import Gpu
 from lowtide._torch import tracing
+from lowtide._trace.attention_rules import choose_kernel
 
 aten = torch.ops.aten
-
-# Where PyTorch tries cuDNN's attention before its own.
-_PREFER_CUDNN = (90, 100)
 
 
 @contextlib.contextmanager
@@ -60,7 +57,7 @@ def _attention(
             mask, 0.0, torch.full((), -math.inf, dtype=query.dtype, device=mask.device)
         )
     trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
-    kernel = choose_kernel(architecture, operands, mask, is_causal)
+    kernel = choose_kernel(architecture, operands, mask, is_causal, dropout_p)
     if kernel == "flash":
         width = query.shape[-1]
         padded = [F.pad(tensor, (0, -width % 8)) if width % 8 else tensor for tensor in operands]
@@ -86,40 +83,3 @@ def _attention(
             *operands, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
     return results[0]  # type: ignore[no-any-return]
-
-
-def choose_kernel(
-    architecture: int, operands: tuple[Tensor, Tensor, Tensor], mask: Tensor | None, is_causal: bool
-) -> str:
-    """PyTorch's choice for dense tensors, by the conditions that its kernels document."""
-    query, key, value = operands
-    if any(t.dim() != 4 or t.stride(-1) != 1 or t.shape[0] != query.shape[0] for t in operands):
-        return "math"
-    flags, widths = torch.backends.cuda, {tensor.shape[-1] for tensor in operands}
-    has_fast_halves = query.dtype in HALVES and architecture >= 80
-    if (
-        flags.cudnn_sdp_enabled()
-        and has_fast_halves
-        and architecture in _PREFER_CUDNN
-        and not torch.are_deterministic_algorithms_enabled()
-        and all(width <= 128 and width % 8 == 0 for width in widths)
-        and (mask is None or not mask.requires_grad)
-    ):
-        return "cudnn"
-    if (
-        flags.flash_sdp_enabled()
-        and has_fast_halves
-        and mask is None
-        and len(widths) == 1
-        and max(widths) <= 256
-        and (not is_causal or query.shape[-2] == key.shape[-2])
-    ):
-        return "flash"
-    if (
-        flags.mem_efficient_sdp_enabled()
-        and (has_fast_halves or query.dtype in (torch.float16, torch.float32))
-        and query.shape[1] == key.shape[1] == value.shape[1]
-        and all(width * query.element_size() % 16 == 0 for width in widths)
-    ):
-        return "efficient"
-    return "math"

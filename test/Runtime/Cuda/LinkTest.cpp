@@ -2,6 +2,7 @@
 #include "lowtide/Runtime/Program.h"
 
 #include <gtest/gtest.h>
+#include <numeric>
 
 using namespace lowtide::runtime;
 
@@ -54,6 +55,20 @@ TEST_F(EmulatedLink, BorrowedMemoryIsPinnedOnce) {
   EXPECT_EQ(again.get(), first);
   EXPECT_NE(link.borrow(nullptr, 900).get(), first);
   EXPECT_THROW(link.pin(int64_t{1} << 50), Error);
+}
+
+TEST_F(EmulatedLink, LargeMemoryIsPinnedAndCopiedInPieces) {
+  constexpr int64_t kPiece = 1 << 16, kBytes = 3 * kPiece + 5;
+  static Link &pieces = *new Link(LOWTIDE_EMULATOR, kPiece);
+  std::shared_ptr<char> pinned = pieces.pin(kBytes);
+  std::string sent(kBytes, 0), fetched(kBytes, 0);
+  std::iota(sent.begin(), sent.end(), 0);
+  pieces.start(nullptr, Direction::ToHost, pinned.get(), sent.data(), kBytes, pinned);
+  pieces.start(nullptr, Direction::ToDevice, fetched.data(), pinned.get(), kBytes, pinned);
+  EXPECT_EQ(fetched, sent);
+  // This link takes all of it for one piece.
+  EXPECT_THROW(link.start(nullptr, Direction::ToHost, pinned.get(), sent.data(), kBytes, pinned),
+               Error);
 }
 
 } // namespace

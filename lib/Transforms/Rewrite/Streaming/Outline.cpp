@@ -63,6 +63,28 @@ Value combineExtremes(OpBuilder &builder, Location loc, Combiner combiner, Value
   return b.createKernel(builder, loc, {term, earlier}, getLayout(term));
 }
 
+/// `tile` without the gaps that it has as a part of `whole`, in the same order of dimensions.
+Value closeGaps(OpBuilder &builder, Location loc, Value storage, const Layout &tile, Layout whole) {
+  Layout dense = tile;
+  whole.offset = dense.offset = 0;
+  std::optional<SmallVector<unsigned>> order = whole.getDenseOrder();
+  if (!order || dense.getDenseOrder() || !holdsScalars(storage))
+    return viewAs(builder, storage, tile);
+  Size stride = 1;
+  for (unsigned dim : *order) {
+    dense.strides[dim] = stride;
+    stride *= dense.sizes[dim];
+  }
+  for (auto [size, step] : llvm::zip_equal(whole.sizes, dense.strides))
+    if (size == 1)
+      step = stride;
+  Nest nest{.extents = tile.sizes};
+  NestBuilder b(builder.getContext(), nest);
+  b.store(0, b.load(0, getElementTypeOrSelf(storage), {tile.strides, tile.offset}),
+          {dense.strides, 0});
+  return b.createKernel(builder, loc, storage, dense);
+}
+
 /// Builds a stream whose graph does one tile of a tiling's ops, and puts it in their place.
 class Outliner {
 public:
@@ -269,11 +291,14 @@ private:
 
   void copyCall(const Cut &cut) {
     SmallVector<Value> inputs;
-    for (const Access &read : cut.reads) {
-      auto [storage, layout] = locate(read);
-      inputs.push_back(viewAs(inner, storage, layout));
-    }
     auto whole = cast<CallOp>(cut.op);
+    for (auto [operand, read] : llvm::enumerate(cut.reads)) {
+      auto [storage, layout] = locate(read);
+      bool needsDense = whole.getDense() &&
+                        llvm::is_contained(*whole.getDense(), static_cast<int32_t>(operand));
+      inputs.push_back(needsDense ? closeGaps(inner, loc, storage, layout, read.layout)
+                                  : viewAs(inner, storage, layout));
+    }
     const Access &first = cut.writes[0];
     Type element = getElementTypeOrSelf(first.storage);
     bool addsInPlace = tiling.innerLimit == 0 && whole.getAdding() && first.getPeriod() == 0 &&
@@ -307,6 +332,7 @@ private:
     if (tiling.innerLimit == 0 || cut.piece) {
       call.removeLoopsAttr();
       call.removeFixedWorkspaceAttr();
+      call.removeDenseAttr();
       call.removePieceAttr();
       call.removeAddingAttr();
     }

@@ -1,0 +1,1 @@
+"""Compares planned steps with eager ones: `lowtide.verify` and `lowtide check`."""

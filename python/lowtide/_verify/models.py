@@ -1,0 +1,110 @@
+"""The small models of `lowtide check`. Their sizes are odd, so that no last tile is a full one."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+WIDTH, HEADS = 64, 4  # Of attention.
+WORDS = 4099
+
+
+class Dense(nn.Module):
+    """Its kernels are maps, sums along short and long rows, sums down columns, and transposes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm, self.grow, self.shrink = (
+            nn.LayerNorm(72),
+            nn.Linear(72, 4500),
+            nn.Linear(4500, 67),
+        )
+        self.across = nn.Linear(301, 33)
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = F.gelu(self.grow(self.norm(x)))
+        y = self.shrink(wide * wide.log_softmax(-1).sigmoid()).softmax(-1)
+        return self.across(y.T.contiguous().tanh()).float().square().mean()
+
+
+def make_convolutions() -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(3, 16, 3, padding=1, bias=False),
+        nn.BatchNorm2d(16),
+        nn.SiLU(),
+        nn.MaxPool2d(3, 2, 1),
+        nn.Conv2d(16, 16, 3, groups=16),
+        nn.AvgPool2d(3, 2),
+        nn.Conv2d(16, 24, 1),
+        nn.Upsample(scale_factor=2, mode="bilinear"),
+        nn.ConvTranspose2d(24, 5, 2, 2),
+    )
+
+
+class Language(nn.Module):
+    """An embedding that is tied to the projection of a loss head."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(WORDS, 48)
+        self.middle = nn.Sequential(
+            nn.Linear(48, 200), nn.GELU(), nn.Linear(200, 48), nn.RMSNorm(48)
+        )
+        nn.init.normal_(self.embedding.weight, std=0.1)
+
+    def score(self, words: Tensor, labels: Tensor) -> Tensor:
+        logits = F.linear(self.middle(self.embedding(words)), self.embedding.weight).float()
+        return -F.cross_entropy(logits, labels, reduction="none")
+
+    def forward(self, words: Tensor, labels: Tensor) -> Tensor:
+        return -self.score(words, labels).mean()
+
+
+class Attention(nn.Module):
+    """One call of attention. `groups` is the number of heads that its keys have."""
+
+    def __init__(
+        self, groups: int, is_causal: bool, is_masked: bool, repeats: bool = False
+    ) -> None:
+        super().__init__()
+        self.is_causal, self.is_masked, self.repeats = is_causal, is_masked, repeats
+        self.parts = nn.ModuleList(nn.Linear(32, n * WIDTH, False) for n in (HEADS, groups, groups))
+        self.out = nn.Linear(HEADS * WIDTH, 32, False)
+
+    def forward(self, x: Tensor, is_token: Tensor) -> Tensor:
+        q, k, v = (part(x).unflatten(2, (-1, WIDTH)).transpose(1, 2) for part in self.parts)
+        if self.repeats:  # One head, at a stride of 0.
+            k, v = k.expand_as(q), v.expand_as(q)
+        mask = is_token[:, None, None, :] if self.is_masked else None
+        if mask is not None and self.is_causal:
+            positions = torch.arange(x.shape[1], device=x.device)
+            mask = mask & (positions[:, None] >= positions)
+        is_causal, is_grouped = self.is_causal and mask is None, k.shape[1] != HEADS
+        y = F.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=is_causal, enable_gqa=is_grouped
+        )
+        out: Tensor = self.out(y.transpose(1, 2).flatten(2))
+        return out
+
+
+class Attentions(nn.ModuleDict):
+    """Each form has weights of its own, so the name of a wrong gradient tells the form."""
+
+    def __init__(self, takes_masks: bool, takes_groups: bool) -> None:
+        forms = {
+            "causal": Attention(2 if takes_groups else HEADS, is_causal=True, is_masked=False),
+            "one_repeated_head": Attention(1, is_causal=False, is_masked=takes_masks, repeats=True),
+        }
+        if takes_masks:
+            forms["padded_causal"] = Attention(HEADS, is_causal=True, is_masked=True)
+        super().__init__(forms)
+
+    def forward(self, x: Tensor, is_token: Tensor) -> Tensor:
+        outputs: Sequence[Tensor] = [form(x, is_token) for form in self.values()]
+        return torch.stack(tuple(outputs)).float().square().mean()
+
+
+def make_deep() -> nn.Module:
+    """Its weights are large enough to move to the host, and so are its activations."""
+    return nn.Sequential(*(m for _ in range(8) for m in (nn.Linear(96, 96), nn.Tanh())))
