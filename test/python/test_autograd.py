@@ -212,6 +212,7 @@ CHANGES = {
     "averaged": lambda teacher: teacher.weight.data.mul_(0.5),
     "one element": lambda teacher: teacher.weight.data[1000, 3].add_(1),
     "last of the bias": lambda teacher: teacher.bias.data[-1].add_(1),
+    "two rows swapped": lambda teacher: teacher.weight.data[:2].copy_(teacher.weight[[1, 0]]),
 }
 
 
@@ -242,7 +243,7 @@ def test_a_saved_output_changed_unseen_is_refused_by_name(rows):
         return logits.log_softmax(-1)[:, 0].sum(), logits
 
     loss, logits = compiled(head)(torch.randn(rows, 512), leaf(512, 1024))
-    logits.data.clamp_(min=0)
+    logits.data[0, 200] = 30
     with pytest.raises(RuntimeError, match="An output changed between forward and backward"):
         loss.backward()
 

@@ -7,16 +7,14 @@ import pytest
 
 from bench.harness import dry_gpu
 
+FILES = {
+    80: ("attention", "allocator", "full_device", "kernels", "enclosed_kernels", "libraries"),
+    90: ("attention",),
+}
+
 
 @pytest.mark.parametrize(
-    ("architecture", "name"),
-    [
-        (90, "attention"),
-        *(
-            (80, name)
-            for name in ("attention", "allocator", "full_device", "kernels", "enclosed_kernels")
-        ),
-    ],
+    ("architecture", "name"), [(sm, name) for sm, names in FILES.items() for name in names]
 )
 def test_on_the_dry_gpu(architecture, name, target):
     if target != "host":

@@ -8,10 +8,13 @@ import pytest
 import torch
 from torch import nn, optim
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import lowtide
 import support
 from emulator import driver
+from lowtide._ops import forms
 from lowtide._run import pinned, staging
 from models import MODELS
 from support import assert_agrees, compiled, memory_use, mlp
@@ -169,3 +172,52 @@ def test_errors_come_before_anything_moves():
     if not torch.cuda.is_available():
         with pytest.raises(ValueError, match="trains on the CPU"):
             train(offload="optimizer", host_budget="1GiB")
+
+
+@pytest.mark.emulated
+def test_a_saved_tensor_hook_sees_nothing_that_a_copy_has_yet_to_fill():
+    model, x, seen = mlp(12, 32), torch.randn(1024, 32), []
+    want = torch.autograd.grad(model(x).square().sum(), [*model.parameters()])
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: seen.append(tensor.nbytes) or tensor.clone(), lambda tensor: tensor
+    ):
+        loss = compiled(lambda: model(x).square().sum(), budget="min", host_budget="64MiB")()
+    assert max(seen) < lowtide.plans()[-1].host_bytes / 2
+    assert_close(torch.autograd.grad(loss, [*model.parameters()]), want, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.emulated
+def test_an_offloaded_weight_is_checked_on_its_fetched_copies(monkeypatch):
+    model, x, summed = mlp(3, 64), torch.randn(512, 64), []
+    options = {"offload": "weights", "host_budget": "1GiB", "budget": "min", **support.DEFAULTS}
+    step = lowtide.train_step(
+        model, adamw(model.parameters()), loss=find_loss, autocast=torch.bfloat16, **options
+    )
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.overloadpacket in (torch.ops.aten.sum, torch.ops.aten.cat):
+                summed.extend(t for t in tree_leaves(args) if torch.is_tensor(t))
+            return op(*args, **kwargs or {})
+
+    def backward_after(change, *args, **kwargs):
+        model[1][1].weight.data[3, 5] += change
+        with Watch():
+            backward(*args, **kwargs)
+
+    backward = torch.autograd.backward
+    monkeypatch.setattr(torch.autograd, "backward", functools.partial(backward_after, 0))
+    step(x)
+    assert summed and not any(map(pinned.is_pinned, summed))
+    monkeypatch.setattr(torch.autograd, "backward", functools.partial(backward_after, 1))
+    with pytest.raises(RuntimeError, match="changed between forward and backward"):
+        step(x)
+
+
+def test_a_device_that_misreads_pinned_memory_trains_without_it(monkeypatch, tmp_path):
+    monkeypatch.setenv("LOWTIDE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(forms, "_verdicts", {})
+    monkeypatch.setattr(pinned, "_save_and_load", lambda tensor: tensor + pinned.is_pinned(tensor))
+    with pytest.warns(RuntimeWarning, match=r"pinned memory in torch\.save differs"):
+        twin = train_both(mlp(2, 64), {"input": torch.randn(16, 64)}, offload="weights")[1]
+    assert not any(map(pinned.is_pinned, twin.parameters()))

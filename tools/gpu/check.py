@@ -1,8 +1,8 @@
 """Tests and measures Lowtide on a GPU, in order of importance.
 
-It builds the runtime if there is none. First it checks a decoder and a ResNet against eager,
-measures the bandwidth of each family of kernels and of the link to the host, checks and times an
-offloaded step, and times both models beside eager and Inductor.
+It builds the runtime if there is none. First it runs `lowtide check`. Then it checks a decoder and
+a ResNet against eager, measures the bandwidth of each family of kernels and of the link to the
+host, checks and times an offloaded step, and times both models beside eager and Inductor.
 Then come the tests, compute-sanitizer, and the other full-size workloads beside their peers. It
 writes its results as it goes and stops when its time is up. Run it again to go on.
 

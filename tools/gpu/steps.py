@@ -99,6 +99,7 @@ def list_stages(device: str) -> list[Stage]:
     later = [pair for pair in itertools.product(WORKLOADS, CONTENDERS) if pair not in FIRST]
     return [
         Stage(_list_build_steps(), is_timed=True, is_required=True),
+        Stage([Step("check", [python, "-m", "lowtide", "check", f"--device={device}"])]),
         Stage([*first, *itertools.starmap(measure, FIRST)], is_timed=True),
         Stage([*tests, *sanitizers]),
         Stage(list(itertools.starmap(measure, later)), is_timed=True),

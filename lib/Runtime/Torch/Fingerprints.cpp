@@ -66,19 +66,20 @@ static uint64_t hashOnHost(const at::Tensor &tensor) {
   return total;
 }
 
-/// A view of evenly spaced stretches of `words`, which have about `mostBytes` in all.
-static at::Tensor sample(const at::Tensor &words, int64_t mostBytes) {
-  constexpr int64_t kStretch = 64;
-  auto bytes = static_cast<int64_t>(words.nbytes());
-  if (bytes <= mostBytes)
-    return words;
-  // An odd number of stretches apart, they do not keep to the same few columns of a matrix.
-  return words.unfold(0, kStretch, kStretch * ((bytes / mostBytes) | 1));
+/// Sums of 64-bit words wrap, and so are exact in any order. These are of the columns of a table of
+/// prime width, so words that change places show too. A short column needs no workspace.
+static void appendSums(const at::Tensor &words, std::vector<at::Tensor> &sums) {
+  constexpr int64_t kColumns = 61, kMostRows = 1024, kMostKept = 1024;
+  if (words.numel() <= kMostKept)
+    return sums.push_back(words);
+  int64_t tables = at::divup(words.numel() / kColumns, kMostRows);
+  int64_t end = words.numel() - (words.numel() % (tables * kColumns));
+  appendSums(words.slice(0, 0, end).view({tables, -1, kColumns}).sum(1).view(-1), sums);
+  appendSums(words.slice(0, end), sums);
 }
 
-/// Sums of 64-bit words, which wrap and so are exact in any order. Small tensors such as biases are
-/// joined first, since each sum is a launch.
-static at::Tensor sumOnDevice(const std::vector<at::Tensor> &tensors, int64_t mostBytes) {
+/// Small tensors such as biases are joined first, since each sum is a launch.
+static at::Tensor sumOnDevice(const std::vector<at::Tensor> &tensors) {
   constexpr size_t kJoinedBytes = 1 << 18;
   struct Group {
     std::vector<at::Tensor> members;
@@ -106,16 +107,15 @@ static at::Tensor sumOnDevice(const std::vector<at::Tensor> &tensors, int64_t mo
       bytes = bytes.clone();
     int64_t end = bytes.numel() - (bytes.numel() % kWordBytes);
     if (end > 0)
-      sums.push_back(sample(bytes.slice(0, 0, end).view(at::kLong), mostBytes).sum().view({1}));
+      appendSums(bytes.slice(0, 0, end).view(at::kLong), sums);
     if (end < bytes.numel())
       sums.push_back(bytes.slice(0, end).to(at::kLong));
   }
-  return sums.size() == 1 ? sums[0] : at::cat(sums);
+  return at::cat(sums);
 }
 
-Fingerprints::Fingerprints(const Tensors &tensors, std::optional<at::Device> device,
-                           int64_t mostBytes)
-    : device(device), mostBytes(mostBytes) {
+Fingerprints::Fingerprints(const Tensors &tensors, std::optional<at::Device> device)
+    : device(device) {
   at::NoGradGuard noGrad;
   c10::impl::ExcludeDispatchKeyGuard noAutocast(c10::autocast_dispatch_keyset);
   std::vector<at::Tensor> onDevice;
@@ -127,7 +127,7 @@ Fingerprints::Fingerprints(const Tensors &tensors, std::optional<at::Device> dev
       hashes[key] = hashOnHost(tensor);
   }
   if (!onDevice.empty())
-    sums = sumOnDevice(onDevice, mostBytes);
+    sums = sumOnDevice(onDevice);
 }
 
 bool Fingerprints::areInPlace(const Tensors &tensors) const {
@@ -142,7 +142,7 @@ void Fingerprints::check(const Tensors &tensors,
   Tensors same;
   for (const auto &entry : addresses)
     same[entry.first] = tensors.at(entry.first);
-  Fingerprints now(same, device, mostBytes);
+  Fingerprints now(same, device);
   for (auto [key, hash] : hashes)
     TORCH_CHECK(now.hashes[key] == hash, describe(key), advice);
   if (sums.defined())

@@ -10,7 +10,6 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <limits>
 #include <map>
 
 namespace lowtide::runtime {
@@ -22,9 +21,8 @@ public:
 
   Fingerprints() = default;
   /// Those of `tensors` on `device` are summed up there, so that the host never waits. `device` is
-  /// the host only in the emulator. There, a tensor of more than `mostBytes` is sampled evenly.
-  Fingerprints(const Tensors &tensors, std::optional<at::Device> device,
-               int64_t mostBytes = std::numeric_limits<int64_t>::max());
+  /// the host only in the emulator.
+  Fingerprints(const Tensors &tensors, std::optional<at::Device> device);
 
   /// Whether the tensors are still in the memory that was summed up. Here and in `check`, any
   /// further `tensors` are ignored.
@@ -37,7 +35,6 @@ public:
 
 private:
   std::optional<at::Device> device;
-  int64_t mostBytes = 0;
   std::map<uint32_t, const void *> addresses;
   std::map<uint32_t, uint64_t> hashes;
   at::Tensor sums;

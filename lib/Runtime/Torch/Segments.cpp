@@ -35,7 +35,8 @@ static void count(SegmentChoice::Kind kind, int change) {
   }
 }
 
-SegmentChoice::SegmentChoice(c10::Device device, Kind kind) : isOnGpu(device.is_cuda()), kind(kind) {
+SegmentChoice::SegmentChoice(c10::Device device, Kind kind)
+    : isOnGpu(device.is_cuda()), kind(kind) {
   if (isOnGpu)
     count(kind, 1);
 }

@@ -48,7 +48,8 @@ static std::map<uint32_t, uint32_t> findFetchedInputs(const Program &program) {
     byBlock[getBlockOf(program, input.tensor)] = input.index;
   for (const Instruction &step : program.instructions)
     if (step.opcode == Opcode::Fetch)
-      if (auto input = byBlock.find(program.buffers[step.operands[0]].block); input != byBlock.end())
+      if (auto input = byBlock.find(program.buffers[step.operands[0]].block);
+          input != byBlock.end())
         byTarget[step.subject] = input->second;
   return byTarget;
 }
@@ -308,7 +309,8 @@ public:
     else
       watched();
     if (step.opcode == Opcode::Wait && options.fetched)
-      if (auto input = program.fetchedInputs.find(step.subject); input != program.fetchedInputs.end())
+      if (auto input = program.fetchedInputs.find(step.subject);
+          input != program.fetchedInputs.end())
         options.fetched->see(input->second, lendBytes(frame, step.subject));
   }
 

@@ -7,9 +7,6 @@
 
 using namespace lowtide::runtime;
 
-/// Logits can be the largest value of a step, and reading them twice more would slow a GPU.
-static constexpr int64_t kMostOutputBytes = 1 << 24;
-
 // An assertion on a device has room for 255 characters.
 static constexpr std::string_view kAnyInput = "A weight or another input";
 static constexpr std::string_view kInputAdvice =
@@ -50,7 +47,7 @@ UnsavedValues::UnsavedValues(Unsaved given, Frame &frame, const std::vector<at::
         std::ranges::any_of(unsaved.outputs, isInBlock))
       outputBlocks.push_back(block);
   }
-  ofOutputs = Fingerprints(getOwners(frame, outputBlocks), summedOn, kMostOutputBytes);
+  ofOutputs = Fingerprints(getOwners(frame, outputBlocks), summedOn);
 }
 
 Fingerprints::Tensors UnsavedValues::findInputs(Frame &frame) const {

@@ -65,12 +65,12 @@ class Attention(nn.Module):
     """One call of attention. `groups` is the number of heads that its keys have."""
 
     def __init__(
-        self, groups: int, is_causal: bool, is_masked: bool, repeats: bool = False
+        self, heads: int, groups: int, is_causal: bool, is_masked: bool, repeats: bool = False
     ) -> None:
         super().__init__()
         self.is_causal, self.is_masked, self.repeats = is_causal, is_masked, repeats
-        self.parts = nn.ModuleList(nn.Linear(32, n * WIDTH, False) for n in (HEADS, groups, groups))
-        self.out = nn.Linear(HEADS * WIDTH, 32, False)
+        self.parts = nn.ModuleList(nn.Linear(32, n * WIDTH, False) for n in (heads, groups, groups))
+        self.out = nn.Linear(heads * WIDTH, 32, False)
 
     def forward(self, x: Tensor, is_token: Tensor) -> Tensor:
         q, k, v = (part(x).unflatten(2, (-1, WIDTH)).transpose(1, 2) for part in self.parts)
@@ -80,7 +80,7 @@ class Attention(nn.Module):
         if mask is not None and self.is_causal:
             positions = torch.arange(x.shape[1], device=x.device)
             mask = mask & (positions[:, None] >= positions)
-        is_causal, is_grouped = self.is_causal and mask is None, k.shape[1] != HEADS
+        is_causal, is_grouped = self.is_causal and mask is None, k.shape != q.shape
         y = F.scaled_dot_product_attention(
             q, k, v, mask, is_causal=is_causal, enable_gqa=is_grouped
         )
@@ -92,12 +92,16 @@ class Attentions(nn.ModuleDict):
     """Each form has weights of its own, so the name of a wrong gradient tells the form."""
 
     def __init__(self, takes_masks: bool, takes_groups: bool) -> None:
+        # With several heads of keys, a loop takes heads. With one, it takes pieces of the queries.
+        shared = HEADS if takes_groups else 1
         forms = {
-            "causal": Attention(2 if takes_groups else HEADS, is_causal=True, is_masked=False),
-            "one_repeated_head": Attention(1, is_causal=False, is_masked=takes_masks, repeats=True),
+            "causal": Attention(HEADS, 2 if takes_groups else HEADS, True, False),
+            "causal_one_head": Attention(shared, 1, True, False),
+            "one_repeated_head": Attention(HEADS, 1, False, takes_masks, repeats=True),
         }
         if takes_masks:
-            forms["padded_causal"] = Attention(HEADS, is_causal=True, is_masked=True)
+            forms["padded_causal"] = Attention(HEADS, HEADS, True, True)
+            forms["padded_causal_one_head"] = Attention(shared, 1, True, True)
         super().__init__(forms)
 
     def forward(self, x: Tensor, is_token: Tensor) -> Tensor:

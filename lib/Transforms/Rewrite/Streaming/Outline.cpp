@@ -294,8 +294,8 @@ private:
     auto whole = cast<CallOp>(cut.op);
     for (auto [operand, read] : llvm::enumerate(cut.reads)) {
       auto [storage, layout] = locate(read);
-      bool needsDense = whole.getDense() &&
-                        llvm::is_contained(*whole.getDense(), static_cast<int32_t>(operand));
+      bool needsDense =
+          whole.getDense() && llvm::is_contained(*whole.getDense(), static_cast<int32_t>(operand));
       inputs.push_back(needsDense ? closeGaps(inner, loc, storage, layout, read.layout)
                                   : viewAs(inner, storage, layout));
     }
