@@ -34,7 +34,7 @@ def main() -> int:
     args = parser.parse_args()
     if args.command != "explain":
         try:
-            return (fit if args.command == "fit" else check).run(args)
+            return fit.run(args) if args.command == "fit" else check.run(args)
         except KeyboardInterrupt:
             return 130
         except Exception as error:  # Status 1 is an answer, so no error may end with it.

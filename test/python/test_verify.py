@@ -52,7 +52,7 @@ class Faulty(nn.Linear):
 
 def test_it_names_a_wrong_gradient_beside_a_right_loss():
     found = lowtide.verify(Faulty(16, 8), [torch.randn(64, 16)])
-    assert not found.agrees and found.loss.agrees and found.gradients["weight"].agrees
+    assert not found and not found.agrees and found.loss.agrees and found.gradients["weight"].agrees
     assert found.gradients["bias"].error == pytest.approx(0.02, rel=0.01)
     assert "differs from eager in 1 of 3" in str(found)
 
@@ -69,7 +69,28 @@ def test_bad_arguments_are_named():
         lowtide.verify(model, x)
     with pytest.raises(ValueError, match="one element"):
         lowtide.verify(model, [x])
+    with pytest.raises(ValueError, match="loss is nan"):
+        lowtide.verify(model, [x * torch.nan], loss=squared)
+    with pytest.raises(ValueError, match="lazy weights"):
+        lowtide.verify(nn.LazyLinear(4), [x], loss=squared)
     assert model[1].num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+def test_a_gradient_that_is_all_rounding_raises_no_alarm(autocast):
+    blocks = [(nn.Conv2d(n, 8, 3), nn.BatchNorm2d(8), nn.ReLU()) for n in (3, 8)]
+    model = nn.Sequential(*blocks[0], *blocks[1], nn.AdaptiveAvgPool2d(1))
+    assert lowtide.verify(model, [torch.randn(4, 3, 16, 16)], loss=squared, autocast=autocast)
+
+
+def test_a_model_that_is_compiled_frozen_in_part_and_updated_in_backward():
+    model, calls = make_model(), []
+    model.compile(backend="lowtide")
+    model[4].bias.requires_grad_(False).grad = gradient = torch.ones(4)
+    model[0].weight.register_post_accumulate_grad_hook(calls.append)
+    assert lowtide.verify(model, [torch.randn(64, 16)], loss=squared)
+    assert model[4].bias.grad is gradient and not calls
+    assert len(model[0].weight._post_accumulate_grad_hooks) == 1
 
 
 def run_check(*words):

@@ -33,7 +33,7 @@ BY_TOKEN = (0, 2, 1, 3)  # From the outermost dimension: samples, tokens, heads 
 
 def find_order(tensor: Tensor) -> list[int]:
     """From the outermost dimension. The last stays innermost, as every kernel needs."""
-    outer = sorted(range(tensor.dim() - 1), key=lambda dim: -(tensor.stride(dim) or math.inf))
+    outer = sorted(range(tensor.dim() - 1), key=lambda dim: -(tensor.stride()[dim] or math.inf))
     return [*outer, tensor.dim() - 1]
 
 

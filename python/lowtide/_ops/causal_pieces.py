@@ -78,7 +78,7 @@ class _Piece:
         names = [name for name in _OF_QUERIES if name in self.given and self.first > 0]
         folded = {name: _fold(self.given[name], groups) for name in names}
         for keys in self.cut_keys(self.first):
-            results = self.call(keys, **folded)
+            results = self.call(keys, False, **folded)
             for index in range(1 if "grad_out" in self.given else 2):
                 results[index] = results[index].unflatten(2, (-1, count)).flatten(1, 2)
             yield keys, results
@@ -90,7 +90,7 @@ def compiles_each_shape(op: OpOverload) -> bool:
 
 def _fold(tensor: Tensor, groups: int) -> Tensor:
     """The heads of each group follow each other as tokens, and a token's groups lie together."""
-    return tensor.unflatten(1, (groups, -1)).movedim(1, 3).flatten(1, 2).transpose(1, 2)
+    return torch.unflatten(tensor, 1, (groups, -1)).movedim(1, 3).flatten(1, 2).transpose(1, 2)
 
 
 def _forward(piece: _Piece) -> list[Tensor]:

@@ -65,7 +65,7 @@ class Sample:
         def join(result: Tensor | None, parts: Sequence[Any]) -> Any:
             if result is None:
                 return None
-            return torch.cat(parts, loop[result]) if result in loop else sum(parts[1:], parts[0])
+            return torch.cat([*parts], loop[result]) if result in loop else sum(parts[1:], parts[0])
 
         return list(map(join, self.node.results, zip(*tiles, strict=True)))
 

@@ -1,8 +1,10 @@
 """Looks into autograd's graph, and at what its nodes have saved."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -23,6 +25,15 @@ def walk(root: Tensor) -> Iterator[Any]:
 def after_backward(action: Callable[[], None]) -> None:
     """Run `action` when the backward that this thread is in has ended."""
     torch.autograd.Variable._execution_engine.queue_callback(action)
+
+
+@contextlib.contextmanager
+def leaving_gradients(leaves: Iterable[Tensor]) -> Iterator[None]:
+    """Without the hooks that take a finished gradient, as an optimizer in backward does."""
+    with contextlib.ExitStack() as stack:
+        for hooks in filter(None, (leaf._post_accumulate_grad_hooks for leaf in leaves)):
+            stack.enter_context(mock.patch.dict(hooks, clear=True))
+        yield
 
 
 def runs_python(node: Any) -> bool:

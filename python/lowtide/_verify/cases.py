@@ -174,10 +174,9 @@ class Cases:
             optimizer.zero_grad()
             step(x)
             torch.save((twin.state_dict(), other.state_dict()), file := io.BytesIO())
-            for owner, saved in zip(
-                (twin, other), torch.load(io.BytesIO(file.getvalue())), strict=True
-            ):
-                owner.load_state_dict(saved)
+            weights, state = torch.load(io.BytesIO(file.getvalue()))
+            twin.load_state_dict(weights)
+            other.load_state_dict(state)
         want, got = (nn.utils.parameters_to_vector(m.parameters()).detach() for m in (model, twin))
         error = float((got - want).norm() / (want - start.detach()).norm())
         if not error < 1e-2:

@@ -33,9 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Return the exit status: 0 if every case passes, and otherwise 1."""
     device, options = _find_device(args.device), Options.parse({"target": args.target})
-    cases = [(name, case) for name, case in Cases(device, options).list() if args.only in name]
+    every = dict(Cases(device, options).list())
+    cases = [(name, case) for name, case in every.items() if args.only in name]
     if not cases:
-        raise ValueError(f"no case for {device} has {args.only!r} in its name")
+        raise ValueError(f"no case has {args.only!r} in its name; there are {'; '.join(every)}")
     print("\n".join(_describe_machine(device)), end="\n\n", flush=True)
     width, failures = max(len(name) for name, _ in cases), 0
     # In a cache of its own, every form of a library call is tried again.

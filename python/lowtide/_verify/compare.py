@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from lowtide import _backend, _native, _torch
@@ -30,6 +31,7 @@ _ROUNDINGS = 3  # How many times eager's own an error may be.
 # An input within a rounding of ReLU's kink may take either side, and one sample seldom shows that.
 _LEAST_LIMIT = 2e-3
 _NOISE = 1e-4  # Of the largest gradient's norm. One that is zero in theory is smaller than this.
+_MOST_NOISE = 0.01  # Of the same, in any precision.
 _TF32_EPSILON = 2**-10
 
 Results = dict[tuple[str, str], Tensor]  # By kind and name.
@@ -78,10 +80,13 @@ class Job:
 def compare(job: Job, options: Options) -> Verification:
     function, runner, first = make_loss_function(job.model, job.loss), _Runner(job), len(plans())
     planned = _backend.compile_function(function, replace(options, rng="eager"), Handover())
-    with _Precision() as precision:
-        runner.run(function, keeps=False)  # Libraries load and tune in a first step.
-    wanted, eager_peak, eager_seconds = runner.run(function)
-    moved = runner.run(function, perturbation=precision.epsilon)[0]
+    with torch.compiler.set_stance("force_eager"):  # The model may have compiled parts.
+        with _Precision() as precision:
+            runner.run(function, keeps=False)  # Libraries load and tune in a first step.
+        wanted, eager_peak, eager_seconds = runner.run(function)
+        if not wanted["loss", ""].isfinite():
+            raise ValueError(f"eager's loss is {wanted['loss', ''].item()}, which verifies nothing")
+        moved = runner.run(function, perturbation=precision.epsilon)[0]
     largest = max((_norm(t) for (kind, _), t in wanted.items() if kind == "gradient"), default=0)
     rounding = _measure(moved, wanted, largest)
     del moved
@@ -94,6 +99,11 @@ def compare(job: Job, options: Options) -> Verification:
     for (kind, name), error in errors.items():
         own = rounding.get((kind, name), 0)
         limit = max(_ROUNDINGS * own if math.isfinite(own) else 0, least)
+        size = _norm(wanted[kind, name]) if (kind, name) in wanted else math.inf
+        scale = max(size, _NOISE * largest)
+        if kind == "gradient" and size < _ROUNDINGS * own * scale < math.inf:
+            # Eager's is all rounding, as that of a bias before a batch norm is.
+            limit = max(limit, min(32 * precision.epsilon, _MOST_NOISE) * largest / scale)
         kinds[kind][name] = Difference(error, own, limit)
     figures = peak, eager_peak, seconds, eager_seconds
     return Verification(
@@ -125,6 +135,8 @@ class _Runner:
 
     def __init__(self, job: Job) -> None:
         self._job, self._modules = job, find_modules((job.model, job.args, job.kwargs, job.loss))
+        if any(is_lazy(tensor) for _, tensor in self._name("named_parameters")):
+            raise ValueError("the model has lazy weights; call it once before verify")
         self._snapshot = Snapshot(self._modules)
         self._leaves: dict[Tensor, str] = {w: name for name, w in self._name("named_parameters")}
         self._buffers = {name: buffer.clone() for name, buffer in self._name("named_buffers")}
@@ -175,7 +187,7 @@ class _Runner:
                     self._leaves[leaf] = f"tensor {len(self._leaves)} of shape {list(leaf.shape)}"
                     leaf.grad = None
             self._is_first = False
-            with torch.autocast(kind, enabled=False):
+            with torch.autocast(kind, enabled=False), autograd.leaving_gradients(self._leaves):
                 loss.backward()
         return loss.detach()
 

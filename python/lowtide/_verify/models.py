@@ -25,7 +25,8 @@ class Dense(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         wide = F.gelu(self.grow(self.norm(x)))
         y = self.shrink(wide * wide.log_softmax(-1).sigmoid()).softmax(-1)
-        return self.across(y.T.contiguous().tanh()).float().square().mean()
+        turned: Tensor = self.across(y.T.contiguous().tanh())
+        return turned.float().square().mean()
 
 
 def make_convolutions() -> nn.Module:

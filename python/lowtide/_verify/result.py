@@ -41,6 +41,9 @@ class Verification:
     def agrees(self) -> bool:
         return all(difference.agrees for _, difference in self.list_differences())
 
+    def __bool__(self) -> bool:
+        return self.agrees
+
     @property
     def is_planned(self) -> bool:
         """If not, some of the step ran in eager both times."""

@@ -39,7 +39,7 @@ class Snapshot:
     def add(self, tensors: Iterable[Tensor]) -> None:
         """Take in those of `tensors` that it does not know yet."""
         for tensor in tensors:
-            if tensor.is_leaf and tensor.requires_grad:
+            if tensor.is_leaf:
                 self._gradients.setdefault(tensor, tensor.grad)
             for piece in weights.list_pieces(tensor):
                 if (
