@@ -10,6 +10,7 @@ import sys
 from importlib.machinery import ModuleSpec
 from typing import Any
 
+from lowtide._patches import report_missing
 from lowtide._trainers import fused_head
 
 _MODULE, _NAME = "accelerate.utils.dataclasses", "LOWTIDE"
@@ -28,6 +29,8 @@ def _add_member(module: Any) -> None:
         member._name_ = member._value_ = _NAME
         backends._value2member_map_.setdefault(_NAME, member)
         _watch_compiles(module.TorchDynamoPlugin)
+    else:
+        report_missing("Accelerate", "DynamoBackend", "a Trainer needs lowtide.attach")
 
 
 def _watch_compiles(plugin: Any) -> None:

@@ -19,6 +19,7 @@ class Module(Protocol):
     Link: type[Link]
     Meter: type[Meter]
     Pause: type[Pause]
+    Run: type[Run]
     Program: type[Program]
     Shortage: type[Shortage]
     Summary: type[Summary]
@@ -30,6 +31,7 @@ class Module(Protocol):
         self, points: Sequence[tuple[int, float]], budget: str, peak: int, seconds: float, /
     ) -> int: ...
     def slack_while_paused(self, saved_bytes: int, /) -> int: ...
+    def list_hooks(self, root: torch.Tensor, /) -> list[Any]: ...
     def choose_own_products(self, wanted: bool, /) -> bool: ...
     def with_meter(self, device: torch.device, work: Callable[[_Meter], _Result], /) -> _Result: ...
 
@@ -100,9 +102,15 @@ class Unsaved:
         self, inputs: Sequence[int], outputs: Sequence[int], describe: Callable[[int], str], /
     ) -> None: ...
 
+class Run:
+    """A backward in progress."""
+
 class Differentiation:
     outputs: list[int]
-    inputs: list[int]
+    reached: list[tuple[list[int], list[int]]]
+    weights: set[int]
+    is_checkpointed: bool
+    spends_state: bool
     unsaved: Unsaved
     observe: Callable[[list[int]], None]
     prepare: Callable[[], None]
@@ -118,6 +126,4 @@ class Program:
     def forward(
         self, inputs: list[Any], options: CallOptions, differentiation: Differentiation, /
     ) -> list[torch.Tensor]: ...
-    def gradients(
-        self, inputs: list[Any], options: CallOptions, tangents: dict[int, torch.Tensor], /
-    ) -> dict[int, torch.Tensor]: ...
+    def start(self, inputs: list[Any], options: CallOptions, /) -> Run: ...

@@ -1,35 +1,19 @@
-"""`lowtide.train_step`: forward, backward and the update under one plan.
+"""`lowtide.train_step`: forward, backward and the update under one plan."""
 
-Backward runs in stages that hand over their gradients. Here a hook applies each as it arrives and
-drops it, and the plan is told so: it counts a gradient only until its stage ends.
-"""
-
-import contextlib
-import functools
 from collections.abc import Callable, Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, optim
 
 from lowtide import _backend
-from lowtide._errors import BudgetError
 from lowtide._options import Options, check_autocast, check_steps, parse_offload
-from lowtide._run import pinned, updates
-from lowtide._run.clipping import Rehearsal, find_factor, sparing_others
+from lowtide._run import pinned
 from lowtide._run.offload import Offload
-from lowtide._run.readers import Readers
 from lowtide._run.step import Handover
-from lowtide._torch import distributed
+from lowtide._run.training import Settings, Training
 from lowtide._trace.fake_copy import find_modules
-
-_Groups = dict[Tensor, updates.Group]  # That of each weight.
-
-_SMALL_ELEMENTS = 2**14
-_READ_LATER = "backward reads some weights detached or through an alias, and those are updated last"
-_CLIPPED = "they are clipped by their global norm"
-_GATHERED_TWICE = "a sharded module runs more than once in a step"
 
 
 def train_step(
@@ -64,236 +48,65 @@ def train_step(
     check_autocast(autocast)
     if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
         raise TypeError(f"scaler must be a torch.amp.GradScaler, not a {type(scaler).__name__}")
-    handover = Handover()
-    chosen = Options.parse({"budget": budget, **options})
-    modules, kinds, moved = find_modules((model, loss)), parse_offload(offload), None
-    if kinds:
-        if scaler is not None and scaler.is_enabled():
-            raise ValueError("offload cannot wait for a scaler's check; train in bfloat16")
-        moved = Offload(kinds, chosen, modules, optimizer, accumulate > 1 or bool(max_grad_norm))
-        handover.is_pinned, handover.offloaded_bytes = pinned.is_pinned, moved.division.total
-        chosen = replace(chosen, host_budget=chosen.host_budget - moved.division.total)
-    forward = _backend.compile_function(make_loss_function(model, loss), chosen, handover)
-    step = TrainStep(forward, handover, optimizer, accumulate, max_grad_norm, autocast, scaler)
-    step._modules, step._offload, step._rehearses = modules, moved, chosen.budget == "min"
-    return step
+    chosen, kinds = Options.parse({"budget": budget, **options}), parse_offload(offload)
+    scaler = scaler if scaler is not None and scaler.is_enabled() else None
+    if kinds and scaler:
+        raise ValueError("offload cannot wait for a scaler's check; train in bfloat16")
+    settings = Settings(optimizer, chosen, accumulate, max_grad_norm, autocast, scaler)
+    return TrainStep(_Recipe(model, loss, kinds, settings))
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    model: Callable[..., Any]
+    loss: Callable[[Any], Tensor] | None
+    offload: frozenset[str]
+    settings: Settings
+
+    def build(self) -> Training:
+        settings, options = self.settings, self.settings.options
+        handover, moved = Handover(), None
+        if self.offload:
+            modules = find_modules((self.model, self.loss))
+            keeps = settings.accumulate > 1 or bool(settings.max_grad_norm)
+            moved = Offload(self.offload, options, modules, settings.optimizer, keeps)
+            handover.is_pinned, handover.offloaded_bytes = pinned.is_pinned, moved.division.total
+            options = replace(options, host_budget=options.host_budget - moved.division.total)
+        function = make_loss_function(self.model, self.loss)
+        planned = _backend.compile_function(function, options, handover)
+        return Training(lambda *a, **k: check_loss(planned(*a, **k)), handover, settings, moved)
+
+    def check_copy(self) -> None:
+        """A function is not copied, so it goes on using the original's weights."""
+        used = {w for module in find_modules((self.model, self.loss)) for w in module.parameters()}
+        groups = self.settings.optimizer.param_groups
+        if any(used.isdisjoint(group["params"]) for group in groups if group["params"]):
+            raise TypeError(
+                "this copy of a train_step would run the original's weights, since a function "
+                "refers to them; give train_step a module, or make a new one for the copy"
+            )
 
 
 class TrainStep:
-    """What `train_step` returns."""
+    """What `train_step` returns. A copy trains copies of the model and the optimizer."""
 
-    def __init__(
-        self,
-        forward: Callable[..., Any],
-        handover: Handover,
-        optimizer: optim.Optimizer,
-        accumulate: int,
-        max_grad_norm: float | None,
-        autocast: torch.dtype | None,
-        scaler: torch.amp.GradScaler | None,
-    ) -> None:
-        self._forward, self._handover, self._optimizer = forward, handover, optimizer
-        self._accumulate, self._max_grad_norm, self._autocast = accumulate, max_grad_norm, autocast
-        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
-        self._waiting = 0  # The calls since the last update.
-        # What forwards have shown: the weights, by `id`, whose update must wait, or why all must.
-        self._read_later: set[int] = set()
-        self._why_all_wait: str | None = None
-        self._modules: list[torch.nn.Module] = []
-        self._offload: Offload | None = None
-        self._rehearses = False  # Whether a first backward finds the norm to clip by.
-        self.grad_norm: Tensor | None = None
-        """With `max_grad_norm`, the norm of the last update's gradients before clipping."""
+    def __init__(self, recipe: _Recipe) -> None:
+        self._recipe = recipe
+        self._training: Training | None = recipe.build()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        groups = {w: group for group in self._optimizer.param_groups for w in group["params"]}
-        if self._offload is None:
-            return self._train(groups, args, kwargs)
-        self._offload.staging.begin(groups)
-        try:
-            return self._train(groups, *self._offload.to_device((args, kwargs)))
-        finally:
-            self._offload.staging.end()
+        if self._training is None:  # As it was copied, its model may not have been whole yet.
+            self._recipe.check_copy()
+            self._training = self._recipe.build()
+        return self._training.run(args, kwargs)
 
-    def _train(self, groups: _Groups, args: Any, kwargs: Any) -> Tensor:
-        obstacle = updates.find_obstacle(self._optimizer)
-        kept, device = obstacle or self._find_reason_to_keep(list(groups)), _find_device(groups)
-        offload = self._offload if self._offload and self._offload.division.gradients else None
-        if offload:
-            loss = self._differentiate(groups, None, lambda _, w: offload.park(w), args, kwargs)
-        elif kept == _CLIPPED:
-            buffers = (buffer for module in self._modules for buffer in module.buffers())
-            return self._clip(groups, Rehearsal(device, buffers), args, kwargs)
-        else:
-            loss = self._differentiate(groups, kept, self._update, args, kwargs)
-        self._waiting = (self._waiting + 1) % self._accumulate
-        if self._waiting == 0:
-            if offload:
-                offload.unpark()
-            self._finish(groups, fuses=obstacle is None)
-        return loss
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_recipe": self._recipe, "_training": None}
 
-    def _update(self, group: updates.Group, weight: Tensor) -> None:
-        if self._offload:
-            self._offload.staging.update(group, weight)
-        else:
-            updates.apply(self._optimizer, group, weight)
-
-    def _clip(self, groups: _Groups, rehearsal: Rehearsal, args: Any, kwargs: Any) -> Tensor:
-        """In one backward if all the gradients fit the budget, and otherwise in two."""
-        handover = self._handover
-        handover.before_write, handover.must_fit = rehearsal.remember, not self._rehearses
-        try:
-            if not self._rehearses:
-                try:
-                    loss = self._differentiate(groups, _CLIPPED, self._update, args, kwargs)
-                except BudgetError:
-                    self._rehearses, handover.must_fit = True, False
-                    self._optimizer.zero_grad()
-                    rehearsal.undo()
-                else:
-                    self._finish(groups, fuses=True)
-                    return loss
-            self._differentiate(groups, None, lambda _, w: rehearsal.measure(w), args, kwargs, True)
-        finally:
-            handover.before_write, handover.must_fit = None, False
-        for weight in groups:
-            rehearsal.measure(weight)
-        assert self._max_grad_norm is not None
-        self.grad_norm = rehearsal.find_norm()
-        factor = find_factor(self.grad_norm, self._max_grad_norm)
-        rehearsal.undo()
-
-        def scale(weight: Tensor) -> None:
-            if weight.grad is not None:
-                weight.grad.mul_(factor)
-
-        def update(group: updates.Group, weight: Tensor) -> None:
-            scale(weight)
-            self._update(group, weight)
-
-        loss = self._differentiate(groups, None, update, args, kwargs)
-        for weight in groups:
-            scale(weight)
-        self._step(groups, fuses=True)
-        return loss
-
-    def _differentiate(
-        self,
-        groups: _Groups,
-        kept: str | None,
-        take: Callable[[updates.Group, Tensor], None],
-        args: Any,
-        kwargs: Any,
-        is_rehearsal: bool = False,
-    ) -> Tensor:
-        """Run forward and backward. Unless they are `kept`, `take` each gradient as it arrives."""
-        early = [
-            weight
-            for weight in (() if kept else groups)
-            if weight.requires_grad and not _is_small(weight) and id(weight) not in self._read_later
-        ]
-        handover, device = self._handover, _find_device(groups)
-        handover.why_kept = kept or (_READ_LATER if self._read_later else None)
-        handover.consumed = frozenset(map(id, early))
-        with torch.enable_grad(), contextlib.ExitStack() as stack:
-            with self._casting(device):
-                loss = self._find_loss(early, args, kwargs)
-            for weight in early:
-                if id(weight) in handover.consumed:
-                    hook = functools.partial(take, groups[weight])
-                    stack.callback(weight.register_post_accumulate_grad_hook(hook).remove)
-            # Under the caller's autocast, backward would leave no region in full precision.
-            stack.enter_context(torch.autocast(device.type, enabled=False))
-            share = loss / self._accumulate if self._accumulate > 1 else loss
-            if is_rehearsal:
-                stack.enter_context(sparing_others(loss, groups))
-            (self._scaler.scale(share) if self._scaler else share).backward()
-        return loss.detach()
-
-    def _find_loss(self, early: list[Tensor], args: Any, kwargs: Any) -> Tensor:
-        """Run forward, and take from the handover those of `early` that backward still needs."""
-        if not early:
-            return check_loss(self._forward(*args, **kwargs))
-        if id(early[0]) in distributed.find_shards():
-            # Backward reads gathered copies, and gathers again only for a module that ran again.
-            before = distributed.count_forwards()
-            loss = check_loss(self._forward(*args, **kwargs))
-            if max((distributed.count_forwards() - before).values(), default=0) > 1:
-                self._keep_all(_GATHERED_TWICE)
-            return loss
-        readers = Readers(early, self._keep, self._keep_all)
-        with readers.following():
-            loss = check_loss(self._forward(*args, **kwargs))
-        readers.inspect_eager(loss)
-        return loss
-
-    def _keep(self, weight: Tensor) -> None:
-        self._read_later.add(id(weight))
-        self._handover.consumed -= {id(weight)}
-        self._handover.why_kept = self._why_all_wait or _READ_LATER
-
-    def _keep_all(self, reason: str) -> None:
-        self._why_all_wait = self._handover.why_kept = reason
-        self._handover.consumed = frozenset()
-
-    def _casting(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
-        """Without `autocast`, the caller's own holds."""
-        if self._autocast is None:
-            return contextlib.nullcontext()
-        return torch.autocast(device.type, self._autocast)
-
-    def _find_reason_to_keep(self, weights: list[Tensor]) -> str | None:
-        """Clipping comes last, since it is the one reason that a second backward can remove."""
-        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        shards = distributed.find_shards() if is_distributed else set()
-        whole = [weight for weight in weights if id(weight) not in shards]
-        storages = [weight.untyped_storage().data_ptr() for weight in whole if weight.numel()]
-        clips = self._max_grad_norm is not None
-        reasons = {
-            f"they are accumulated over {self._accumulate} calls": self._accumulate > 1,
-            "the scaler checks them all before any update": self._scaler is not None,
-            "other ranks may add to them": is_distributed and bool(whole),
-            "two weights share a storage": len(set(storages)) < len(storages),
-            self._why_all_wait: self._why_all_wait is not None,
-            "some exist before the step": clips
-            and any(weight.grad is not None for weight in weights),
-            _CLIPPED: clips,
-        }
-        found = next((reason for reason, holds in reasons.items() if holds), None)
-        return f"{_CLIPPED}, and {found}" if clips and found != _CLIPPED else found
-
-    def _finish(self, groups: _Groups, fuses: bool) -> None:
-        if self._max_grad_norm is not None:
-            if self._scaler:
-                self._scaler.unscale_(self._optimizer)
-            self.grad_norm = torch.nn.utils.clip_grad_norm_(list(groups), self._max_grad_norm)
-        self._step(groups, fuses)
-
-    def _step(self, groups: _Groups, fuses: bool) -> None:
-        """The optimizer's own step takes the small weights together, and serves its hooks."""
-        optimizer, scaler = self._optimizer, self._scaler
-        if scaler:
-            scaler.step(optimizer)
-            scaler.update()
-        else:
-            for weight, group in groups.items() if fuses else ():
-                if not _is_small(weight):
-                    self._update(group, weight)
-            if self._offload:
-                self._offload.staging.end()
-            optimizer.step()
-        optimizer.zero_grad()
-        torch.clear_autocast_cache()
-
-
-def _find_device(groups: _Groups) -> torch.device:
-    return next(iter(groups)).device
-
-
-def _is_small(weight: Tensor) -> bool:
-    """The update of a bias or a scale costs a launch, and frees next to nothing."""
-    return weight.dim() <= 1 and weight.numel() <= _SMALL_ELEMENTS
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """With `max_grad_norm`, the norm of the last update's gradients before clipping."""
+        return self._training.grad_norm if self._training else None
 
 
 def make_loss_function(model: Callable[..., Any], loss: Callable[[Any], Tensor] | None) -> Any:

@@ -1,3 +1,4 @@
+import functools
 import gc
 import threading
 
@@ -5,9 +6,9 @@ import pytest
 import torch
 
 import support
-from lowtide import _native
+from lowtide import _backend, _native
 from lowtide._explain import plan
-from lowtide._run import ledger, outside
+from lowtide._run import ledger, outside, step
 from lowtide._torch import tracer
 
 
@@ -21,6 +22,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     gc.set_threshold(50_000)  # A full collection walks all of PyTorch's objects.
+    config.addinivalue_line("markers", "runs_no_graph: it compiles, but no graph is to run")
     config.addinivalue_line("markers", "emulated: needs the emulator")
     config.addinivalue_line("markers", "cuda_executor: needs the emulator or a GPU")
     config.addinivalue_line("markers", "real_gpu: needs --target=cuda")
@@ -34,6 +36,32 @@ def pytest_ignore_collect(collection_path, config):
     """Without CUDA tensors, test_dry_gpu.py runs that folder in processes of its own."""
     has_cuda = config.getoption("target") in ("cuda", "dry-cuda")
     return (collection_path.name == "cuda" and not has_cuda) or None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A test that compiles with Lowtide fails unless a graph gets there."""
+
+    def spy(owner, name, note):
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def call(*args, **kwargs):
+            note(kwargs.get("backend"))
+            return original(*args, **kwargs)
+
+        patches.setattr(owner, name, call)
+
+    backends = []
+    support.REACHED.clear()
+    with pytest.MonkeyPatch.context() as patches:
+        spy(torch, "compile", backends.append)
+        spy(step.Step, "__call__", support.REACHED.append)
+        spy(_backend, "record_plan", support.REACHED.append)
+        result = yield
+    if any(each == "lowtide" or hasattr(each, tracer._MARK) for each in backends):
+        assert support.REACHED or item.get_closest_marker("runs_no_graph"), "no graph ran"
+    return result
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import json
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import lowtide
+from lowtide._run import updates
+from lowtide._torch import autograd
 from support import assert_same, compiled, memory_use, mlp
 
 
@@ -138,8 +141,8 @@ def list_local(model, attribute):
     return {f"parameter {index}": tensor for index, tensor in enumerate(local)}
 
 
-def run_train_step(repeats):
-    """How many weights held a gradient as backward neared its end."""
+def run_train_step(repeats, clip=None):
+    """How many weights were updated during backward."""
 
     def make():
         torch.manual_seed(0)
@@ -148,22 +151,25 @@ def run_train_step(repeats):
         model.blocks.extend([model.blocks[1]] * repeats)
         return model, torch.optim.Adam(model.parameters(), lr=0.01, eps=1e-4)
 
+    def apply(*args, original=updates.apply):
+        early.append(autograd.is_in_backward())
+        original(*args)
+
     torch.compiler.reset()
-    (model, optimizer), (twin, other), waiting = make(), make(), []
-    step = lowtide.train_step(twin, other)
-    twin.blocks[0].inner[0][1].weight.register_post_accumulate_grad_hook(
-        lambda _: waiting.append(
-            sum(w.grad is not None and w.dim() == 2 for w in twin.parameters())
-        )
-    )
+    (model, optimizer), (twin, other), early = make(), make(), []
+    step = lowtide.train_step(twin, other, max_grad_norm=clip, budget="min" if clip else "auto")
     torch.manual_seed(dist.get_rank())
     for x in torch.randn(2, 256, 128):
         model(x).backward()
+        if clip:
+            nn.utils.clip_grad_norm_(model.parameters(), clip)
         optimizer.step()
         optimizer.zero_grad()
-        step(x)
+        early.clear()
+        with mock.patch.object(updates, "apply", apply):
+            step(x)
     assert_same(list_local(twin, "data"), list_local(model, "data"), 1e-3)
-    return max(waiting)
+    return sum(early)
 
 
 if __name__ == "__main__":
@@ -172,7 +178,7 @@ if __name__ == "__main__":
     found = {
         "collectives": run_collectives("min"),
         "tensor parallel": run_tensor_parallel(),
-        "waiting": [run_train_step(repeats) for repeats in (0, 1)],
+        "early": [run_train_step(0), run_train_step(0, clip=0.01), run_train_step(1)],
         "ddp": compare(ddp, "auto"),
         "ddp within a size": compare(ddp, "20MiB"),
         "fsdp": compare(fsdp(reshards=True, by_block=False), "auto"),

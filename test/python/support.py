@@ -12,6 +12,7 @@ from lowtide._torch import aot
 from lowtide._trace.capture import capture
 
 DEFAULTS = {}  # The options that pytest's --target stands for.
+REACHED = []  # An entry for each call of a graph in this test, and each graph that ran unplanned.
 
 
 def compiled(function, dynamic=None, **options):
@@ -89,7 +90,9 @@ def assert_same(got, want, tolerance=1e-4):
 def assert_agrees(function, *args, kwargs=None, tolerance=1e-4, **options):
     twin = copy.deepcopy(function) if isinstance(function, nn.Module) else function
     want = run_step(function, args, kwargs or {})
+    before = len(REACHED)
     got = run_step(compiled(twin, **options), args, kwargs or {})
+    assert len(REACHED) > before, "no graph reached Lowtide, so eager was compared with itself"
     assert_same(got, want, tolerance)
     return got, want
 

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import lowtide
 import support
+from lowtide._run import apart
 from support import memory_use
 
 LOG = []
@@ -110,3 +111,45 @@ def test_clipping_without_room_for_all_the_gradients(budget, monkeypatch):
     assert lowtide.plans()[-1].keeps_gradients is None
     monkeypatch.delenv("LOWTIDE_CHECK")
     assert memory_use(step)[0] < gradients / 2
+
+
+class SkipsOverflow(Signs):
+    def find_scale(self, gradients):
+        return float(all(gradient.isfinite().all() for gradient in gradients))
+
+
+class ClipsLater(Clips):
+    def find_scale(self, gradients):
+        states = [self.state[w] for w in self.param_groups[0]["params"] if w.grad is not None]
+        for state in states:
+            state["count"] = state.get("count", 0) + 1
+        return super().find_scale(gradients) if states[0]["count"] > 1000 else 1
+
+
+class ClippedSGD(optim.SGD):
+    def step(self):
+        nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 1)
+        super().step()
+
+
+class LogsInAHelper(Signs):
+    def find_scale(self, gradients):
+        return LOG.append(self) or 1
+
+
+def test_the_trial_sees_past_the_rate_the_frozen_weights_and_the_count():
+    weights = [*wide(3).parameters()]
+    assert "apart" in apart.judge(SkipsOverflow(weights))
+    assert "LOG" in apart.judge(LogsInAHelper(weights))
+    later = ClipsLater(weights)
+    assert apart.find_coupling(later) is None
+    for weight in weights:
+        later.state[weight] = {"count": 1000, "mean": torch.zeros_like(weight)}
+    assert "apart" in apart.find_coupling(later)
+    for weight in weights[1:]:
+        weight.requires_grad_(False)
+    assert "apart" in apart.judge(ClippedSGD(weights, lr=0))
+
+
+def test_pytorchs_optimizers_would_pass_the_trial():
+    assert {apart.judge(kind([*wide(3).parameters()])) for kind in apart._KNOWN} == {None}

@@ -394,3 +394,36 @@ def test_threads_share_a_compiled_model():
         thread.join()
     for x in inputs:
         assert_close(found[x], torch.autograd.grad(model(x).sum(), x))
+
+
+@pytest.mark.parametrize("used", [0, 1])
+def test_a_hook_gets_back_all_that_it_was_given_and_each_weight_once(used):
+    model, held, given = Classifier(), {}, []
+
+    def pack(tensor):
+        given.append(tensor.data_ptr())
+        held[len(given)] = tensor.detach().clone()
+        return len(given)
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, held.pop):
+        outputs = compiled(model)(batch())
+    outputs[used].sum().backward()
+    assert given and not held
+    assert all(given.count(weight.data_ptr()) <= 1 for weight in model.parameters())
+
+
+@pytest.mark.parametrize("how", ["returned", "stored", "converted"])
+def test_a_leaf_that_is_made_inside_gets_its_gradient(how):
+    body, x, kept = nn.Linear(8, 8), torch.randn(4, 8), {}
+
+    def perturbed():
+        hidden = body(x)
+        delta = torch.zeros_like(hidden).requires_grad_()
+        if how == "stored":
+            kept["delta"] = delta
+        leaving = {"returned": delta, "converted": delta.float()}.get(how)
+        return (hidden + delta).square().sum(), leaving
+
+    loss, delta = compiled(perturbed)()
+    loss.backward()
+    assert_close(kept.get("delta", delta).grad, 2 * body(x).detach())

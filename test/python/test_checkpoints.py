@@ -74,6 +74,7 @@ def test_a_side_effect_is_traced_only_where_that_gives_eagers_results(reentrant,
     assert reason in tracer.breaks[0].reason if reason else not tracer.breaks
 
 
+@pytest.mark.runs_no_graph
 def test_other_backends_trace_as_they_did():
     compiled(nn.ReLU())
     with pytest.raises(Exception, match="side effect"):
@@ -110,3 +111,29 @@ def test_a_loss_outside_the_graph_is_reported():
     head, x = compiled(nn.Linear(16, 4096), budget="lean"), torch.randn(2048, 16)
     with pytest.warns(lowtide.UnplannedWarning, match="together with its loss"):
         head(x).softmax(-1).log().sin().sum().backward()
+
+
+def test_a_checkpoint_around_a_graph_that_a_second_length_compiles_anew(budget):
+    model, batches = mlp(2), [torch.randn(4, n, 32, requires_grad=True) for n in (64, 48)]
+    twin = copy.deepcopy(model)
+    for function in (model, compiled(twin, budget=budget)):
+        sum(checkpoint(function, x, use_reentrant=False).square().sum() for x in batches).backward()
+    assert_same_gradients(model, twin)
+
+
+def test_one_plan_never_reads_what_another_has_saved():
+    functions = [compiled(lambda x: x.cos().sum()), compiled(lambda x: x.sin().sum())]
+    x = torch.randn(64, requires_grad=True)
+    loss = checkpoint(lambda x: functions.pop()(x), x, use_reentrant=False)
+    with pytest.raises(RuntimeError, match="another of Lowtide's plans"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_traced_checkpoint_is_the_model_without_it(reentrant):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh()), torch.randn(16, 8)
+    twin = copy.deepcopy(model)
+    model(x).square().sum().backward()
+    compiled(lambda: checkpoint(twin, x, use_reentrant=reentrant).square().sum())().backward()
+    assert_same_gradients(model, twin)
+    torch.testing.assert_close(twin.state_dict(), model.state_dict())

@@ -27,9 +27,9 @@ def test_two_ranks(tmp_path, target):
         found = json.loads((tmp_path / f"{rank}.json").read_text())
         collectives = found.pop("collectives")
         assert collectives["order"] == collectives["eager"] and len(collectives["order"]) == 5
-        split, (once, repeated) = found.pop("tensor parallel"), found.pop("waiting")
+        split = found.pop("tensor parallel")
         assert split["peak"] < split["eager"] / 2
-        assert once <= 3 < repeated  # A block that runs twice holds every update back.
+        assert found.pop("early") == [9, 9, 0]  # A block that runs twice holds every update back.
         for name, case in found.items():
             assert max(case["peaks"]) < 0.8 * min(case["eager"]), name
             # Backward still has work to do after the first gradients have left.

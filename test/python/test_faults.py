@@ -165,7 +165,7 @@ def test_two_threads_make_the_first_call_at_once(budget):
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(work, range(2)))
-    assert all(plan.planned_share == 1 for plan in lowtide.plans())
+    assert {plan.planned_share for plan in lowtide.plans()} == {1}
 
 
 def test_a_long_compile_shows_its_progress_on_a_terminal(cache, stand_in, monkeypatch):

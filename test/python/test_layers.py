@@ -9,7 +9,7 @@ from lowtide import _native
 
 PACKAGE = Path(lowtide.__file__).parent
 LAYERS = [
-    {"_errors", "_host_memory", "_native", "_runtime"},
+    {"_errors", "_host_memory", "_native", "_patches", "_runtime"},
     {"_options"},
     {"_torch"},
     {"_ir"},

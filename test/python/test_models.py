@@ -12,7 +12,7 @@ from support import assert_agrees
 def test_model(name, budget):
     model, inputs = MODELS[name]()
     assert_agrees(model.train(), kwargs=inputs, tolerance=1e-3, budget=budget, rng="eager")
-    assert all(plan.planned_share == 1 for plan in lowtide.plans())
+    assert {plan.planned_share for plan in lowtide.plans()} == {1}
 
 
 @pytest.mark.parametrize("name", MODELS)

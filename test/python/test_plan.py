@@ -73,7 +73,7 @@ def test_attention_is_the_kernel_that_the_gpu_would_pick(device, dtype, masked, 
     mask = torch.empty(100, 100, dtype=torch.bool, device="meta") if masked else None
 
     def attend(x, mask):
-        return F.scaled_dot_product_attention(x, x * 2, x + 1, mask, dropout_p=0.1)
+        return F.scaled_dot_product_attention(x, x * 2, x + 1, mask, dropout_p=0.125)
 
     found = [c for c in callees(text(lowtide.plan(attend, [x, mask], device=device))) if "att" in c]
     name = f"_scaled_dot_product_{kernel}_attention"

@@ -83,3 +83,21 @@ def test_eager_rng_draws_what_eager_draws(budget):
         return F.dropout(x.t() + torch.randn_like(x.t()), 0.4) * torch.rand(x.shape[0])
 
     assert_agrees(function, leaf(30, 20), budget=budget, rng="eager")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("width", [16, 12])
+def test_a_mask_depends_on_the_seed_and_the_position_alone(dtype, width):
+    first, last = (torch.nn.Conv2d(8, 8, 1, dtype=dtype) for _ in range(2))
+    x, masks = torch.randn(2, 8, 6, width, dtype=dtype), []
+
+    def function(x):
+        dropped = F.dropout(first(x).exp(), 0.25)
+        return last(dropped).sum(), dropped.detach() == 0
+
+    for dynamic, trains in [(False, True), (True, True), (False, False), (True, False)]:
+        torch.compiler.reset()
+        torch.manual_seed(1)
+        with torch.set_grad_enabled(trains):
+            masks.append(compiled(function, dynamic)(x)[1])
+    assert masks[0].any() and all(torch.equal(mask, masks[0]) for mask in masks)

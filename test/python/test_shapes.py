@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lowtide
 from lowtide._toolchain import targets
-from support import compiled, leaf, memory_use, mlp
+from support import assert_agrees, compiled, leaf, memory_use, mlp
 
 
 def test_changing_shapes_need_few_plans():
@@ -80,3 +80,13 @@ def test_the_last_compile_that_pytorch_allows_says_so():
         function(torch.ones(2)), function(torch.ones(3))
         with pytest.warns(lowtide.UnplannedWarning, match="dynamic=False"):
             function(torch.ones(4))
+
+
+def test_a_graph_with_no_edges():
+    def attend(nodes, edges):
+        messages = nodes.index_select(0, edges)
+        places = edges[:, None].expand_as(messages)
+        top = torch.zeros_like(nodes).scatter_reduce(0, places, messages.detach(), "amax")
+        return nodes.scatter_add(0, places, (messages - top.index_select(0, edges)).exp())
+
+    assert_agrees(attend, leaf(300, 32), torch.zeros(0, dtype=torch.long))

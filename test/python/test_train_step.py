@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import signal
 import types
 import warnings
 
@@ -14,6 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 import lowtide
 import support
+from lowtide._run import updates
+from lowtide._torch import autograd
 from models import MODELS
 from support import memory_use, mlp
 
@@ -231,19 +234,25 @@ READS = {
 
 
 @pytest.mark.parametrize("read", READS)
-def test_a_weight_that_backward_reads_without_giving_it_a_gradient(read):
+def test_a_weight_that_backward_reads_without_giving_it_a_gradient(read, monkeypatch):
     model, optimizer, twin, other = twins(momentum, Reread(READS[read]))
     twin.alias = twin.last.weight.data
-    step, waiting = train_step(twin, other, loss=lambda y: 30 * square(y)), []
-    twin.first.weight.register_hook(lambda _: waiting.append(twin.middle.weight.grad is not None))
+    step, early = train_step(twin, other, loss=lambda y: 30 * square(y)), []
+
+    def look(optimizer, group, weight):
+        if weight is twin.first.weight and weight.grad is not None:
+            early.append(autograd.is_in_backward())
+        apply(optimizer, group, weight)
+
+    apply = updates.apply
+    monkeypatch.setattr(updates, "apply", look)
     for x in torch.randn(2, 256, 200):
         step(x), (30 * square(model(x))).backward(), optimizer.step(), optimizer.zero_grad()
     assert_same_state(model, optimizer, twin, other)
     assert ("checkpoint" if "checkpoint" in read else "alias") in lowtide.plans()[
         -1
     ].keeps_gradients
-    if read != "an alias":  # There the two gradients may arrive in one stage.
-        assert waiting == ["checkpoint" in read] * 2
+    assert early == ["checkpoint" not in read] * 2
 
 
 def test_a_view_that_carries_a_gradient_holds_no_update_back():
@@ -253,7 +262,7 @@ def test_a_view_that_carries_a_gradient_holds_no_update_back():
     for x in torch.randn(2, 256, 200):
         assert_close(step(x), eager_step(model, optimizer, x))
     assert_same_state(model, optimizer, twin, other)
-    assert all(plan.keeps_gradients is None for plan in lowtide.plans())
+    assert {plan.keeps_gradients for plan in lowtide.plans()} == {None}
 
 
 @pytest.mark.parametrize("how", ["pre hook", "post hook", "wrapper", "under a scheduler", "class"])
@@ -285,7 +294,11 @@ def test_whatever_surrounds_the_step_sees_every_gradient(how, monkeypatch):
 
 
 @pytest.mark.parametrize("enclosing", [False, True])
-@pytest.mark.parametrize("wrap", [lambda f: f, in_eager], ids=["compiled", "eager"])
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda f: f, pytest.param(in_eager, marks=pytest.mark.runs_no_graph)],
+    ids=["compiled", "eager"],
+)
 def test_a_full_precision_region_keeps_its_precision(wrap, enclosing):
     device, weight = torch.get_default_device().type, nn.Parameter(torch.zeros(4, 1))
 
@@ -331,7 +344,7 @@ def test_many_steps_in_one_process_are_all_compiled():
         ({"loss": "mse"}, (8, 32), TypeError, "loss must be a function"),
         ({"loss": F.relu}, (8, 32), ValueError, r"one element, not shape \[8, 32\]"),
         ({"loss": lambda y: y.detach().sum()}, (8, 32), ValueError, "depends on no weight"),
-        ({}, (8, 31), RuntimeError, "31"),
+        pytest.param({}, (8, 31), RuntimeError, "31", marks=pytest.mark.runs_no_graph),
     ],
 )
 def test_an_error_changes_nothing(options, batch, kind, message):
@@ -341,3 +354,88 @@ def test_an_error_changes_nothing(options, batch, kind, message):
     with pytest.raises(kind, match=message):
         train_step(twin, other, **options)(torch.randn(batch))
     assert_same_state(model, optimizer, twin, other, 0)
+
+
+@pytest.mark.parametrize("place", ["weight", "finished gradient", "input", "node"])
+def test_a_hook_sees_the_weights_as_forward_did(place):
+    seen, model, x = [], mlp(layers=2), torch.randn(8, 32, requires_grad=True)
+    last = model[1][4].weight
+    before = last.detach().clone()
+
+    def look(*_):
+        seen.append(torch.equal(last, before) and last.grad is not None)
+
+    y = 2 * x
+    {
+        "weight": model[0][1].weight.register_hook,
+        "finished gradient": model[0][1].weight.register_post_accumulate_grad_hook,
+        "input": y.register_hook,
+        "node": y.grad_fn.register_prehook,
+    }[place](look)
+    train_step(model, momentum(model.parameters()), max_grad_norm=1, budget="min")(y)
+    assert seen == [True] and not torch.equal(last, before)
+
+
+@pytest.mark.parametrize("budget", ["min", "1200KiB"])
+def test_clipping_runs_the_models_code_once(budget):
+    class Carrying(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.last, self.memory, self.calls = mlp(6, 64), mlp(6, 64), 0, 0
+
+        @in_eager
+        def carry(self, x):
+            x, self.calls = x + self.memory, self.calls + 1
+            self.memory = x.detach()
+            return x
+
+        def forward(self, x):
+            return self.last(self.carry(self.first(x)))
+
+    model, optimizer, twin, other = twins(momentum, Carrying())
+    step = train_step(twin, other, max_grad_norm=0.01, budget=budget)
+    for x in torch.randn(3, 8, 64):
+        square(model(x)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step(), optimizer.zero_grad(), step(x)
+    assert_same_state(model, optimizer, twin, other)
+    assert twin.calls == 3 and lowtide.plans()[-1].keeps_gradients is None
+
+
+def test_ctrl_c_waits_for_the_end_of_the_step():
+    def interrupt(*args):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGINT)
+        updates.apply(*args)
+
+    model, optimizer, twin, other = twins(momentum)
+    x, handler = torch.randn(8, 32), signal.signal(signal.SIGINT, signal.default_int_handler)
+    monkeypatch = pytest.MonkeyPatch()
+    monkeypatch.setattr(updates, "apply", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        train_step(twin, other)(x)
+    assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
+    eager_step(model, optimizer, x)
+    assert_same_state(model, optimizer, twin, other)
+
+
+def test_an_error_in_backward_starts_the_accumulation_anew():
+    model, optimizer, twin, other = twins(momentum)
+    step, (x, y) = train_step(twin, other, accumulate=2), torch.randn(2, 8, 32)
+    step(x)
+    with twin[0][1].weight.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+        step(x)
+    step(y), step(y), eager_step(model, optimizer, y)
+    assert_same_state(model, optimizer, twin, other)
+
+
+def test_a_copy_trains_its_own_model_or_is_refused():
+    model, optimizer, twin, other = twins(momentum)
+    step, x = train_step(model, optimizer), torch.randn(8, 32)
+    copied, its_optimizer, its_step = copy.deepcopy((model, optimizer, step))
+    its_step(x)
+    assert_same_state(twin, other, model, optimizer, 0)
+    eager_step(twin, other, x)
+    assert_same_state(twin, other, copied, its_optimizer)
+    with pytest.raises(TypeError, match="would run the original's weights"):
+        copy.deepcopy(train_step(lambda x: model(x), optimizer))(x)

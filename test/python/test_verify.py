@@ -57,12 +57,14 @@ def test_it_names_a_wrong_gradient_beside_a_right_loss():
     assert "differs from eager in 1 of 3" in str(found)
 
 
+@pytest.mark.runs_no_graph
 def test_it_says_when_no_plan_ran():
     with torch.compiler.set_stance("force_eager"):
         found = lowtide.verify(make_model(), [torch.randn(8, 16)], loss=squared)
     assert not found.is_planned and "ran unplanned" in str(found)
 
 
+@pytest.mark.runs_no_graph
 def test_bad_arguments_are_named():
     model, x = make_model(), torch.randn(8, 16)
     with pytest.raises(TypeError, match="args must be a tuple"):

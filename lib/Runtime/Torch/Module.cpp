@@ -2,6 +2,7 @@
 
 #include "Autograd.h"
 #include "Gauge.h"
+#include "Hooks.h"
 #include "Pinned.h"
 #include "Products.h"
 #include "lowtide/Planning/Arena.h"
@@ -14,7 +15,6 @@
 
 using namespace lowtide::runtime;
 namespace py = pybind11;
-using TensorMap = std::map<uint32_t, at::Tensor>;
 
 /// Empties `list`, so that the executor's references are the last ones. What is
 /// no tensor becomes an undefined one.
@@ -53,6 +53,7 @@ static ptrdiff_t pickPoint(const std::vector<std::pair<int64_t, double>> &points
 
 PYBIND11_MODULE(_runtime, module) {
   module.def("choose_own_products", &chooseOwnProducts);
+  module.def("list_hooks", &listHooks);
 
   // Python divides one budget among several graphs, and must do so by the planner's own rules.
   module.attr("LEAN_SLOWDOWN") = lowtide::planning::kLeanSlowdown;
@@ -129,10 +130,14 @@ PYBIND11_MODULE(_runtime, module) {
       .def(py::init<std::vector<uint32_t>, std::vector<uint32_t>,
                     std::function<std::string(uint32_t)>>());
 
+  std::ignore = py::class_<Run, std::shared_ptr<Run>>(module, "Run");
   py::class_<Differentiation>(module, "Differentiation")
       .def(py::init<>())
       .def_readwrite("outputs", &Differentiation::outputs)
-      .def_readwrite("inputs", &Differentiation::inputs)
+      .def_readwrite("reached", &Differentiation::reached)
+      .def_readwrite("weights", &Differentiation::weights)
+      .def_readwrite("is_checkpointed", &Differentiation::isCheckpointed)
+      .def_readwrite("spends_state", &Differentiation::spendsState)
       .def_readwrite("unsaved", &Differentiation::unsaved)
       .def_readwrite("observe", &Differentiation::observe)
       .def_readwrite("prepare", &Differentiation::prepare)
@@ -159,11 +164,11 @@ PYBIND11_MODULE(_runtime, module) {
              py::gil_scoped_release unlocked;
              return runForward(self, std::move(tensors), options, std::move(differentiation));
            }))
-      .def("gradients",
-           torch::wrap_pybind_function([](const Pointer &self, py::list inputs,
-                                          const CallOptions &options, TensorMap tangents) {
-             std::vector<at::Tensor> tensors = take(inputs);
-             py::gil_scoped_release unlocked;
-             return runWhole(*self, std::move(tensors), options, std::move(tangents));
-           }));
+      .def("start", torch::wrap_pybind_function(
+                        [](const Pointer &self, py::list inputs, const CallOptions &options) {
+                          std::vector<at::Tensor> tensors = take(inputs);
+                          py::gil_scoped_release unlocked;
+                          Frame frame = runFirstStage(*self, std::move(tensors), options).first;
+                          return std::make_shared<Run>(self, options, std::move(frame));
+                        }));
 }

@@ -3,6 +3,7 @@
 #include "SavedState.h"
 #include "Tensors.h"
 
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/grad_mode.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -10,47 +11,126 @@
 using namespace lowtide::runtime;
 namespace autograd = torch::autograd;
 
-static std::vector<at::Tensor> unpack(const std::vector<autograd::SavedVariable> &variables) {
-  std::vector<at::Tensor> tensors;
-  tensors.reserve(variables.size());
-  for (const autograd::SavedVariable &variable : variables)
-    tensors.push_back(variable.unpack());
-  return tensors;
+Watch::Watch(const at::Tensor &tensor) {
+  if (tensor.defined())
+    counter = tensor.unsafeGetTensorImpl()->version_counter();
+  if (counter.enabled())
+    version = counter.current_version();
 }
 
-SavedState::Taken SavedState::take(bool canResume) {
+void Watch::check() const {
+  TORCH_CHECK(!hasChanged(),
+              "one of the variables needed for gradient computation has been modified by an "
+              "inplace operation: a tensor of a graph compiled by Lowtide is at version ",
+              counter.current_version(), "; expected version ", version, " instead.");
+}
+
+SavedTensor::SavedTensor(at::Tensor tensor, bool showsToHooks) : watch(tensor) {
+  if (showsToHooks && at::SavedTensorDefaultHooks::get_hooks())
+    packed.emplace(tensor, /*is_output=*/false);
+  else
+    plain = std::move(tensor);
+}
+
+namespace {
+
+struct Receipt {
+  static void destroy(void *receipt) { delete static_cast<Receipt *>(receipt); }
+
+  size_t signature;
+  SavedState::Pinned pinned;
+};
+
+} // namespace
+
+void SavedState::leaveToCheckpoint(size_t ofProgram) {
+  signature = ofProgram;
+  c10::DataPtr owner(nullptr, new Receipt{signature, std::exchange(pinned, {})}, Receipt::destroy,
+                     at::kCPU);
+  receipt.emplace(at::detail::make_tensor<c10::TensorImpl>(
+                      c10::Storage(c10::Storage::use_byte_size_t(), 0, std::move(owner)),
+                      c10::DispatchKey::CPU, caffe2::TypeMeta::Make<uint8_t>()),
+                  /*showsToHooks=*/true);
+}
+
+static SavedState::Pinned redeem(const at::Tensor &tensor, size_t signature) {
+  auto *receipt = tensor.storage().data_ptr().cast_context<Receipt>(Receipt::destroy);
+  TORCH_CHECK(receipt && receipt->signature == signature,
+              "a checkpoint ran its function again, and that took another of Lowtide's plans than "
+              "the first time. Something that the function reads has changed since forward. Put "
+              "the checkpoint inside torch.compile, or leave it out.");
+  return std::move(receipt->pinned);
+}
+
+bool SavedState::canRerun() const {
+  auto hasChanged = [](const SavedTensor &input) { return input.watch.hasChanged(); };
+  return !rerunInputs.empty() && std::ranges::none_of(rerunInputs, hasChanged);
+}
+
+SavedState::Taken SavedState::take(bool spends) {
   std::unique_lock lock(mutex);
   TORCH_CHECK(!released, autograd::ERR_BACKWARD_TWICE);
-  bool resumes = canResume && !evicted;
-  Taken taken{resumes, unpack(resumes ? blocks : rerunInputs), {}};
-  if (resumes)
-    taken.pinned = pinned;
+  Taken taken{.canRerun = canRerun()};
+  taken.pinned = receipt ? redeem(receipt->unpack(), signature) : pinned;
+  for (const auto &[block, saved] : blocks) {
+    taken.blocks[block] = saved.unpack();
+    if (saved.watch.hasChanged())
+      taken.changedBlocks.emplace(block, saved.watch);
+  }
+  for (const SavedTensor &input : rerunInputs) {
+    taken.rerunInputs.push_back(input.unpack());
+    if (input.watch.hasChanged())
+      taken.changedInput = input.watch;
+  }
+  taken.canResume = !evicted && taken.changedBlocks.empty();
+  if (spends && taken.canRerun)
+    evict();
   lock.unlock();
   if (!autograd::get_current_graph_task_keep_graph())
     release();
   return taken;
 }
 
-void SavedState::release() {
-  std::scoped_lock lock(mutex);
+void SavedState::evict() {
   blocks.clear();
   pinned.clear();
+  evicted = true;
+}
+
+void SavedState::release() {
+  std::scoped_lock lock(mutex);
+  evict();
   rerunInputs.clear();
+  receipt.reset();
   released = true;
+}
+
+void SavedState::addGate(const autograd::Node *gate) {
+  std::scoped_lock lock(gatesMutex);
+  gates.insert(gate);
+}
+
+void SavedState::removeGate(const autograd::Node *gate) {
+  std::scoped_lock lock(gatesMutex);
+  gates.erase(gate);
+}
+
+bool SavedState::hasGate(const std::function<bool(const autograd::Node *)> &holds) {
+  std::scoped_lock lock(gatesMutex);
+  return std::ranges::any_of(gates, holds);
 }
 
 bool Pause::isHeld() const {
   std::shared_ptr<SavedState> saved = state.lock();
-  if (!saved)
-    return false;
-  std::scoped_lock lock(saved->mutex);
-  return !saved->released;
+  return saved && !saved->released;
 }
 
 bool Pause::isAwaited() const {
   std::shared_ptr<SavedState> saved = state.lock();
   const auto *nodes = autograd::get_current_graph_task_nodes_in_graph();
-  return saved && nodes && nodes->contains(const_cast<autograd::Node *>(saved->node));
+  return saved && nodes && saved->hasGate([&](const autograd::Node *gate) {
+    return nodes->contains(const_cast<autograd::Node *>(gate));
+  });
 }
 
 bool Pause::evict(const std::vector<uint32_t> &changeable) const {
@@ -58,23 +138,15 @@ bool Pause::evict(const std::vector<uint32_t> &changeable) const {
   if (!saved)
     return true;
   std::scoped_lock lock(saved->mutex);
-  if (saved->evicted || saved->released)
+  if (saved->evicted)
     return true;
-  std::vector<at::Tensor> inputs;
-  try {
-    inputs = unpack(saved->rerunInputs);
-  } catch (const std::exception &) {
+  if (!saved->canRerun())
     return false;
-  }
-  if (inputs.empty())
-    return false;
-  saved->blocks.clear();
-  saved->pinned.clear();
-  saved->evicted = true;
+  saved->evict();
   at::NoGradGuard noGrad;
   for (uint32_t index : changeable) {
-    at::Tensor copy = withoutRepeats(inputs.at(index)).clone().expand(inputs[index].sizes());
-    saved->rerunInputs[index] = autograd::SavedVariable(copy, false);
+    at::Tensor input = saved->rerunInputs.at(index).unpack();
+    saved->rerunInputs[index] = {withoutRepeats(input).clone().expand(input.sizes()), false};
   }
   return true;
 }

@@ -7,29 +7,93 @@
 
 #include <torch/csrc/autograd/saved_variable.h>
 
+#include <atomic>
 #include <mutex>
+#include <set>
 
 namespace lowtide::runtime {
 
-/// It belongs to the first autograd node of the call.
-struct SavedState {
-  /// What backward starts from: the blocks, or else the inputs of a rerun.
+/// Notices changes to a tensor. Unlike autograd's own check, it also works under saved-tensor
+/// hooks, and after backward has started.
+class Watch {
+public:
+  explicit Watch(const at::Tensor &tensor);
+
+  bool hasChanged() const { return counter.enabled() && counter.current_version() != version; }
+  /// Fails as autograd does.
+  void check() const;
+
+private:
+  c10::VariableVersion counter{c10::VariableVersion::DISABLED};
+  uint32_t version = 0;
+};
+
+/// A tensor that waits for backward. With `showsToHooks`, any saved-tensor hooks keep it.
+class SavedTensor {
+public:
+  SavedTensor(at::Tensor tensor, bool showsToHooks);
+
+  at::Tensor unpack() const { return packed ? packed->unpack() : plain; }
+
+  Watch watch;
+
+private:
+  at::Tensor plain;
+  std::optional<torch::autograd::SavedVariable> packed;
+};
+
+/// What one program's forward has left.
+class SavedState {
+public:
+  using Pinned = std::map<uint32_t, Memory>;
+
+  /// What one backward may start from.
   struct Taken {
-    bool resumes = false;
-    std::vector<at::Tensor> tensors;
-    std::map<uint32_t, Memory> pinned;
+    /// False if the blocks were evicted, or have changed.
+    bool canResume = false;
+    bool canRerun = false;
+    std::map<uint32_t, at::Tensor> blocks;
+    Pinned pinned;
+    std::vector<at::Tensor> rerunInputs;
+    /// Those of `blocks` and `rerunInputs` that have changed.
+    std::map<uint32_t, Watch> changedBlocks;
+    std::optional<Watch> changedInput;
   };
 
-  /// Releases the state too, unless the graph is retained.
-  Taken take(bool canResume);
+  /// Must come before any other tensor is saved. A checkpoint drops the state and makes it again,
+  /// which holds only if the same program does that.
+  void leaveToCheckpoint(size_t ofProgram);
+
+  /// Unpacks everything, since a hook may free its copy only then. Releases the state too, unless
+  /// the graph is retained. Even then, `spends` drops the blocks if a rerun can stand in for them.
+  Taken take(bool spends);
   void release();
 
-  std::mutex mutex;
-  std::vector<torch::autograd::SavedVariable> blocks, rerunInputs;
+  std::map<uint32_t, SavedTensor> blocks;
+  std::vector<SavedTensor> rerunInputs;
   /// By block. No hook sees these, since it would read them while copies are still queued.
-  std::map<uint32_t, Memory> pinned;
-  const torch::autograd::Node *node = nullptr;
-  bool released = false, evicted = false;
+  Pinned pinned;
+
+  void addGate(const torch::autograd::Node *gate);
+  void removeGate(const torch::autograd::Node *gate);
+  /// Whether `holds` for the autograd node of any of the call's outputs.
+  bool hasGate(const std::function<bool(const torch::autograd::Node *)> &holds);
+
+private:
+  bool canRerun() const;
+  void evict();
+
+  /// Hooks run any Python code under `mutex`, so `gates` and `released` do without it.
+  std::mutex mutex, gatesMutex;
+  std::set<const torch::autograd::Node *> gates;
+  std::atomic<bool> released = false;
+  bool evicted = false;
+
+  /// Under a checkpoint: an empty tensor that owns the pinned blocks, and names the program.
+  std::optional<SavedTensor> receipt;
+  size_t signature = 0;
+
+  friend struct Pause;
 };
 
 /// Lets the caller follow a call's state, and take its memory back, without keeping it alive.

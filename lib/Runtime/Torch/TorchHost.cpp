@@ -55,7 +55,9 @@ static std::map<uint32_t, uint32_t> findFetchedInputs(const Program &program) {
 }
 
 LoadedProgram::LoadedProgram(std::string_view bytes, const std::string &emulator)
-    : LoadedProgram(std::make_shared<Executable>(readProgram(bytes), emulator)) {}
+    : LoadedProgram(std::make_shared<Executable>(readProgram(bytes), emulator)) {
+  signature = std::hash<std::string_view>()(bytes);
+}
 
 LoadedProgram::LoadedProgram(std::shared_ptr<const Executable> loaded)
     : executable(std::move(loaded)) {
@@ -97,6 +99,9 @@ LoadedProgram::LoadedProgram(std::shared_ptr<const Executable> loaded)
         overwritten[program.buffers[buffer].block] = true;
   }
   stages.pop_back();
+  for (size_t stage = 0; stage < stages.size(); ++stage)
+    for (uint32_t input : stages[stage])
+      stageOfGradient[input] = stage;
 }
 
 std::shared_ptr<const Binding> LoadedProgram::bind(const std::vector<int64_t> &symbols) const {

@@ -28,6 +28,8 @@ struct LoadedProgram {
   std::vector<std::unique_ptr<const LoadedProgram>> bodies; ///< Each loop has one.
   /// For each stage of backward, the inputs whose gradients it finishes.
   std::vector<std::vector<uint32_t>> stages;
+  std::map<uint32_t, size_t> stageOfGradient; ///< By input.
+  size_t signature = 0;                       ///< A hash of the program file.
   /// By block: whether forward returns it, and whether backward writes to it.
   std::vector<bool> returned, overwritten;
   /// By block: the tensor that brings it, or -1 if it is bytes.

@@ -16,6 +16,7 @@ Diagnosis = dict[str, Any]  # As `lowtide explain --json` prints it.
 
 _LARGEST = 8
 _MOST_NAMED = 3  # Of the operators that keep values whole.
+_HALVE_BATCH = "Halve the batch and accumulate over two, which changes the loss if samples interact"
 _WORTH_SAYING = 0.02  # Of the peak.
 _FLOOR_SHARE = 1 / 4
 _SLOWDOWNS = (1.05, 1.2, float("inf"))
@@ -218,7 +219,7 @@ def _advise(report: Report, setting: Setting) -> Iterator[tuple[str, int]]:
         yield change, saved_without((value.first, value.last, size) for value, size in blocked)
     transient = ((v.first, v.last, size // 2) for v, size in values if not v.is_gradient)
     yield (
-        "Halve the length" if report.batch == 1 else "Halve the batch, and accumulate over two",
+        "Halve the length" if report.batch == 1 else _HALVE_BATCH,
         min(saved_without(transient), most - sum(size for v, size in values if v.is_gradient)),
     )
     if report.device != "host":

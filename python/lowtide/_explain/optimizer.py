@@ -51,7 +51,7 @@ def measure(optimizer: optim.Optimizer, on_gpu: bool, only: Collection[int] = ()
     counts, kinds = Counter[Any](), {}
 
     def stand_in(group: int, weight: Tensor) -> Tensor | None:
-        if only and id(weight) not in only:
+        if not weight.requires_grad or (only and id(weight) not in only):
             return None
         counts[kind := (group, weight.shape, weight.dtype)] += 1
         if counts[kind] > 1:

@@ -19,7 +19,7 @@ OPERANDS = ("query", "key", "value")
 _TILE = 128  # Of queries, to which the kernels round their buffers up.
 _STATE_BYTES = 1024  # Two tensors, of the least size that the allocator gives.
 _PIECE_COPIES = 10  # The tensors as large as its queries that the two calls of a piece hold.
-_PACKED_COPIES = 2, 10  # Likewise for cuDNN's packed operands, in forward and in backward.
+_PACKED_COPIES = 3, 10  # Likewise for cuDNN's packed operands, in forward and in backward.
 _MOST_PROCESSORS = 148  # Of the GPUs that Lowtide knows.
 _KERNELS = (
     "flash_attention_for_cpu",
@@ -88,14 +88,15 @@ def _count_packed(node: Node, is_backward: bool) -> Size:
     query, *of_keys = map(node.argument, OPERANDS)
     copied = (t for t in of_keys if not is_backward and not (lies_by_token(t) and t.sizes[0] == 1))
     keys = sum(tensor.nbytes for tensor in copied)
-    return keys + _PACKED_COPIES[is_backward] * query.nbytes + _count_aligned_mask(node)
+    return keys + _PACKED_COPIES[is_backward] * query.nbytes + _count_aligned_mask(node, 2)
 
 
-def _count_aligned_mask(node: Node) -> Size:
+def _count_aligned_mask(node: Node, parts: int = 1) -> Size:
+    """The copy of one of the mask's `parts`, which are no more than an element has bytes."""
     if (mask := find_mask(node)[1]) is None:
         return 0
     rows = product(n for n, step in zip(mask.sizes, mask.strides[:-1], strict=False) if step != 0)
-    return rows * (mask.sizes[-1] + attention_layouts.ALIGNMENT) * mask.dtype.itemsize
+    return rows * (mask.sizes[-1] + attention_layouts.ALIGNMENT) * (mask.dtype.itemsize // parts)
 
 
 def _flops(node: Node, products: int, skips_later_keys: bool = False) -> Size:

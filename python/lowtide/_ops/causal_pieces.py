@@ -66,6 +66,7 @@ class _Piece:
         count = self.end - self.first
         blocks = max(self.length // (_LEAST_BLOCKS * count), 1)
         start, size = 0, (count << blocks.bit_length() - 1) if self.keeps_shapes else stop
+        size = max(size // 2, 1) if self.keeps_shapes and 2 * size > self.length else size
         while start < stop:
             while start + size > stop:
                 size //= 2
@@ -93,12 +94,29 @@ def _fold(tensor: Tensor, groups: int) -> Tensor:
     return torch.unflatten(tensor, 1, (groups, -1)).movedim(1, 3).flatten(1, 2).transpose(1, 2)
 
 
-def _forward(piece: _Piece) -> list[Tensor]:
+def _forward_masked(piece: _Piece) -> list[Tensor]:
+    """Outputs must not depend on the plan, so a query meets all its keys in one call."""
     count = piece.end - piece.first
+    if not piece.keeps_shapes:
+        return piece.call(slice(0, piece.end))
+    step = count << max((piece.end // count).bit_length() - 2, 0)  # The mask hides any extra keys.
+    keys = slice(0, min(-(-piece.end // step) * step, piece.length))
+    # In halves, so that only half of the mask is copied at a time.
+    cut = [name for name in ("query", "attn_bias") if piece.given[name].shape[2] == count]
+    halves = zip(*(piece.given[name].chunk(2, 2) for name in cut), strict=True)
+    parts = [piece.call(keys, False, **dict(zip(cut, half, strict=True))) for half in halves]
+    return [_join(each) for each in zip(*parts, strict=True)]
+
+
+def _join(parts: tuple[Tensor, ...]) -> Tensor:
+    order = parts[0].dim_order()
+    joined = torch.cat([part.permute(order) for part in parts], order.index(2))
+    return joined.permute([*map(order.index, range(len(order)))])
+
+
+def _forward(piece: _Piece) -> list[Tensor]:
     if piece.mask:
-        # Outputs must not depend on the plan, so this is one call. The mask hides any extra keys.
-        step = count << max((piece.end // count).bit_length() - 2, 0) if piece.keeps_shapes else 1
-        return piece.call(slice(0, min(-(-piece.end // step) * step, piece.length)))
+        return _forward_masked(piece)
     result, statistics = piece.call(slice(piece.first, piece.end), is_causal=True)
     if piece.first == 0:
         return [result, statistics]

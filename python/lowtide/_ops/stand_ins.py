@@ -47,7 +47,8 @@ def narrow(node: Node, loop: Loop, length: int) -> Node:
     def convert(value: Any) -> Any:
         if not isinstance(value, Tensor) or value not in loop:
             return value
-        piece = value.narrow(loop[value], 0, length * value.sizes[loop[value]] // count_units(loop))
+        units = max(count_units(loop), 1)
+        piece = value.narrow(loop[value], 0, length * value.sizes[loop[value]] // units)
         if value.order is None:
             return replace(piece, base=None)
         order = sorted(range(value.rank), key=lambda d: (value.strides[d], value.sizes[d] != 1))

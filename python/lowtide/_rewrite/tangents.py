@@ -11,6 +11,9 @@ from lowtide._torch import tree_map
 
 aten = torch.ops.aten
 
+# Sets of outputs, each with the inputs whose gradients come from just those.
+Reached = list[tuple[list[int], list[int]]]
+
 # The result is zero if any operand that carries a gradient is, and no other operand carries one.
 _LINEAR = {
     getattr(aten, name)
@@ -30,10 +33,40 @@ def guess(graph: Graph, rank: int = 0) -> frozenset[int]:
     return frozenset((alike[:1] if rank else alike) or graph.tangents)
 
 
+def group_by_reach(graph: Graph) -> Reached:
+    sources = _trace(graph.backward, {t: {index} for index, t in graph.tangents.items()})
+    # A gradient of zeros, as that of `sign`, depends on no tangent.
+    unclear = {graph.inputs[i]: {i} for i, g in graph.gradients.items() if g.storage not in sources}
+    read = _trace(graph.forward, unclear) if unclear else {}
+    groups: dict[frozenset[int], list[int]] = {}
+    for index, gradient in graph.gradients.items():
+        outputs = sources.get(gradient.storage) or {
+            each for each in graph.tangents if index in read.get(graph.outputs[each].storage, ())
+        }
+        groups.setdefault(frozenset(outputs or graph.tangents), []).append(index)
+    return [(sorted(outputs), inputs) for outputs, inputs in groups.items()]
+
+
+def _trace(nodes: list[Node], marks: dict[Tensor, set[int]]) -> dict[Tensor, set[int]]:
+    """`marks`, and for each storage that depends on some of those, all their marks."""
+    marks = dict(marks)
+    for node in nodes:
+        if found := [marks[t.storage] for t in node.inputs if t.storage in marks]:
+            marks.update(dict.fromkeys((t.storage for t in node.outputs), set().union(*found)))
+    return marks
+
+
 def specialize(graph: Graph, present: Collection[int]) -> Graph:
-    """Return the graph in which the other outputs have no tangent, without dead nodes."""
+    """Return the graph in which the other outputs have no tangent, without dead nodes.
+
+    Eager skips a derivative formula that gets no gradient at all. It gives zeros only to one that
+    gets some of its gradients.
+    """
     zero = {tangent for index, tangent in graph.tangents.items() if index not in present}
-    carries = {graph.tangents[index] for index in present}
+    carries = _trace(graph.backward, {graph.tangents[index]: {index} for index in present})
+    # The sums of a tensor's gradients count to no formula.
+    work = (node for node in graph.backward if node.op is not aten.add.Tensor)
+    running = {None, *(n.formula for n in work if any(t.storage in carries for t in n.inputs))}
     renamed: dict[Tensor, Tensor] = {}
     backward: list[Node] = []
 
@@ -46,9 +79,9 @@ def specialize(graph: Graph, present: Collection[int]) -> Graph:
         if any(tensor.storage in renamed for tensor in node.inputs):
             node = replace(node, args=tree_map(rename, node.args))
         zeros = [tensor.storage for tensor in node.inputs if tensor.storage in zero]
-        if any(tensor.storage in carries for tensor in node.inputs):
-            carries.update(node.outputs)
-        if zeros and carries.isdisjoint(node.outputs) and _keeps_zero(node, zero):
+        is_skipped = node.formula not in running and node.op is not aten.add.Tensor
+        is_idle = zeros and not any(tensor.storage in carries for tensor in node.inputs)
+        if is_idle and (is_skipped or _keeps_zero(node, zero)):
             zero.update(node.outputs)
         elif (term := _other_term(node, zero)) is not None:
             renamed[node.outputs[0]] = term

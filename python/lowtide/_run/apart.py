@@ -1,90 +1,132 @@
-"""Finds out whether an optimizer treats its weights apart, so that each can be updated alone.
+"""Finds out whether an optimizer's next step treats its weights apart, so each can go alone.
 
-No list of optimizers could be complete. So copies of the optimizer train tiny weights, one copy
-all at once and another one weight at a time, and the two must end up the same.
+For a few libraries, their source says so. Any other optimizer must keep to itself, and pass a trial
+before each step, since it may start to couple its weights at any count or learning rate. Two copies
+of it, with its counters and tiny weights, take that step: one all at once, and the other one weight
+at a time. They must end up the same to the last bit.
 """
 
-import inspect
-import numbers
-import types
+import math
 import weakref
 from collections import Counter
 from typing import Any
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor, nn, optim
 
 from lowtide._ops import trials
-from lowtide._torch import optimizers
+from lowtide._run import confinement
+from lowtide._torch import optimizers, tree_leaves, tree_map
 
-_SCALES = (1.0, 1e4, 1e-4)  # Of the gradients in each step, so that any clipping shows.
-_OF_EACH_KIND = 2
-_HARMLESS = (types.ModuleType, type, numbers.Number, str, bytes, tuple, frozenset, type(None))
+_KNOWN = frozenset(
+    getattr(optim, name)
+    for name in """
+        Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD Muon NAdam RAdam RMSprop Rprop SGD
+    """.split()  # noqa: SIM905
+)
+_KNOWN_MODULES = ("bitsandbytes.optim.", "torchao.optim.adam")
+# Of every other gradient. Clipping, a floor or a check for overflow shows at one of these.
+_SCALES = (1e6, 1e-6, math.inf)
+_OF_EACH_KIND, _FIRST_STEPS, _SOME_RATE = 2, 3, 1e-2
 
-_verdicts: weakref.WeakKeyDictionary[optim.Optimizer, tuple[int, str | None]]
-_verdicts = weakref.WeakKeyDictionary()
+_couplings: weakref.WeakKeyDictionary[optim.Optimizer, str] = weakref.WeakKeyDictionary()
 
 
 def find_coupling(optimizer: optim.Optimizer) -> str | None:
-    """Why the optimizer needs all the gradients at once, if it does."""
-    groups = len(optimizer.param_groups)
-    if _verdicts.get(optimizer, (None,))[0] != groups:
-        _verdicts[optimizer] = groups, _judge(optimizer)
-    return _verdicts[optimizer][1]
+    """Why the optimizer needs all the gradients at once, if it does now or ever did."""
+    if type(optimizer) in _KNOWN or type(optimizer).__module__.startswith(_KNOWN_MODULES):
+        return None
+    if optimizer not in _couplings and (reason := judge(optimizer)):
+        _couplings[optimizer] = f"the optimizer {type(optimizer).__name__} {reason}"
+    return _couplings.get(optimizer)
 
 
-def _judge(optimizer: optim.Optimizer) -> str | None:
-    name = f"the optimizer {type(optimizer).__name__}"
-    if outside := _find_outside_object(type(optimizer)):
-        return f"{name} uses {outside!r} in its step, which must therefore run only once"
+def judge(optimizer: optim.Optimizer) -> str | None:
     try:
+        if outside := confinement.find_outside_object(optimizer):
+            return f"uses {outside!r} in its step, which must therefore run only once"
         with trials.apart(torch.device("cpu")), torch.device("cpu"):
-            together, alone = (_train(optimizer, one_by_one) for one_by_one in (False, True))
+            is_apart = all(_agrees(optimizer, scale) for scale in _SCALES)
     except Exception as error:
-        return f"{name} could not be tried on other weights: {error!r}"
+        return f"could not be tried on other weights: {error!r}"
+    return None if is_apart else "does not treat its weights apart"
+
+
+def _agrees(optimizer: optim.Optimizer, scale: float) -> bool:
     try:
-        torch.testing.assert_close(alone, together, rtol=1e-5, atol=1e-7, equal_nan=True)
-    except AssertionError:
-        return f"{name} does not treat its weights apart"
-    return None
+        together = _train(optimizer, scale, one_by_one=False)
+    except RuntimeError:
+        if scale == math.inf:  # A decomposition refuses infinities, and would in a real step too.
+            return True
+        raise
+    alone = _train(optimizer, scale, one_by_one=True)
+    return len(alone) == len(together) and all(map(_is_same, alone, together))
 
 
-def _find_outside_object(kind: type) -> str | None:
-    """A variable through which a step could act beyond the optimizer, as on a log or a model."""
-    for owner in kind.__mro__:
-        step = inspect.unwrap(vars(owner).get("step", print))
-        if inspect.isfunction(step) and not owner.__module__.startswith("torch."):
-            found = inspect.getclosurevars(step)
-            for name, value in {**found.nonlocals, **found.globals}.items():
-                is_function = callable(value) and not isinstance(value, torch.nn.Module)
-                if not isinstance(value, _HARMLESS) and not is_function:
-                    return name
-    return None
+def _is_same(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first.shape == second.shape and first.allclose(second, 0, 0, equal_nan=True)
+    if isinstance(first, set):
+        return len(first) == len(second)
+    return bool(first == second or first != first) or callable(first)
 
 
-def _train(optimizer: optim.Optimizer, one_by_one: bool) -> list[Any]:
-    """The weights after a few steps, and whatever the optimizer counts."""
-    generator, seen = torch.Generator().manual_seed(0), Counter[Any]()
+def _train(optimizer: optim.Optimizer, scale: float, one_by_one: bool) -> list[Any]:
+    """The weights after the step, and all that the optimizer then holds."""
+    generator = torch.Generator().manual_seed(0)
+    twin, tiny = _make_twin(optimizer, generator)
+    for _ in range(1 if optimizer.state else _FIRST_STEPS):
+        torch.default_generator.manual_seed(0)
+        for position, weight in enumerate(tiny):
+            weight.grad = torch.randn(weight.shape, generator=generator).to(weight.dtype)
+            weight.grad *= 1 if position % 2 else scale
+        # As in a real step: the last weights come first, and the optimizer's own step ends it.
+        for weight in tiny[:0:-1] if one_by_one else ():
+            optimizers.step_alone(twin, weight)
+            weight.grad = None
+        optimizers.step_without_hooks(twin)
+    states = [twin.state.pop(weight, None) for weight in tiny]
+    return list(tree_leaves([states, vars(twin)]))
+
+
+def _make_twin(
+    optimizer: optim.Optimizer, generator: torch.Generator
+) -> tuple[optim.Optimizer, list[Tensor]]:
+    """Frozen weights are in it too. A learning rate of zero would hide everything."""
+    seen = Counter[Any]()
+
+    def draw(like: Tensor, sizes: list[int]) -> Tensor:
+        dtype = torch.float32 if like.is_floating_point() else like.dtype
+        return (0.5 + torch.rand(sizes, generator=generator)).to(dtype)
 
     def shrink(group: int, weight: Tensor) -> Tensor | None:
-        seen[kind := (group, weight.dim())] += 1
-        if seen[kind] > _OF_EACH_KIND:
+        seen[kind := (group, weight.dim(), bool(optimizer.state.get(weight)))] += 1
+        if seen[kind] > _OF_EACH_KIND or not (weight.is_floating_point() or weight.is_complex()):
             return None
-        sizes = [3 + dim + seen[kind] for dim in range(weight.dim())]
-        return torch.randn(sizes, generator=generator, dtype=torch.float32)
+        own = nn.Parameter(draw(weight, [*map(_shrink_size, weight.shape)]))
+        vars(own).update(vars(weight))
+        return own
 
-    twin, pairs = optimizers.make_twin(optimizer, shrink)
-    for scale in _SCALES:
-        torch.manual_seed(0)
-        for tiny in pairs:
-            tiny.grad = scale * torch.randn(tiny.shape, generator=generator)
-        # As in a real step: the last weights come first, and the optimizer's own step ends it.
-        for tiny in list(pairs)[:0:-1] if one_by_one else ():
-            optimizers.step_alone(twin, tiny)
-            tiny.grad = None
-        optimizers.step_without_hooks(twin)
-    values = [value for owner in (vars(twin), *twin.param_groups) for value in owner.values()]
-    counts = [
-        len(v) if isinstance(v, list) else v for v in values if isinstance(v, int | float | list)
-    ]
-    return [*pairs, *counts]
+    def shrink_state(own: Tensor, weight: Tensor) -> Any:
+        def convert(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            if value.numel() == 1:
+                return value.detach().to("cpu", copy=True)
+            sizes = (own.numel() if n == weight.numel() else _shrink_size(n) for n in value.shape)
+            return draw(value, [*sizes])
+
+        return tree_map(convert, optimizer.state[weight])
+
+    twin, originals = optimizers.make_twin(optimizer, shrink)
+    for own, weight in originals.items():
+        if weight in optimizer.state:
+            twin.state[own] = shrink_state(own, weight)
+    for group in twin.param_groups:
+        if group.get("lr") == 0:
+            group["lr"] += _SOME_RATE
+    return twin, list(originals)
+
+
+def _shrink_size(size: int) -> int:
+    return size if size < 5 else 5 + size % 7

@@ -137,6 +137,18 @@ class Ledger:
                 self._enforce(each, earlier, room)
             earlier.append(each)
 
+    def can_meet_budget(self) -> bool:
+        """Whether the calls that wait for backward can. If not, they run as forward left them."""
+        if self._bytes is None or not self.is_in_step():
+            return True
+        try:
+            self._plan(self._calls, count_beside(self._calls))
+        except BudgetError:
+            for call in self._calls:
+                call.is_prepared = True
+            return False
+        return True
+
     def leave_room(self, missing: int) -> bool:
         """The latest step passed the budget by `missing` bytes. Say if the next will hold less."""
         calls, beside = self._last

@@ -9,6 +9,7 @@ import bisect
 import contextlib
 import contextvars
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from lowtide._ir.graph import Graph
+from lowtide._rewrite.tangents import Reached
 from lowtide._torch import autograd
 
 _PYTHON_BACKWARD = "a Python backward runs outside the graphs"
@@ -39,6 +41,8 @@ class Readers:
     ) -> None:
         self._weights = {id(weight): weight for weight in weights}
         self._keep, self._keep_all = keep, keep_all
+        # A graph does not hold back the gradient of a weight that only its unused outputs reach.
+        self._uses, self._partly_reached = Counter[int](), set[int]()
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -49,12 +53,16 @@ class Readers:
         finally:
             _current.reset(token)
 
-    def inspect_call(self, graph: Graph, args: Sequence[Any]) -> None:
+    def inspect_call(self, graph: Graph, reached: Reached, args: Sequence[Any]) -> None:
         """Any input counts as read, since backward may have to run the call again."""
         if autograd.is_of_checkpoint(autograd.find_active_unpack_hook()):
             self._keep_all(_CHECKPOINT)
+        partly = {i for by, inputs in reached if len(by) < len(graph.tangents) for i in inputs}
+        self._partly_reached.update(id(args[index]) for index in partly)
+        self._uses.update(id(args[index]) for index in graph.gradients)
         for index in graph.inputs:
-            self._inspect_tensor(args[index], contributes=index in graph.gradients)
+            is_followed = index not in partly or id(args[index]) in self._weights
+            self._inspect_tensor(args[index], contributes=index in graph.gradients and is_followed)
 
     def inspect_eager(self, loss: Tensor) -> None:
         """Look at what the operators outside the graphs have saved."""
@@ -64,7 +72,10 @@ class Readers:
                 # A reentrant checkpoint, for one, reads weights and adds to gradients unseen.
                 self._keep_all(_PYTHON_BACKWARD)
                 return
-            is_hidden |= autograd.hides_saved(node) and node.name() != "LowtideBackward"
+            if node.name() != "LowtideBackward":
+                is_hidden |= autograd.hides_saved(node)
+                leaves = (getattr(each, "variable", None) for each, _ in node.next_functions)
+                self._uses.update(map(id, leaves))
             for saved, hook in autograd.list_saved(node):
                 if autograd.is_of_checkpoint(hook):
                     self._keep_all(_CHECKPOINT)
@@ -73,8 +84,9 @@ class Readers:
                     self._inspect_tensor(saved, contributes=saved.requires_grad)
                 else:
                     is_hidden |= saved is not None
-        for weight in self._weights.values() if is_hidden else ():
-            if autograd.has_alias(weight):
+        for key, weight in self._weights.items():
+            is_shared = key in self._partly_reached and self._uses[key] > 1
+            if is_shared or (is_hidden and autograd.has_alias(weight)):
                 self._keep(weight)
 
     def _inspect_tensor(self, tensor: Tensor, contributes: bool) -> None:
@@ -97,10 +109,10 @@ class Readers:
             position += 1
 
 
-def announce_call(graph: Graph, args: Sequence[Any]) -> None:
+def announce_call(graph: Graph, reached: Reached, args: Sequence[Any]) -> None:
     """To be called before a plan is picked, since the plan counts the gradients that are kept."""
     if graph.tangents and (readers := _current.get()) is not None:
-        readers.inspect_call(graph, args)
+        readers.inspect_call(graph, reached, args)
 
 
 def _is_plain(value: object) -> bool:

@@ -17,19 +17,21 @@ from lowtide._run import random_state
 from lowtide._run.programs import Programs
 
 if TYPE_CHECKING:
-    from lowtide._runtime import CallOptions, Differentiation
+    from lowtide._runtime import CallOptions, Differentiation, Program, Run
 
 
 class Specialization(NamedTuple):
-    """What a call has shown of its masks, its labels and the inputs that lie on the host."""
+    """What a call was planned for, and the program that ran it."""
 
+    program: "Program"
+    present: frozenset[int]
     flags: Flags
     skip: Skip | None
     pinned: frozenset[int]
 
 
 class Reruns:
-    """Serves the backward of a call that was evicted, or that reaches outputs beyond its plan."""
+    """Serves the backward of a call that was evicted, or that reaches unplanned outputs."""
 
     def __init__(self, graph: Graph, masks: Masks, programs: Programs) -> None:
         self._graph, self._masks, self._programs = graph, masks, programs
@@ -63,6 +65,9 @@ class Reruns:
         for index, is_read in self.written.items():
             kept[index] = args[index].detach().clone() if is_read else args[index].data
         rerun = functools.partial(self._run, shown, scalars, symbols, call, state, get_limit)
+        differentiation.weights = {
+            i for i, a in enumerate(args) if isinstance(a, torch.nn.Parameter)
+        }
         differentiation.set_rerun(rerun, kept)
 
     def _run(
@@ -74,22 +79,26 @@ class Reruns:
         state: list[torch.Tensor],
         get_limit: Callable[[], int | None],
         tensors: list[torch.Tensor | None],
-        tangents: dict[int, torch.Tensor],
-    ) -> Any:
+        outputs: list[int],
+    ) -> "Run":
         args = [scalar if t is None else t for scalar, t in zip(scalars, tensors, strict=True)]
 
         def make_request() -> Request:
             graph = replace(self._graph, writes=[], transient=frozenset(), pinned=shown.pinned)
-            return Request(graph, frozenset(tangents), self._masks, shown.flags, shown.skip)
+            return Request(graph, present, self._masks, shown.flags, shown.skip)
 
-        limit, key = get_limit(), (frozenset(tangents), shown.flags)
-        compiled = self._programs.find(
-            key, make_request, symbols, args, overshoots=limit is not None
-        )
-        program = compiled.load(limit)
+        limit, present = get_limit(), frozenset(outputs)
+        if limit is None and present == shown.present:
+            program = shown.program
+            for index in self.written:
+                args[index] = args[index].clone()
+        else:
+            key, overshoots = (present, shown.flags), limit is not None
+            compiled = self._programs.find(key, make_request, symbols, args, overshoots=overshoots)
+            program = compiled.load(limit)
         later = random_state.get(self._device) if state else []
         random_state.put(self._device, state)
         try:
-            return program.gradients(args, call, tangents)
+            return program.start(args, call)
         finally:
             random_state.put(self._device, later)

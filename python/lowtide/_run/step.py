@@ -1,5 +1,6 @@
 """A captured graph as a function: picks a program for each call, and runs it."""
 
+import contextlib
 import functools
 import os
 import warnings
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lowtide import _native, _torch
+from lowtide import _native
 from lowtide._errors import BudgetError, UnplannableError, describe_bytes
 from lowtide._ir.graph import Tensor
 from lowtide._ir.sizes import at_bounds
@@ -19,6 +20,7 @@ from lowtide._rewrite.ignored_rows import Skip
 from lowtide._rewrite.masks import Flags, Masks
 from lowtide._rewrite.pipeline import Request
 from lowtide._run import cuda_graphs, host_room, outside, readers
+from lowtide._run.expectation import Expectation
 from lowtide._run.label_counts import LabelCounter
 from lowtide._run.ledger import Call, Ledger, find_ledger
 from lowtide._run.mask_flags import MaskReader
@@ -28,6 +30,7 @@ from lowtide._run.recovery import Attempt, Recovery
 from lowtide._run.rerun import Reruns, Specialization
 from lowtide._run.unsaved import Unsaved
 from lowtide._toolchain.targets import Target
+from lowtide._torch import autograd, dynamo
 from lowtide._trace.capture import Captured
 
 if TYPE_CHECKING:
@@ -46,16 +49,14 @@ class Handover:
     is_pinned: Callable[[torch.Tensor], bool] | None = None  # Tells the weights on the host.
     offloaded_bytes: int = 0
     trained_rank: int = 0  # That of the output that the loss will be made from.
-    # Whether the caller has another way to run the step, and wants an error if this does not fit.
-    must_fit: bool = False
-    before_write: Callable[[list[torch.Tensor]], None] | None = None  # Told of inputs that change.
+    may_repeat_backward: bool = False  # Whether the caller may run it twice, within the budget.
+    make_room: Callable[[], None] | None = None  # Consumes more, if the step does not fit.
 
 
 class Step:
     """Runs forward, and leaves backward to autograd.
 
-    The plan depends on which outputs will be differentiated, which forward cannot know. It starts
-    from a guess and then follows what backward has seen. A backward that goes beyond the plan is
+    The plan is for the outputs that are expected to be differentiated. A backward from others is
     served by running the step again, with the same random numbers.
     """
 
@@ -89,10 +90,11 @@ class Step:
         self._recovery = Recovery(options, target, written, self._reruns.are_possible)
         self._unsaved = Unsaved(graph)
         self._recorder = cuda_graphs.find_recorder(target.device) if options.cuda_graphs else None
-        self._guess = frozenset(graph.tangents)
-        if self._reruns.are_possible:
-            self._guess = tangents.guess(graph, self._handover.trained_rank)
-        self._observed: frozenset[int] = frozenset()
+        guess = tangents.guess(graph, self._handover.trained_rank)
+        self._expected = Expectation(
+            guess if self._reruns.are_possible else frozenset(graph.tangents)
+        )
+        self._reached = tangents.group_by_reach(graph)
         self._losses: list[Pause] | None = (
             [] if any(t.rank == 0 for t in graph.tangents.values()) else None
         )
@@ -103,45 +105,47 @@ class Step:
         symbols = self._captured.symbols.values(args)
         flags = self._mask_reader.predict(symbols, args, real)
         skip = self._label_counter.predict(symbols, args, real)
-        return self._make_request(self._guess, flags, skip, args), symbols
+        return self._make_request(self._expected.guess, flags, skip, args), symbols
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
         self._add_extras(args)
         self._check_aliases(args)
-        readers.announce_call(self._captured.graph, args)
-        if self._handover.before_write:
-            self._handover.before_write([args[index] for index in self._reruns.written])
+        readers.announce_call(self._captured.graph, self._reached, args)
         return self._recovery.run(self._call, args)
 
     def _call(self, args: list[Any], attempt: Attempt | None) -> Sequence[Any]:
         captured, runtime, device = self._captured, _native.runtime(), self._target.device
         symbols = captured.symbols.values(args)
-        # A checkpoint around this graph runs it twice, and needs the same plan both times.
-        is_free = not _torch.saved_tensor_hooks_are_active()
-        present = self._observed if self._observed and is_free else self._guess
+        hook, pause = autograd.find_active_unpack_hook(), runtime.Pause()
+        is_free = hook is None  # A hook may run the graph again, and need the same plan.
+        present = self._expected.find(pause, is_hooked=not is_free)
         flags = self._mask_reader.read(symbols, args)
         skip, all_symbols = self._label_counter.read(symbols, args)
         ledger = find_ledger(self._options) if is_free and self._options.budget != "auto" else None
-        compiled = self._programs.find(
-            (present, flags, self._handover.why_kept, self._find_consumed(args)),
-            functools.partial(self._make_request, present, flags, skip, args),
-            symbols,
-            args,
-            # Backward then raises the error, with the figure for the whole step.
-            overshoots=bool(ledger and present and (self._is_part or ledger.is_in_step())),
-            repeats=not is_free,
+        # Backward then raises the error, with the figure for the whole step.
+        overshoots = bool(ledger and present and (self._is_part or ledger.is_in_step()))
+        compiled = self._find_within_room(
+            lambda: self._programs.find(
+                (present, flags, self._handover.why_kept, self._find_consumed(args)),
+                functools.partial(self._make_request, present, flags, skip, args),
+                symbols,
+                args,
+                overshoots=overshoots,
+                repeats=not is_free,
+            )
         )
-        if self._handover.must_fit and self._options.budget == "auto" and not compiled.plan.fits:
-            raise BudgetError(max(compiled.plan._room, 0), compiled.plan.peak_bytes)
         shortage = attempt.begin(compiled, symbols) if attempt else None
         differentiation = runtime.Differentiation()
-        differentiation.outputs, differentiation.inputs = (
-            list(captured.graph.tangents),
-            list(captured.graph.gradients),
-        )
+        differentiation.outputs, differentiation.reached = [*captured.graph.tangents], self._reached
+        differentiation.spends_state = self._handover.may_repeat_backward
+        if autograd.is_of_checkpoint(hook):
+            differentiation.is_checkpointed = True
+            dynamo.keep_order_of_graphs()
         differentiation.unsaved, fetched = self._unsaved.find_watched(args, compiled.graph.pinned)
-        differentiation.observe = self._observe
-        pause = differentiation.pause = runtime.Pause()
+        has_choice = len(captured.graph.tangents) > 1
+        if has_choice:
+            differentiation.observe = self._expected.observe
+        differentiation.pause = pause
         watch = outside.find_watch(compiled, symbols, self._grad_mode) if is_free else None
         held_outside = watch.begin_call(pause) if watch else 0
         entry = None
@@ -164,12 +168,12 @@ class Step:
         call = runtime.CallOptions(all_symbols, device, seed, checking, self._recorder)
         call.shortage, call.fetched = shortage, fetched
         call.limit = self._overshoots.find_limit(program, compiled.plan, symbols)
-        may_rerun = present != captured.graph.tangents.keys() or program.saves_outputs
+        may_rerun = has_choice or program.saves_outputs or self._handover.may_repeat_backward
         if present and self._reruns.are_possible and (may_rerun or (entry and entry.can_rerun)):
             self._reruns.allow(
                 differentiation,
                 args,
-                Specialization(flags, skip, compiled.graph.pinned),
+                Specialization(program, present, flags, skip, compiled.graph.pinned),
                 symbols,
                 call,
                 lambda: entry.choice.limit if entry and entry.is_evicted else None,
@@ -187,6 +191,15 @@ class Step:
             next(remaining) if isinstance(v, Tensor) else _evaluate(v, symbols)
             for v in captured.returns
         ]
+
+    def _find_within_room(self, find: Callable[[], Compiled]) -> Compiled:
+        if make_room := self._handover.make_room:
+            with contextlib.suppress(BudgetError):
+                compiled = find()
+                if self._options.budget != "auto" or compiled.plan.fits:
+                    return compiled
+            make_room()
+        return find()
 
     def _is_worth_evicting(self, compiled: Compiled, args: list[Any]) -> bool:
         """A rerun needs a copy of each input that the call reads and then changes."""
@@ -250,9 +263,6 @@ class Step:
                 and {index, other} & self._reruns.written.keys()
             ):
                 raise UnplannableError("it changes an input that shares its storage with another")
-
-    def _observe(self, present: list[int]) -> None:
-        self._observed |= frozenset(present)
 
 
 def _prepare(ledger: Ledger | None, entry: Call | None, watch: outside.Watch | None) -> None:

@@ -33,7 +33,7 @@ def find_obstacle(optimizer: optim.Optimizer) -> str | None:
     others = {id(w) for w in weights if w.requires_grad and not _is_plain(w)}
     if others and not others <= distributed.find_shards():
         return "a weight is sparse or a tensor subclass"
-    return None if has_rule(optimizer) else apart.find_coupling(optimizer)
+    return apart.find_coupling(optimizer)
 
 
 def _is_plain(weight: Tensor) -> bool:

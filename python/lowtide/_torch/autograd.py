@@ -27,6 +27,14 @@ def after_backward(action: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(action)
 
 
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def has_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
 @contextlib.contextmanager
 def leaving_gradients(leaves: Iterable[Tensor]) -> Iterator[None]:
     """Without the hooks that take a finished gradient, as an optimizer in backward does."""

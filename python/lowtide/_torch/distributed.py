@@ -13,6 +13,12 @@ def is_in_ddp() -> bool:
     return DistributedDataParallel._get_active_ddp_module() is not None
 
 
+def is_own_hook(hook: Any) -> bool:
+    """Whether it is one of `fully_shard`'s, which read no weight that has its gradient."""
+    module = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+    return module.startswith("torch.distributed.fsdp.")
+
+
 def _list_groups() -> Iterator[Any]:
     """Each set of weights that `fully_shard` gathers together."""
     registry = sys.modules.get("torch.distributed._composable_state")

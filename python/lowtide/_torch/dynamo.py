@@ -22,6 +22,14 @@ def is_last_recompile() -> bool:
     return count is not None and count + 1 == torch._dynamo.config.recompile_limit
 
 
+def keep_order_of_graphs() -> None:
+    """From now on a call gets the oldest graph that accepts it, and so always the same one.
+
+    Dynamo would try the latest first, and a checkpoint's second run might then get another.
+    """
+    torch._C._dynamo.eval_frame._set_lru_cache(False)
+
+
 def uncompiled(model: Any) -> Any:
     return model._orig_mod if isinstance(model, torch._dynamo.OptimizedModule) else model
 

@@ -11,11 +11,11 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 
 def has_step_post_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_post_hooks or _global_optimizer_post_hooks)
+    return bool(vars(optimizer).get("_optimizer_step_post_hooks") or _global_optimizer_post_hooks)
 
 
 def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks)
+    return bool(vars(optimizer).get("_optimizer_step_pre_hooks") or _global_optimizer_pre_hooks)
 
 
 def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
@@ -40,7 +40,7 @@ def step_alone(optimizer: torch.optim.Optimizer, weight: Tensor) -> None:
 def make_twin(
     optimizer: torch.optim.Optimizer, stand_in: Callable[[int, Tensor], Tensor | None]
 ) -> tuple[torch.optim.Optimizer, dict[Tensor, Tensor]]:
-    """A copy that has taken no step, and the weight that each of its own stands for.
+    """A copy whose weights have taken no step, and the weight that each of its own stands for.
 
     `stand_in` takes the number of a group and a weight, and returns None to leave that out.
     """
@@ -49,7 +49,7 @@ def make_twin(
     for number, group in enumerate(optimizer.param_groups):
         copies[id(group["params"])] = []
         for weight in group["params"]:
-            own = stand_in(number, weight) if weight.requires_grad else None
+            own = stand_in(number, weight)
             copies[id(weight)] = torch.empty(0, device="cpu") if own is None else own
             if own is not None:
                 originals[own] = weight
@@ -61,6 +61,8 @@ def make_twin(
     for group in twin.param_groups:
         group.update({name: False for name in ("fused", "capturable") if name in group})
         group.pop("param_names", None)
+    shared = {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
+    twin.state.update(copy.deepcopy(shared, copies))
     for own, weight in originals.items():
         # Most optimizers make their state in the first step, but Adagrad does as it is built.
         if isinstance(optimizer, torch.optim.Adagrad) and optimizer.state.get(weight):

@@ -15,6 +15,8 @@ import torch
 from torch._dynamo import exc, output_graph, symbolic_convert
 from torch._dynamo.variables import TensorVariable, higher_order_ops
 
+from lowtide._patches import report_missing
+
 Backend = TypeVar("Backend", bound=Callable[..., Any])
 
 _MARK = "_is_lowtide_backend"
@@ -57,14 +59,17 @@ def _is_ours(output: Any) -> bool:
 
 @functools.cache
 def _install() -> None:
-    for owner, name, replacement in (
+    patches = [
         (higher_order_ops.CheckpointHigherOrderVariable, "_call_function", _trace_checkpoint),
-        (output_graph.OutputGraph, "_check_requires_grad_intermediate_outputs", _check_leaks),
         (symbolic_convert.InstructionTranslatorBase, "log_graph_break", _note_break),
-    ):
-        # PyTorch 2.11 lacks the second, since it ends the graph at every `requires_grad_()`.
+        (output_graph.OutputGraph, "_check_requires_grad_intermediate_outputs", _check_leaks),
+    ]
+    # PyTorch 2.11 needs no third, since it ends the graph at every `requires_grad_()`.
+    for owner, name, replacement in patches[:2] if torch.__version__ < "2.12" else patches:
         if original := getattr(owner, name, None):
             setattr(owner, name, functools.partialmethod(replacement, original))
+        else:
+            report_missing("PyTorch", name, "graphs may break at checkpoints, or break unreported")
 
 
 def _trace_checkpoint(self: Any, original: Any, tx: Any, args: Any, kwargs: Any) -> Any:
@@ -134,15 +139,19 @@ def _check_leaks(self: Any, original: Any, results: list[Any], tx: Any) -> None:
     """For checkpoints, libraries call `requires_grad_()` on a frozen embedding's output.
 
     A graph drops that call, so Dynamo lets nothing that descends from it leave. But an output that
-    also descends from a trained weight is differentiable either way.
+    also descends from a trained weight is differentiable either way. The new leaf itself may
+    never leave, since it would get no gradient.
     """
     if self.leaf_var_creation_order and _is_ours(self):
+        made = (each.as_proxy().node for each in self.leaf_var_creation_order if not each.source)
+        leaves = {id(node.meta.get("example_value")) for node in made}
         trained: set[torch.fx.Node] = set()
         for node in self.graph.nodes:
             is_input = node.op in ("placeholder", "get_attr")
-            value = node.meta.get("example_value")
-            is_cut = isinstance(value, torch.Tensor) and not value.requires_grad
-            is_trained = is_input and isinstance(value, torch.Tensor)
+            value: Any = node.meta.get("example_value")
+            is_tensor = isinstance(value, torch.Tensor)
+            is_cut = is_tensor and (not value.requires_grad or id(value) in leaves)
+            is_trained = is_input and is_tensor
             if not is_cut and (is_trained or not trained.isdisjoint(node.all_input_nodes)):
                 trained.add(node)
         tensors = (each for each in results if isinstance(each, TensorVariable))

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lowtide._patches import report_missing
 from lowtide._torch import tracer
 
 _MODULE, _FUNCTION, _COMPACTS = "trl.trainer.utils", "_ChunkedLogProbFunction", "_use_triton"
@@ -25,15 +26,21 @@ def install() -> "PlainHead | None":
     """From now on, in whatever Lowtide traces. None unless TRL is there with a head like this."""
     module = sys.modules.get(_MODULE)
     theirs, compacts = (getattr(module, name, None) for name in (_FUNCTION, _COMPACTS))
-    if theirs is None or compacts is None or isinstance(theirs, PlainHead):
-        return theirs if compacts else None
-    signatures = map(inspect.signature, (theirs.forward, PlainHead.apply))
-    if len({tuple(signature.parameters)[1:] for signature in signatures}) > 1:
+    if module is None or isinstance(theirs, PlainHead):
+        return theirs
+    if not (
+        theirs and compacts and _list_arguments(theirs.forward) == _list_arguments(PlainHead.apply)
+    ):
+        report_missing("TRL", _FUNCTION, "a fused head runs outside the plan and its budget")
         return None
     head = PlainHead(theirs)
     setattr(module, _FUNCTION, head)
     setattr(module, _COMPACTS, lambda device: not tracer.is_tracing() and compacts(device))
     return head
+
+
+def _list_arguments(method: Any) -> list[str]:
+    return list(inspect.signature(method).parameters)[1:]
 
 
 def is_asked_for(kwargs: Mapping[str, Any]) -> bool:

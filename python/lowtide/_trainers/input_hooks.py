@@ -8,6 +8,8 @@ import functools
 import sys
 from typing import Any
 
+from lowtide._patches import report_missing
+
 _MARK = "_drops_copies"
 
 
@@ -15,7 +17,10 @@ def drop_copies() -> None:
     """From now on, if transformers has been imported."""
     models = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     original = getattr(models, "enable_input_require_grads", None)
-    if models is None or original is None or hasattr(original, _MARK):
+    if models is None or hasattr(original, _MARK):
+        return
+    if original is None:
+        report_missing("transformers", "enable_input_require_grads", "a model may compile often")
         return
 
     @functools.wraps(original)

@@ -103,7 +103,7 @@ def compare(job: Job, options: Options) -> Verification:
         scale = max(size, _NOISE * largest)
         if kind == "gradient" and size < _ROUNDINGS * own * scale < math.inf:
             # Eager's is all rounding, as that of a bias before a batch norm is.
-            limit = max(limit, min(32 * precision.epsilon, _MOST_NOISE) * largest / scale)
+            limit = max(limit, min(math.sqrt(precision.epsilon), _MOST_NOISE) * largest / scale)
         kinds[kind][name] = Difference(error, own, limit)
     figures = peak, eager_peak, seconds, eager_seconds
     return Verification(

@@ -76,7 +76,8 @@ def train(name: str) -> dict[str, Any]:
     plan = lowtide.plans()[-1]
     print(plan.explain(), file=sys.stderr)
     seconds = plan.seconds + predict_delay(
-        plan, step._offload.division.moved if step._offload else 0
+        plan,
+        offload.division.moved if (offload := step._training and step._training.offload) else 0,
     )
     slowdown = seconds / (CHECKPOINT_SLOWDOWN * plan.eager_seconds)
     return {"outcome": outcome, "peak": peak, "host": plan.host_bytes, "slowdown": slowdown}

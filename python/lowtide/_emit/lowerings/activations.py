@@ -129,7 +129,7 @@ def _dropout(c: Context, x: Tensor, p: float, train: bool | None) -> tuple[Expr,
     require(isinstance(p, int | float) and train is not False)
     mask = c.results[1]
     # Sixteen bits give a rate more finely than a half can tell, and eight of them share a draw.
-    is_whole = all(step == 1 or step % 8 == 0 for step in mask.strides)
-    is_coarse = x.dtype in HALVES and is_whole and _LEAST_COARSE_RATE <= p <= 1 - _LEAST_COARSE_RATE
+    # No size has a say, or a symbolic graph would draw another mask than a static one.
+    is_coarse = x.dtype in HALVES and _LEAST_COARSE_RATE <= p <= 1 - _LEAST_COARSE_RATE
     c.builder.store(uniform(c.sequence, mask.strides, is_coarse) >= p, mask)
     return c.load(x) * where(load(mask), c.load(1 / (1 - p) if p < 1 else 0), 0), mask
