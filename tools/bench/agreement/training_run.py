@@ -43,7 +43,7 @@ _WIDTH, _UPDATES, _TURN = 64, 4, 2  # At update `_TURN`, a run thaws, freezes or
 
 def is_possible(run: Run) -> bool:
     """`train_step` refuses some offloads by name, and eager DDP some reentrant checkpoints."""
-    is_refused = run["scaler"] or run["optimizer"] == "clips itself"
+    is_refused = run["scaler"] or run["optimizer"].startswith("clips")
     if run["offload"] and run["driver"] == "train_step" and is_refused:
         return False
     return not (run["ranks"] == 2 and _has_idle(run) and "reentrant" in (run["checkpoint"] or ""))
@@ -206,12 +206,12 @@ class Job:
             yield
 
     def save(self) -> list[Any]:
-        owners = self.model, self.optimizer, self.scaler, self.schedule
+        owners: tuple[Any, ...] = self.model, self.optimizer, self.scaler, self.schedule
         torch.save([owner.state_dict() for owner in owners], file := io.BytesIO())
         return list(torch.load(io.BytesIO(file.getvalue())))
 
     def load(self, saved: list[Any]) -> None:
-        owners = self.model, self.optimizer, self.scaler, self.schedule
+        owners: tuple[Any, ...] = self.model, self.optimizer, self.scaler, self.schedule
         for owner, state in zip(owners, saved, strict=True):
             owner.load_state_dict(state)
 
