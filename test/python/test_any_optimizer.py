@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import lowtide
 import support
-from lowtide._run import apart
+from lowtide._run import apart, updates
 from support import memory_use
 
 LOG = []
@@ -153,3 +153,45 @@ def test_the_trial_sees_past_the_rate_the_frozen_weights_and_the_count():
 
 def test_pytorchs_optimizers_would_pass_the_trial():
     assert {apart.judge(kind([*wide(3).parameters()])) for kind in apart._KNOWN} == {None}
+
+
+class ClipsLargeWeights(Clips):
+    def find_scale(self, gradients):
+        return super().find_scale([g for g in gradients if g.numel() >= 4096])
+
+
+class CountsOnItsClass(Signs):
+    calls = 0
+
+    def find_scale(self, gradients):
+        type(self).calls += 1
+        return 1
+
+
+class Draws(Signs):
+    def find_scale(self, gradients):
+        import random
+
+        return random.random()
+
+
+class KeepsHalf(Signs):
+    def zero_grad(self):
+        for weight in self.param_groups[0]["params"]:
+            weight.grad /= 2
+
+
+@pytest.mark.filterwarnings("ignore:.*duplicate parameters")
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (ClipsLargeWeights, "apart"),
+        (CountsOnItsClass, "'calls'"),
+        (Draws, "'random'"),
+        (KeepsHalf, "zero_grad"),
+        (lambda weights: optim.SGD(2 * weights), "twice"),
+    ],
+)
+def test_what_keeps_an_optimizer_from_updating_early(make, reason):
+    assert reason in updates.find_obstacle(make([*wide(3).parameters()]))
+    assert CountsOnItsClass.calls == 0

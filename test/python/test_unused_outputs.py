@@ -126,3 +126,22 @@ def test_train_step_leaves_an_idle_head_alone(is_shared):
         optimizer.step(), optimizer.zero_grad(), step(twin, x)
     torch.testing.assert_close(twin.state_dict(), model.state_dict())
     assert (twin.second.weight in other.state) == is_shared
+
+
+@pytest.mark.parametrize("extra", [0, 1])
+def test_a_function_with_two_outputs_gets_zeros_for_the_unused_one(extra):
+    class Pair(torch.autograd.Function):
+        @staticmethod
+        def forward(_, a, b):
+            return 2 * a, 3 * b
+
+        @staticmethod
+        def backward(_, g, h):
+            return 2 * g, 3 * h + extra
+
+    class Paired(Tasks):
+        def forward(self, x, labels):
+            a, b = Pair.apply(self.first(x), self.second(x).tanh())
+            return a.square().mean(), b.square().mean()
+
+    compare([first, both, first, first], model=Paired())

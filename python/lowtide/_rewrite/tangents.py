@@ -1,5 +1,6 @@
 """Specializes backward on which outputs are differentiated."""
 
+import itertools
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -34,7 +35,7 @@ def guess(graph: Graph, rank: int = 0) -> frozenset[int]:
 
 
 def group_by_reach(graph: Graph) -> Reached:
-    sources = _trace(graph.backward, {t: {index} for index, t in graph.tangents.items()})
+    sources = _trace_tangents(graph)
     # A gradient of zeros, as that of `sign`, depends on no tangent.
     unclear = {graph.inputs[i]: {i} for i, g in graph.gradients.items() if g.storage not in sources}
     read = _trace(graph.forward, unclear) if unclear else {}
@@ -47,26 +48,41 @@ def group_by_reach(graph: Graph) -> Reached:
     return [(sorted(outputs), inputs) for outputs, inputs in groups.items()]
 
 
+def _trace_tangents(graph: Graph) -> dict[Tensor, set[int]]:
+    """For each value of backward, the outputs from which eager would get to it.
+
+    Eager runs all of a derivative formula once any of its gradients comes, with zeros for the rest.
+    """
+    marks = {tangent: {index} for index, tangent in graph.tangents.items()}
+    for formula, group in itertools.groupby(graph.backward, lambda node: node.formula):
+        nodes = list(group)
+        _trace(nodes, marks)
+        own = [node for node in nodes if formula is not None and not _sums_gradients(node, marks)]
+        results = [tensor.storage for node in own for tensor in node.outputs]
+        if reach := set[int]().union(*(marks.get(result, ()) for result in results)):
+            marks.update(dict.fromkeys(results, reach))
+            _trace(nodes, marks)
+    return marks
+
+
+def _sums_gradients(node: Node, marks: Collection[Tensor]) -> bool:
+    """Autograd does that between two formulas."""
+    return node.op is aten.add.Tensor and sum(t.storage in marks for t in node.inputs) == 2
+
+
 def _trace(nodes: list[Node], marks: dict[Tensor, set[int]]) -> dict[Tensor, set[int]]:
-    """`marks`, and for each storage that depends on some of those, all their marks."""
-    marks = dict(marks)
+    """Give each result the `marks` of all that it depends on, and return them."""
     for node in nodes:
         if found := [marks[t.storage] for t in node.inputs if t.storage in marks]:
-            marks.update(dict.fromkeys((t.storage for t in node.outputs), set().union(*found)))
+            for result in node.outputs:
+                marks[result.storage] = marks.get(result.storage, set()).union(*found)
     return marks
 
 
 def specialize(graph: Graph, present: Collection[int]) -> Graph:
-    """Return the graph in which the other outputs have no tangent, without dead nodes.
-
-    Eager skips a derivative formula that gets no gradient at all. It gives zeros only to one that
-    gets some of its gradients.
-    """
+    """Return the graph in which the other outputs have no tangent, without dead nodes."""
     zero = {tangent for index, tangent in graph.tangents.items() if index not in present}
-    carries = _trace(graph.backward, {graph.tangents[index]: {index} for index in present})
-    # The sums of a tensor's gradients count to no formula.
-    work = (node for node in graph.backward if node.op is not aten.add.Tensor)
-    running = {None, *(n.formula for n in work if any(t.storage in carries for t in n.inputs))}
+    carries = {t for t, reach in _trace_tangents(graph).items() if not reach.isdisjoint(present)}
     renamed: dict[Tensor, Tensor] = {}
     backward: list[Node] = []
 
@@ -79,9 +95,10 @@ def specialize(graph: Graph, present: Collection[int]) -> Graph:
         if any(tensor.storage in renamed for tensor in node.inputs):
             node = replace(node, args=tree_map(rename, node.args))
         zeros = [tensor.storage for tensor in node.inputs if tensor.storage in zero]
-        is_skipped = node.formula not in running and node.op is not aten.add.Tensor
-        is_idle = zeros and not any(tensor.storage in carries for tensor in node.inputs)
-        if is_idle and (is_skipped or _keeps_zero(node, zero)):
+        is_idle = bool(zeros) and carries.isdisjoint(node.outputs)
+        if is_idle and (
+            _keeps_zero(node, zero) or (node.outputs and node.op is not aten.add.Tensor)
+        ):
             zero.update(node.outputs)
         elif (term := _other_term(node, zero)) is not None:
             renamed[node.outputs[0]] = term

@@ -3,9 +3,10 @@
 For a few libraries, their source says so. Any other optimizer must keep to itself, and pass a trial
 before each step, since it may start to couple its weights at any count or learning rate. Two copies
 of it, with its counters and tiny weights, take that step: one all at once, and the other one weight
-at a time. They must end up the same to the last bit.
+at a time. They must end up the same to the last bit. The first trial also has a few large weights.
 """
 
+import heapq
 import math
 import weakref
 from collections import Counter
@@ -28,7 +29,9 @@ _KNOWN_MODULES = ("bitsandbytes.optim.", "torchao.optim.adam")
 # Of every other gradient. Clipping, a floor or a check for overflow shows at one of these.
 _SCALES = (1e6, 1e-6, math.inf)
 _OF_EACH_KIND, _FIRST_STEPS, _SOME_RATE = 2, 3, 1e-2
+_LARGE_WEIGHTS, _LARGE_SIZE = 4, 1024
 
+_counts: weakref.WeakKeyDictionary[optim.Optimizer, int] = weakref.WeakKeyDictionary()
 _couplings: weakref.WeakKeyDictionary[optim.Optimizer, str] = weakref.WeakKeyDictionary()
 
 
@@ -46,20 +49,25 @@ def judge(optimizer: optim.Optimizer) -> str | None:
         if outside := confinement.find_outside_object(optimizer):
             return f"uses {outside!r} in its step, which must therefore run only once"
         with trials.apart(torch.device("cpu")), torch.device("cpu"):
-            is_apart = all(_agrees(optimizer, scale) for scale in _SCALES)
+            is_apart = all(_agrees(optimizer, scale, set()) for scale in _SCALES)
+            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+            if is_apart and _counts.get(optimizer) != len(weights):
+                large = heapq.nlargest(_LARGE_WEIGHTS, weights, Tensor.numel)
+                is_apart = _agrees(optimizer, _SCALES[0], set(large))
+                _counts[optimizer] = len(weights) if is_apart else 0
     except Exception as error:
         return f"could not be tried on other weights: {error!r}"
     return None if is_apart else "does not treat its weights apart"
 
 
-def _agrees(optimizer: optim.Optimizer, scale: float) -> bool:
+def _agrees(optimizer: optim.Optimizer, scale: float, large: set[Tensor]) -> bool:
     try:
-        together = _train(optimizer, scale, one_by_one=False)
+        together = _train(optimizer, scale, large, one_by_one=False)
     except RuntimeError:
         if scale == math.inf:  # A decomposition refuses infinities, and would in a real step too.
             return True
         raise
-    alone = _train(optimizer, scale, one_by_one=True)
+    alone = _train(optimizer, scale, large, one_by_one=True)
     return len(alone) == len(together) and all(map(_is_same, alone, together))
 
 
@@ -71,11 +79,13 @@ def _is_same(first: Any, second: Any) -> bool:
     return bool(first == second or first != first) or callable(first)
 
 
-def _train(optimizer: optim.Optimizer, scale: float, one_by_one: bool) -> list[Any]:
+def _train(
+    optimizer: optim.Optimizer, scale: float, large: set[Tensor], one_by_one: bool
+) -> list[Any]:
     """The weights after the step, and all that the optimizer then holds."""
     generator = torch.Generator().manual_seed(0)
-    twin, tiny = _make_twin(optimizer, generator)
-    for _ in range(1 if optimizer.state else _FIRST_STEPS):
+    twin, tiny = _make_twin(optimizer, large, generator)
+    for _ in range(1 if optimizer.state or large else _FIRST_STEPS):
         torch.default_generator.manual_seed(0)
         for position, weight in enumerate(tiny):
             weight.grad = torch.randn(weight.shape, generator=generator).to(weight.dtype)
@@ -90,7 +100,7 @@ def _train(optimizer: optim.Optimizer, scale: float, one_by_one: bool) -> list[A
 
 
 def _make_twin(
-    optimizer: optim.Optimizer, generator: torch.Generator
+    optimizer: optim.Optimizer, large: set[Tensor], generator: torch.Generator
 ) -> tuple[optim.Optimizer, list[Tensor]]:
     """Frozen weights are in it too. A learning rate of zero would hide everything."""
     seen = Counter[Any]()
@@ -99,11 +109,17 @@ def _make_twin(
         dtype = torch.float32 if like.is_floating_point() else like.dtype
         return (0.5 + torch.rand(sizes, generator=generator)).to(dtype)
 
+    def shrink_size(weight: Tensor, size: int) -> int:
+        if weight in large:
+            return min(size, _LARGE_SIZE)
+        return size if size < 5 else 5 + size % 7
+
     def shrink(group: int, weight: Tensor) -> Tensor | None:
         seen[kind := (group, weight.dim(), bool(optimizer.state.get(weight)))] += 1
-        if seen[kind] > _OF_EACH_KIND or not (weight.is_floating_point() or weight.is_complex()):
+        is_spare = seen[kind] > _OF_EACH_KIND and weight not in large
+        if is_spare or not (weight.is_floating_point() or weight.is_complex()):
             return None
-        own = nn.Parameter(draw(weight, [*map(_shrink_size, weight.shape)]))
+        own = nn.Parameter(draw(weight, [shrink_size(weight, n) for n in weight.shape]))
         vars(own).update(vars(weight))
         return own
 
@@ -113,7 +129,9 @@ def _make_twin(
                 return value
             if value.numel() == 1:
                 return value.detach().to("cpu", copy=True)
-            sizes = (own.numel() if n == weight.numel() else _shrink_size(n) for n in value.shape)
+            sizes = (
+                own.numel() if n == weight.numel() else shrink_size(weight, n) for n in value.shape
+            )
             return draw(value, [*sizes])
 
         return tree_map(convert, optimizer.state[weight])
@@ -126,7 +144,3 @@ def _make_twin(
         if group.get("lr") == 0:
             group["lr"] += _SOME_RATE
     return twin, list(originals)
-
-
-def _shrink_size(size: int) -> int:
-    return size if size < 5 else 5 + size % 7

@@ -3,6 +3,7 @@
 If it can, the step must run exactly once, and a copy of the optimizer proves nothing.
 """
 
+import dis
 import enum
 import functools
 import inspect
@@ -50,11 +51,15 @@ def _search(kind: type, *roots: Any) -> str | None:
         seen.add(function)
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         named = [(name, cell.cell_contents) for name, cell in cells]
-        for name in _list_names(function.__code__):
-            if name in ("print", "distributed"):
+        for action, name in _list_names(function.__code__):
+            members = list(_list_members(kind, name))
+            is_foreign = action == "IMPORT_NAME" and not _is_pure(name)
+            is_shared = action == "STORE_GLOBAL" or (action == "STORE_ATTR" and bool(members))
+            is_shared |= action == "STORE_DEREF" and name in function.__code__.co_freevars
+            if is_foreign or is_shared or name in ("print", "distributed"):
                 return name
-            named += [(name, member) for member in _list_members(kind, name)]
-            if name in function.__globals__:
+            named += [(name, member) for member in members]
+            if action == "LOAD_GLOBAL" and name in function.__globals__:
                 named.append((name, function.__globals__[name]))
         for name, value in named:
             if not _is_inert(value):
@@ -63,8 +68,11 @@ def _search(kind: type, *roots: Any) -> str | None:
     return None
 
 
-def _list_names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _list_names(code: types.CodeType) -> Iterator[tuple[str, str]]:
+    """Each with what the code does to it."""
+    for instruction in dis.get_instructions(code):
+        if instruction.opcode in (*dis.hasname, *dis.hasfree):
+            yield instruction.opname, instruction.argval
     for inner in filter(inspect.iscode, code.co_consts):
         yield from _list_names(inner)
 

@@ -27,9 +27,13 @@ def find_obstacle(optimizer: optim.Optimizer) -> str | None:
     for name in ("step", "zero_grad"):
         if not _is_original(getattr(optimizer, name), type(optimizer)):
             return f"the optimizer's {name} has been wrapped or replaced"
+    if type(optimizer).zero_grad is not optim.Optimizer.zero_grad:
+        return "the optimizer has a zero_grad of its own"
     if any(group.get("differentiable") for group in optimizer.param_groups):
         return "the optimizer is differentiable"
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    if len(set(weights)) < len(weights):
+        return "the optimizer lists a weight twice"
     others = {id(w) for w in weights if w.requires_grad and not _is_plain(w)}
     if others and not others <= distributed.find_shards():
         return "a weight is sparse or a tensor subclass"
