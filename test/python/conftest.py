@@ -59,7 +59,9 @@ def pytest_runtest_call(item):
         spy(step.Step, "__call__", support.REACHED.append)
         spy(_backend, "record_plan", support.REACHED.append)
         result = yield
-    if any(each == "lowtide" or hasattr(each, tracer._MARK) for each in backends):
+    if any(
+        getattr(each, "func", each) in ("lowtide", _backend.compile_module) for each in backends
+    ):
         assert support.REACHED or item.get_closest_marker("runs_no_graph"), "no graph ran"
     return result
 

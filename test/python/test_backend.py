@@ -34,6 +34,7 @@ def test_the_backend_is_found_by_name_alone(tmp_path):
         ),
     ],
 )
+@pytest.mark.runs_no_graph
 def test_bad_options_say_what_is_accepted(options, message):
     with pytest.raises(ValueError, match=message):
         compiled(lambda x: x + 1, **options)(torch.ones(1))
