@@ -52,16 +52,17 @@ def pytest_runtest_call(item):
 
         patches.setattr(owner, name, call)
 
-    backends = []
+    def note_backend(backend):
+        asked.append(getattr(backend, "func", backend) in ("lowtide", _backend.compile_module))
+
+    asked = []
     support.REACHED.clear()
     with pytest.MonkeyPatch.context() as patches:
-        spy(torch, "compile", backends.append)
+        spy(torch, "compile", note_backend)
         spy(step.Step, "__call__", support.REACHED.append)
         spy(_backend, "record_plan", support.REACHED.append)
         result = yield
-    if any(
-        getattr(each, "func", each) in ("lowtide", _backend.compile_module) for each in backends
-    ):
+    if any(asked):
         assert support.REACHED or item.get_closest_marker("runs_no_graph"), "no graph ran"
     return result
 
