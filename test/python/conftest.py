@@ -60,6 +60,7 @@ def pytest_runtest_call(item):
     with pytest.MonkeyPatch.context() as patches:
         spy(torch, "compile", note_backend)
         spy(step.Step, "__call__", support.REACHED.append)
+        spy(step.Step, "predict", support.REACHED.append)
         spy(_backend, "record_plan", support.REACHED.append)
         result = yield
     if any(asked):

@@ -113,8 +113,20 @@ def test_a_loss_outside_the_graph_is_reported():
         head(x).softmax(-1).log().sin().sum().backward()
 
 
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.qkv, self.mlp = nn.LayerNorm(64), nn.Linear(64, 192), mlp(1, 64)
+
+    def forward(self, x):
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        x = x + nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        return x + self.mlp(x)
+
+
 def test_a_checkpoint_around_a_graph_that_a_second_length_compiles_anew(budget):
-    model, batches = mlp(2), [torch.randn(4, n, 32, requires_grad=True) for n in (64, 48)]
+    torch._C._dynamo.eval_frame._set_lru_cache(True)  # As it is in a new process.
+    model, batches = Attending(), [torch.randn(4, n, 64, requires_grad=True) for n in (256, 192)]
     twin = copy.deepcopy(model)
     for function in (model, compiled(twin, budget=budget)):
         sum(checkpoint(function, x, use_reentrant=False).square().sum() for x in batches).backward()

@@ -86,10 +86,10 @@ def test_eager_rng_draws_what_eager_draws(budget):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("width", [16, 12])
-def test_a_mask_depends_on_the_seed_and_the_position_alone(dtype, width):
-    first, last = (torch.nn.Conv2d(8, 8, 1, dtype=dtype) for _ in range(2))
-    x, masks = torch.randn(2, 8, 6, width, dtype=dtype), []
+@pytest.mark.parametrize("layer", [torch.nn.Identity, torch.nn.Conv2d])
+def test_a_mask_depends_on_the_seed_and_the_position_alone(dtype, layer):
+    first, last = (layer(8, 8, 1, dtype=dtype) for _ in range(2))
+    x, masks = torch.randn(2, 8, 6, 16, dtype=dtype), []
 
     def function(x):
         dropped = F.dropout(first(x).exp(), 0.25)

@@ -83,10 +83,14 @@ def test_the_last_compile_that_pytorch_allows_says_so():
 
 
 def test_a_graph_with_no_edges():
-    def attend(nodes, edges):
-        messages = nodes.index_select(0, edges)
-        places = edges[:, None].expand_as(messages)
-        top = torch.zeros_like(nodes).scatter_reduce(0, places, messages.detach(), "amax")
-        return nodes.scatter_add(0, places, (messages - top.index_select(0, edges)).exp())
+    def attend(nodes, query, edges):
+        source, target = edges
+        scores = ((nodes.index_select(0, source) + nodes.index_select(0, target)) * query).sum(-1)
+        places, zeros = target[:, None].expand_as(scores), nodes.new_zeros(300, 4)
+        top = zeros.scatter_reduce(0, places, scores.detach(), "amax", include_self=False)
+        weights = (scores - top.index_select(0, target)).exp()
+        weights = weights / zeros.scatter_add(0, places, weights).index_select(0, target)
+        messages = nodes.index_select(0, source) * weights[..., None]
+        return nodes.scatter_add(0, target[:, None, None].expand_as(messages), messages)
 
-    assert_agrees(attend, leaf(300, 32), torch.zeros(0, dtype=torch.long))
+    assert_agrees(attend, leaf(300, 4, 8), leaf(1, 4, 8), torch.zeros(2, 0, dtype=torch.long))
