@@ -221,3 +221,10 @@ def test_a_device_that_misreads_pinned_memory_trains_without_it(monkeypatch, tmp
     with pytest.warns(RuntimeWarning, match=r"pinned memory in torch\.save differs"):
         twin = train_both(mlp(2, 64), {"input": torch.randn(16, 64)}, offload="weights")[1]
     assert not any(map(pinned.is_pinned, twin.parameters()))
+
+
+def test_an_idle_weight_gets_no_state():
+    model = mlp(2, 64)
+    model.idle = nn.Parameter(torch.ones(64, 64))
+    _, twin, other, _ = train_both(model, {"input": torch.randn(16, 64)}, offload="optimizer")
+    assert twin.idle not in other.state and len(other.state) == 12

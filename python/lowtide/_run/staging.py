@@ -62,6 +62,8 @@ class Staging:
         self._host, self._optimizer, self._moves_state = host, optimizer, moves_state
         self._ahead = _count_ahead(moved)
         self._weights: dict[int, Tensor] = {}
+        # Pinned ahead of time. The optimizer gets each at the weight's first update, as in eager.
+        self._first_states: dict[Tensor, updates.State] = {}
         self._expected: dict[_Piece, None] = {}  # In order, those that have not been fetched yet.
         self._done: list[_Piece] = []
         self._arriving: dict[_Piece, _Staged] = {}
@@ -74,9 +76,10 @@ class Staging:
         for weight, group in groups.items():
             is_moved = self._moves_state and id(weight) in self._weights
             state = self._optimizer.state.get(weight, {})
-            if is_moved and not state and updates.is_adam(self._optimizer):
-                state = updates.start_adam(group, weight, lambda w: self._host.pin_like(w).zero_())
-                self._optimizer.state[weight] = state
+            if state:
+                self._first_states.pop(weight, None)
+            elif is_moved and weight not in self._first_states and updates.is_adam(self._optimizer):
+                self._first_states[weight] = updates.start_adam(group, weight, self._pin_zeros)
             for name, value in state.items():
                 if isinstance(value, Tensor) and value.dim():
                     state[name] = self._host.move(value) if is_moved else value.to(weight.device)
@@ -91,6 +94,7 @@ class Staging:
             updates.apply(self._optimizer, group, weight)
             return
         state, count = self._optimizer.state[weight], None
+        state.update(self._first_states.pop(weight, {}))
         for piece in self._cut(weight):
             staged = self._take(piece)
             if piece.start is None:
@@ -110,6 +114,9 @@ class Staging:
         self._arriving.clear()
         self._leaving.clear()
 
+    def _pin_zeros(self, weight: Tensor) -> Tensor:
+        return self._host.pin_like(weight).zero_()
+
     def _cut(self, weight: Tensor) -> list[_Piece]:
         is_sliced = self._moves_state and updates.is_adam(self._optimizer)
         if not is_sliced or weight.nbytes <= _SLICE_BYTES or not weight.is_contiguous():
@@ -125,7 +132,8 @@ class Staging:
 
     def _list_homes(self, piece: _Piece) -> dict[str, Tensor]:
         weight = self._weights[piece.weight]
-        named = {_WEIGHT: weight.data, **self._optimizer.state.get(weight, {})}
+        state = self._optimizer.state.get(weight) or self._first_states.get(weight, {})
+        named = {_WEIGHT: weight.data, **state}
         movable = ((name, value) for name, value in named.items() if pinned.can_move(value))
         return {name: self._select(x, piece) for name, x in movable if pinned.is_pinned(x)}
 
