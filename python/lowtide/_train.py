@@ -36,14 +36,12 @@ def train_step(
     `max_grad_norm` clips them by their global norm. `offload` names what lives on the host between
     steps, within `host_budget`: "optimizer", "weights" or both. `options` are those of the backend.
     """
-    if not callable(model):
-        raise TypeError(f"model must be a module or a function, not a {type(model).__name__}")
+    check_model(model)
     if not isinstance(optimizer, optim.Optimizer):
         raise TypeError(f"optimizer must be a torch.optim one, not a {type(optimizer).__name__}")
     if isinstance(optimizer, optim.LBFGS):
         raise TypeError("LBFGS needs a closure; give it one over torch.compile(backend='lowtide')")
-    if loss is not None and not callable(loss):
-        raise TypeError(f"loss must be a function of the output, not a {type(loss).__name__}")
+    check_loss_function(loss)
     check_steps(accumulate, max_grad_norm)
     check_autocast(autocast)
     if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
@@ -107,6 +105,16 @@ class TrainStep:
     def grad_norm(self) -> Tensor | None:
         """With `max_grad_norm`, the norm of the last update's gradients before clipping."""
         return self._training.grad_norm if self._training else None
+
+
+def check_model(model: object) -> None:
+    if not callable(model):
+        raise TypeError(f"model must be a module or a function, not a {type(model).__name__}")
+
+
+def check_loss_function(loss: object) -> None:
+    if loss is not None and not callable(loss):
+        raise TypeError(f"loss must be a function of the output, not a {type(loss).__name__}")
 
 
 def make_loss_function(model: Callable[..., Any], loss: Callable[[Any], Tensor] | None) -> Any:

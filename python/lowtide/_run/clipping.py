@@ -38,8 +38,7 @@ def measure_norm(loss: Tensor, weights: Collection[Tensor], early: EarlyGradient
 @contextlib.contextmanager
 def _sparing_others(loss: Tensor, weights: Collection[Tensor]) -> Iterator[None]:
     """A backward from `loss` leaves the gradient of every leaf but `weights` as it was."""
-    leaves = (node.variable for node in autograd.walk(loss) if hasattr(node, "variable"))
-    before = [(leaf, leaf.grad) for leaf in leaves if leaf not in weights]
+    before = [(leaf, leaf.grad) for leaf in autograd.list_leaves(loss) if leaf not in weights]
     for leaf, _ in before:
         leaf.grad = None
     try:

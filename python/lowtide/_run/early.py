@@ -11,7 +11,7 @@ from lowtide._run.readers import Readers
 from lowtide._run.step import Handover
 from lowtide._torch import distributed
 
-CLIPPED = "they are clipped by their global norm"
+_CLIPPED = "they are clipped by their global norm"
 HOOKED = "a gradient hook may read any weight or gradient"
 _READ_LATER = "backward reads some weights detached or through an alias, and those are updated last"
 _GATHERED_TWICE = "a sharded module runs more than once in a step"
@@ -30,7 +30,7 @@ class EarlyGradients:
         self._handover = handover
         self._measures_first = measures_first  # Whether a first backward finds the norm to clip by.
         self._read_later: set[int] = set()
-        self.why_all_wait: str | None = None
+        self._why_all_wait: str | None = None
         self._weights: list[Tensor] = []
         self._kept: str | None = None
         self._clips = False
@@ -89,15 +89,15 @@ class EarlyGradients:
             self._tell()
 
     def _keep_all(self, reason: str) -> None:
-        self.why_all_wait = self.why_all_wait or reason
+        self._why_all_wait = self._why_all_wait or reason
         self._tell()
 
     def _tell(self) -> None:
-        handover, kept = self._handover, self._kept or self.why_all_wait
+        handover, kept = self._handover, self._kept or self._why_all_wait
         handover.may_repeat_backward = self._clips and not kept
         waits_for_norm = handover.may_repeat_backward and not self._measures_first
         handover.make_room = self.make_room if waits_for_norm else None
         if self._clips and (kept or waits_for_norm):
-            kept = f"{CLIPPED}, and {kept}" if kept else CLIPPED
+            kept = f"{_CLIPPED}, and {kept}" if kept else _CLIPPED
         handover.why_kept = kept or (_READ_LATER if self._read_later else None)
         handover.consumed = frozenset(map(id, () if kept else self._weights)) - self._read_later

@@ -90,9 +90,8 @@ class Offload:
         if len({weight.untyped_storage().data_ptr() for weight in plain}) < len(plain):
             raise ValueError("offload cannot move two weights that share a storage")
         self.division = divide(kinds, options.host_budget, weights, optimizer, keeps_gradients)
-        target = _find_target(trained[0].device, options, "weights" in kinds)
-        self._host = pinned.Host(target)
-        if not pinned.works_on(target):
+        self._host = pinned.Host(_find_target(trained[0].device, options, "weights" in kinds))
+        if not self._host.passes_trial():
             self._host.move_weights(modules, weights, pins=False)
             kinds, self.division = frozenset(), Division()
         if "weights" in kinds:

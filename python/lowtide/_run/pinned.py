@@ -52,8 +52,12 @@ class Host:
     """Pins tensors for one device, and copies them to it and back."""
 
     def __init__(self, target: Target) -> None:
-        self.device = target.device
+        self.device, self._target_name = target.device, target.name
         self.link = _native.runtime().Link(compiler.find_stand_in(target), target.device)
+
+    def passes_trial(self) -> bool:
+        """Whether the device takes pinned memory for its own."""
+        return not forms.judge("pinned memory", self._target_name, self.device, self.find_faults)
 
     def find_faults(self) -> dict[str, str]:
         """What goes wrong when PyTorch's operators are given pinned tensors, by the use."""
@@ -118,11 +122,6 @@ def _save_and_load(tensor: Tensor) -> Tensor:
     torch.save(tensor, file)
     loaded: Tensor = torch.load(io.BytesIO(file.getvalue()), map_location=tensor.device)
     return loaded
-
-
-def works_on(target: Target) -> bool:
-    """Whether a trial finds that the device takes pinned memory for its own."""
-    return not forms.judge("pinned memory", target.name, target.device, Host(target).find_faults)
 
 
 def count_movable(given: Sequence[Tensor]) -> int:

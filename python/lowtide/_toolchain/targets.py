@@ -48,19 +48,15 @@ class Target:
         if self.gpu and not self.is_present:
             return self.gpu.memory_bytes - input_bytes
         if self.device.type == "cuda":
-            free, held = (
-                torch.cuda.mem_get_info(self.device)[0],
-                torch.cuda.memory_reserved(self.device),
-            )
-            return min(free + held, _find_allowed(self.device)) - torch.cuda.memory_allocated(
-                self.device
-            )
+            free, total = torch.cuda.mem_get_info(self.device)
+            reachable = free + torch.cuda.memory_reserved(self.device)
+            most = min(reachable, _find_allowed(self.device, total))
+            return most - torch.cuda.memory_allocated(self.device)
         return _host_memory.find_free_bytes()
 
 
-def _find_allowed(device: torch.device) -> int:
+def _find_allowed(device: torch.device, total: int) -> int:
     """The most that PyTorch's allocator may hold, by `set_per_process_memory_fraction`."""
-    total = torch.cuda.mem_get_info(device)[1]
     with contextlib.suppress(RuntimeError):  # An allocator of the user's own has no fraction.
         return int(total * torch.cuda.get_per_process_memory_fraction(device))
     return total
@@ -92,7 +88,7 @@ def for_prediction(device: object) -> Target:
         here = torch.device("cuda", torch.cuda.current_device() if index is None else index)
         present = for_device(here, emulates=False).gpu
         assert present is not None
-        gpu = replace(present, memory_bytes=_find_allowed(here))
+        gpu = replace(present, memory_bytes=_find_allowed(here, torch.cuda.mem_get_info(here)[1]))
     elif size := parse_size(device):
         gpu = replace(named_gpu(_USUAL_GPU), memory_bytes=size)
     else:

@@ -22,6 +22,11 @@ def walk(root: Tensor) -> Iterator[Any]:
             yield node
 
 
+def list_leaves(root: Tensor) -> Iterator[Tensor]:
+    """Those that a backward from `root` reaches."""
+    return (node.variable for node in walk(root) if hasattr(node, "variable"))
+
+
 def after_backward(action: Callable[[], None]) -> None:
     """Run `action` when the backward that this thread is in has ended."""
     torch.autograd.Variable._execution_engine.queue_callback(action)

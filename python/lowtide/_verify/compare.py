@@ -23,7 +23,7 @@ from lowtide._options import Options, check_autocast
 from lowtide._run.step import Handover
 from lowtide._torch import autograd, dynamo, weights
 from lowtide._trace.fake_copy import find_modules
-from lowtide._train import check_loss, make_loss_function
+from lowtide._train import check_loss, check_loss_function, check_model, make_loss_function
 from lowtide._verify.result import Difference, Verification
 from lowtide._verify.snapshot import Snapshot
 
@@ -53,12 +53,10 @@ def verify(
     `budget` and `options` are those of the backend. The model, its gradients and the random
     generators are left as they were.
     """
-    if not callable(model):
-        raise TypeError(f"model must be a module or a function, not a {type(model).__name__}")
+    check_model(model)
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple of arguments, not a {type(args).__name__}")
-    if loss is not None and not callable(loss):
-        raise TypeError(f"loss must be a function of the output, not a {type(loss).__name__}")
+    check_loss_function(loss)
     if options.get("rng", "eager") != "eager":
         raise ValueError("verify needs eager's random numbers; leave out rng")
     check_autocast(autocast)
@@ -179,9 +177,7 @@ class _Runner:
             with torch.autocast(kind, dtype) if dtype else contextlib.nullcontext():
                 loss = check_loss(function(*args, **kwargs))
             # A function may train tensors that belong to no module.
-            for leaf in (
-                node.variable for node in autograd.walk(loss) if hasattr(node, "variable")
-            ):
+            for leaf in autograd.list_leaves(loss):
                 if leaf not in self._leaves and leaf not in inputs and self._is_first:
                     self._snapshot.add([leaf])
                     self._leaves[leaf] = f"tensor {len(self._leaves)} of shape {list(leaf.shape)}"
