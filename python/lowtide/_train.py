@@ -9,10 +9,10 @@ from torch import Tensor, optim
 
 from lowtide import _backend
 from lowtide._options import Options, check_autocast, check_steps, parse_offload
-from lowtide._run import pinned
-from lowtide._run.offload import Offload
 from lowtide._run.step import Handover
-from lowtide._run.training import Settings, Training
+from lowtide._run.updates import pinned
+from lowtide._run.updates.offload import Offload
+from lowtide._run.updates.training import Settings, Training
 from lowtide._trace.fake_copy import find_modules
 
 

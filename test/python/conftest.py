@@ -8,7 +8,8 @@ import torch
 import support
 from lowtide import _backend, _native
 from lowtide._explain import plan
-from lowtide._run import ledger, outside, step
+from lowtide._run import step
+from lowtide._run.account import ledger, outside
 from lowtide._torch import tracer
 
 

@@ -17,7 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import lowtide
-from lowtide._run import updates
+from lowtide._optimizers import updates
 from lowtide._torch import autograd
 from support import assert_same, compiled, memory_use, mlp
 

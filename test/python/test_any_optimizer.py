@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import lowtide
 import support
-from lowtide._run import apart, updates
+from lowtide._optimizers import apart, updates
 from support import memory_use
 
 LOG = []

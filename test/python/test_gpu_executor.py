@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import emulator
 import lowtide
-from lowtide._run import cuda_graphs
+from lowtide._run.programs import cuda_graphs
 from support import assert_agrees, assert_same, assert_same_gradients, compiled, leaf, mlp, run_step
 
 pytestmark = pytest.mark.cuda_executor

@@ -15,7 +15,7 @@ import lowtide
 import support
 from emulator import driver
 from lowtide._ops import forms
-from lowtide._run import pinned, staging
+from lowtide._run.updates import pinned, staging
 from models import MODELS
 from support import assert_agrees, compiled, memory_use, mlp
 

@@ -9,7 +9,7 @@ import transformers as hf
 from torch import nn
 
 import lowtide
-from lowtide._run import label_counts
+from lowtide._run.programs import label_counts
 from support import assert_agrees, assert_same, compiled, leaf, memory_use, run_step
 
 ROWS, WORDS = 256, 301

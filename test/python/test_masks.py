@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import lowtide
+from lowtide._rewrite import mask_regions
 from lowtide._rewrite.masks import Masks
-from lowtide._run import mask_regions
 from lowtide._toolchain.targets import Target
 from support import assert_same, capture_graph, compiled, leaf, run_step
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import lowtide
-from lowtide._run import ledger, sharing
+from lowtide._run.account import ledger, sharing
 from support import assert_same_gradients, compiled, memory_use, mlp
 
 GUARDS = 64 * 1024  # Checking mode puts them around each segment.

@@ -12,7 +12,7 @@ ENTRIES = 12
 SABOTAGE = """
 import torch
 from bench.agreement import sweep_checks
-from lowtide._run import overshoot
+from lowtide._run.account import overshoot
 from lowtide._ops import workspaces
 from lowtide._emit.lowerings import pointwise
 

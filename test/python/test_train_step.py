@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lowtide
 import support
-from lowtide._run import updates
+from lowtide._optimizers import updates
 from lowtide._torch import autograd
 from models import MODELS
 from support import memory_use, mlp

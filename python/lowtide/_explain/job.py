@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from torch import Tensor, nn, optim
 
-from lowtide._explain.optimizer import Usage, measure
 from lowtide._explain.report import Setting
+from lowtide._optimizers.usage import Usage, measure
 from lowtide._torch.weights import list_pieces
 
 Optimizer = optim.Optimizer | Callable[..., optim.Optimizer] | None

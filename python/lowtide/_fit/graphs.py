@@ -16,10 +16,10 @@ from lowtide._explain.report import Setting
 from lowtide._explain.source import Source, attempt
 from lowtide._ir.graph import Origin
 from lowtide._options import Options, parse_size
-from lowtide._run import ledger, sharing
-from lowtide._run.offload import predict_delay
-from lowtide._run.programs import prepare, write_file
+from lowtide._run.account import ledger, sharing
+from lowtide._run.programs.family import prepare, write_file
 from lowtide._run.step import Handover, Step
+from lowtide._run.updates.offload import predict_delay
 from lowtide._toolchain.targets import Target
 from lowtide._trace.capture import Captured
 from lowtide._trace.fake_trace import Traced

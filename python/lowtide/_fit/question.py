@@ -17,10 +17,12 @@ from lowtide._explain import job
 from lowtide._explain.plan import Plan
 from lowtide._explain.report import Setting
 from lowtide._fit.graphs import Graphs
+from lowtide._optimizers import updates
 from lowtide._options import Options
-from lowtide._run import pinned, room, updates
-from lowtide._run.offload import Division, divide
+from lowtide._run.account import room
 from lowtide._run.step import Handover
+from lowtide._run.updates import pinned
+from lowtide._run.updates.offload import Division, divide
 from lowtide._toolchain.targets import Target
 from lowtide._trace import fake_copy, fake_trace
 

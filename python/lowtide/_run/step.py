@@ -19,16 +19,18 @@ from lowtide._rewrite import tangents
 from lowtide._rewrite.ignored_rows import Skip
 from lowtide._rewrite.masks import Flags, Masks
 from lowtide._rewrite.pipeline import Request
-from lowtide._run import cuda_graphs, host_room, outside, readers
-from lowtide._run.expectation import Expectation
-from lowtide._run.label_counts import LabelCounter
-from lowtide._run.ledger import Call, Ledger, find_ledger
-from lowtide._run.mask_flags import MaskReader
-from lowtide._run.overshoot import Overshoots
-from lowtide._run.programs import Compiled, Programs
-from lowtide._run.recovery import Attempt, Recovery
-from lowtide._run.rerun import Reruns, Specialization
-from lowtide._run.unsaved import Unsaved
+from lowtide._run.account import host_room, outside
+from lowtide._run.account.ledger import Call, Ledger, find_ledger
+from lowtide._run.account.overshoot import Overshoots
+from lowtide._run.account.recovery import Attempt, Recovery
+from lowtide._run.programs import cuda_graphs
+from lowtide._run.programs.expectation import Expectation
+from lowtide._run.programs.family import Compiled, Programs
+from lowtide._run.programs.label_counts import LabelCounter
+from lowtide._run.programs.mask_flags import MaskReader
+from lowtide._run.programs.rerun import Reruns, Specialization
+from lowtide._run.programs.unsaved import Unsaved
+from lowtide._run.updates import readers
 from lowtide._toolchain.targets import Target
 from lowtide._torch import autograd, dynamo
 from lowtide._trace.capture import Captured

@@ -15,8 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from lowtide import _backend, _torch
 from lowtide._explain.plan import plans
 from lowtide._options import Options
-from lowtide._run import pinned
 from lowtide._run.step import Handover
+from lowtide._run.updates import pinned
 from lowtide._toolchain import targets
 from lowtide._train import train_step
 from lowtide._verify import models

@@ -9,7 +9,7 @@ import torch
 import lowtide
 from bench.gpu import long_run
 from bench.harness import dry_gpu
-from lowtide._run import recovery
+from lowtide._run.account import recovery
 from support import compiled, mlp
 
 MIB = 2**20

@@ -13,7 +13,7 @@ import lowtide
 from bench.harness import dry_gpu
 from loops import Loops
 from lowtide._ops import trials
-from lowtide._run import pinned
+from lowtide._run.updates import pinned
 from lowtide._toolchain import targets
 from lowtide._trace.attention_rules import choose_kernel
 from support import compiled, leaf, mlp

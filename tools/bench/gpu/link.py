@@ -17,7 +17,7 @@ from bench.harness import turns
 from bench.harness.clock import seconds
 from bench.harness.configs import llama
 from lowtide._fit import hub
-from lowtide._run import pinned
+from lowtide._run.updates import pinned
 from lowtide._toolchain import targets
 
 BYTES, STEPS = 2**29, 4

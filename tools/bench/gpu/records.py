@@ -21,7 +21,7 @@ import lowtide
 from bench.harness import dry_gpu
 from bench.harness.configs import LLAMAS
 from lowtide._fit import hub
-from lowtide._run.offload import predict_delay
+from lowtide._run.updates.offload import predict_delay
 
 GIB = 2**30
 CHECKPOINT_SLOWDOWN, MOST_SLOWDOWN = 4 / 3, 1.15

@@ -10,8 +10,8 @@ from typing import Any
 from bench.harness.contenders import training_step
 from bench.harness.workloads import WORKLOADS
 from lowtide import _backend
-from lowtide._run.mask_flags import MaskReader
-from lowtide._run.programs import Compiled, Programs
+from lowtide._run.programs.family import Compiled, Programs
+from lowtide._run.programs.mask_flags import MaskReader
 from lowtide._run.step import Step
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lowtide._run import random_state
-from lowtide._run.early import EarlyGradients
+from lowtide._run.updates.early import EarlyGradients
 from lowtide._torch import autograd
 
 _EPSILON = 1e-6  # As in `clip_grad_norm_`.

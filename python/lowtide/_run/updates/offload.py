@@ -9,10 +9,12 @@ from torch import Tensor, nn, optim
 
 from lowtide import _torch
 from lowtide._errors import HostBudgetError
-from lowtide._explain.optimizer import measure
 from lowtide._explain.plan import Plan
+from lowtide._optimizers import updates
+from lowtide._optimizers.usage import measure
 from lowtide._options import Options
-from lowtide._run import pinned, resuming, room, staging, updates
+from lowtide._run.account import room
+from lowtide._run.updates import pinned, resuming, staging
 from lowtide._toolchain import targets
 
 _BACKWARD_SHARE = 2 / 3  # Of a step's time.

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor, optim
 
-from lowtide._run import pinned, updates
+from lowtide._optimizers import updates
+from lowtide._run.updates import pinned
 
 if TYPE_CHECKING:
     from lowtide._runtime import Transfer

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn, optim
 
 from lowtide._ops import trials
-from lowtide._run import confinement
+from lowtide._optimizers import confinement
 from lowtide._torch import optimizers, tree_leaves, tree_map
 
 _KNOWN = frozenset(

@@ -8,7 +8,7 @@ from lowtide._ir.graph import Graph
 from lowtide._ir.sizes import Symbols, at_bounds, name_symbol
 from lowtide._options import Options
 from lowtide._rewrite.ignored_rows import Skip, find_labels
-from lowtide._run.programs import Programs, run_probe
+from lowtide._run.programs.family import Programs, run_probe
 from lowtide._toolchain.targets import Target
 
 _LEAST_LOGITS = 2**21  # A smaller head takes no longer than the probe and the gathering.

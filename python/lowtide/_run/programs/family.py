@@ -25,8 +25,8 @@ from lowtide._ir.sizes import Room, Symbols, at_bounds
 from lowtide._ops import operators
 from lowtide._options import Options
 from lowtide._rewrite.pipeline import Request, Rewritten, rewrite
-from lowtide._run import host_room
-from lowtide._run.room import coming_bytes, reserve_bytes
+from lowtide._run.account import host_room
+from lowtide._run.account.room import coming_bytes, reserve_bytes
 from lowtide._toolchain import blas
 from lowtide._toolchain.compiler import compile_program
 from lowtide._toolchain.targets import Target

@@ -16,7 +16,7 @@ import torch
 
 from lowtide import _native
 from lowtide._errors import UnplannedWarning, describe_bytes
-from lowtide._run.programs import Compiled
+from lowtide._run.programs.family import Compiled
 from lowtide._torch import autograd, distributed, tracer
 
 if TYPE_CHECKING:

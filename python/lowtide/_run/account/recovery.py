@@ -16,7 +16,7 @@ import torch
 from lowtide import _native, _torch
 from lowtide._errors import describe_bytes
 from lowtide._options import Options
-from lowtide._run.programs import Compiled
+from lowtide._run.programs.family import Compiled
 from lowtide._toolchain.targets import Target
 
 if TYPE_CHECKING:

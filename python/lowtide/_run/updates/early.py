@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from lowtide import _native
-from lowtide._run.readers import Readers
 from lowtide._run.step import Handover
+from lowtide._run.updates.readers import Readers
 from lowtide._torch import distributed
 
 _CLIPPED = "they are clipped by their global norm"

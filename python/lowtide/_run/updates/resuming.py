@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from lowtide._run import pinned
+from lowtide._run.updates import pinned
 from lowtide._torch import tree_map
 
 

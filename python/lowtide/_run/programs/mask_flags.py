@@ -6,9 +6,9 @@ import torch
 
 from lowtide._ir.sizes import Symbols
 from lowtide._options import Options
+from lowtide._rewrite import mask_regions
 from lowtide._rewrite.masks import FLAGS_PER_MASK, Flags, Masks
-from lowtide._run import mask_regions
-from lowtide._run.programs import Programs, run_probe
+from lowtide._run.programs.family import Programs, run_probe
 from lowtide._toolchain.targets import Target
 
 

@@ -14,7 +14,7 @@ from lowtide._rewrite.masks import Flags, Masks
 from lowtide._rewrite.pipeline import Request
 from lowtide._rewrite.tangents import without_dead_nodes
 from lowtide._run import random_state
-from lowtide._run.programs import Programs
+from lowtide._run.programs.family import Programs
 
 if TYPE_CHECKING:
     from lowtide._runtime import CallOptions, Differentiation, Program, Run

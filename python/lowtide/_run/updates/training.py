@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from lowtide._optimizers import updates
 from lowtide._options import Options
-from lowtide._run import clipping, interrupts, updates
-from lowtide._run.early import HOOKED, EarlyGradients, is_small
-from lowtide._run.ledger import find_ledger
-from lowtide._run.offload import Offload
+from lowtide._run.account.ledger import find_ledger
 from lowtide._run.step import Handover
+from lowtide._run.updates import clipping, interrupts
+from lowtide._run.updates.early import HOOKED, EarlyGradients, is_small
+from lowtide._run.updates.offload import Offload
 from lowtide._torch import autograd, distributed
 
 _Groups = dict[Tensor, updates.Group]  # That of each weight.

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, optim
 
-from lowtide._explain.optimizer import measure
+from lowtide._optimizers.usage import measure
 from lowtide._toolchain.targets import Target
 
 _RESERVE_SHARE, _MOST_RESERVE = 0.03, 3 * 2**29

@@ -9,7 +9,7 @@ from torch import Tensor, nn, optim
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
-from lowtide._run import apart
+from lowtide._optimizers import apart
 from lowtide._torch import distributed, optimizers
 
 Group = dict[str, Any]

@@ -17,9 +17,9 @@ from lowtide import _native, _torch
 from lowtide._errors import BudgetError
 from lowtide._ir.sizes import at_bounds
 from lowtide._options import Options
-from lowtide._run import sharing
-from lowtide._run.programs import Compiled
-from lowtide._run.sharing import Choice, Demand
+from lowtide._run.account import sharing
+from lowtide._run.account.sharing import Choice, Demand
+from lowtide._run.programs.family import Compiled
 from lowtide._torch import distributed
 
 if TYPE_CHECKING:

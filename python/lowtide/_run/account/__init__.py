@@ -1,0 +1,1 @@
+"""What a device holds and may hold. Real steps and predictions ask the same objects."""
