@@ -15,8 +15,8 @@ bool Liveness::isStep(Operation *op) {
 
 Liveness::Liveness(Operation *graph) {
   SmallVector<Value> consumed, kept;
-  auto letGo = [&](SmallVector<Value> &gradients) {
-    for (Value storage : std::exchange(gradients, {}))
+  auto letGo = [&](SmallVector<Value> &given) {
+    for (Value storage : std::exchange(given, {}))
       storages[storage].kept = static_cast<int>(steps.size()) - 1;
   };
   for (Operation &op : *cast<GraphOp>(graph).getBody()) {
@@ -30,8 +30,10 @@ Liveness::Liveness(Operation *graph) {
       continue;
     int step = static_cast<int>(steps.size());
     steps.push_back(&op);
-    if (isa<EndForwardOp>(op))
+    if (auto end = dyn_cast<EndForwardOp>(op)) {
       endOfForward = step;
+      kept.append(end.getKeptStorages());
+    }
     for (Value storage : getStoragesRead(&op)) {
       Range &range = storages[storage];
       range.last = step;
@@ -93,6 +95,8 @@ std::vector<int64_t> tide::getHeldBytes(GraphOp graph, const Liveness &liveness)
 int64_t tide::getScratchBytes(GraphOp graph, Operation *op) {
   if (auto tangent = dyn_cast<TangentOp>(op))
     return tangent.getRelaid() ? getPlannedBytes(graph, tangent) : 0;
+  if (auto gradient = dyn_cast<GradientOp>(op))
+    return static_cast<int64_t>(gradient.getWorkspace());
   auto compute = dyn_cast<ComputeOpInterface>(op);
   return compute ? graph.bound(compute.getScratch()) : 0;
 }

@@ -194,3 +194,18 @@ std::optional<Combiner> tide::matchCombiner(Operation *op) {
     return Combiner::Min;
   return std::nullopt;
 }
+
+LogicalResult EndForwardOp::verify() {
+  for (int64_t position : getKept())
+    if (position < 0 || position >= getNumOperands())
+      return emitOpError("keeps an output that it does not have");
+  return success();
+}
+
+SmallVector<Value> EndForwardOp::getKeptStorages() {
+  SetVector<Value> storages;
+  for (int64_t position : getKept())
+    if (Value storage = getStorage(getOutputs()[position]); !storage.getDefiningOp<InputOp>())
+      storages.insert(storage);
+  return storages.takeVector();
+}

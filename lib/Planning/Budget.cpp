@@ -9,7 +9,7 @@
 
 using namespace lowtide::planning;
 
-/// `lean` spends no time on less than one part in this many of its peak.
+/// A named budget other than `min` spends no time on less than one part in this many of its peak.
 static constexpr int64_t kNegligible = 256;
 
 /// The bytes in a unit such as "B", "MB" or "gib". No unit at all is one byte.
@@ -61,6 +61,15 @@ std::optional<Budget> Budget::parse(std::string_view text) {
   return std::nullopt;
 }
 
+/// The most that a plan should hold. Turning on the compiler must not cost memory, so for a named
+/// budget that is eager's peak, or as near to it as the frontier comes.
+static int64_t getCeiling(const Frontier &frontier, Budget budget, const EagerStep &eager) {
+  if (budget.kind == Budget::Kind::Bytes)
+    return budget.bytes;
+  int64_t least = frontier.back().peakBytes, peak = eager.peakBytes.value_or(lowtide::kMaxSize);
+  return peak >= least ? peak : least + least / kNegligible;
+}
+
 const Schedule &lowtide::planning::pickSchedule(const Frontier &frontier, Budget budget,
                                                 const EagerStep &eager) {
   auto fastestWithin = [&](int64_t bytes) {
@@ -80,12 +89,8 @@ const Schedule &lowtide::planning::pickSchedule(const Frontier &frontier, Budget
   auto picked = smallestWithin(limit);
   if (budget.kind == Budget::Kind::Lean)
     picked = fastestWithin(picked->peakBytes + picked->peakBytes / kNegligible);
-  if (!eager.peakBytes || picked->peakBytes <= *eager.peakBytes)
-    return *picked;
-  // Eager holds less, most likely because the model checkpoints itself. Turning
-  // on the compiler must not cost memory, so spend time as checkpointing does.
-  limit = std::max(limit, kLeanSlowdown * std::max(fastest, eager.seconds.value_or(0)));
-  return *std::min(fastestWithin(*eager.peakBytes), smallestWithin(limit));
+  // Eager may hold less, most likely because the model checkpoints itself.
+  return *std::max(picked, fastestWithin(getCeiling(frontier, budget, eager)));
 }
 
 std::optional<int64_t> lowtide::planning::placeSchedule(const Frontier &frontier, Budget budget,
@@ -93,10 +98,11 @@ std::optional<int64_t> lowtide::planning::placeSchedule(const Frontier &frontier
                                                         const Placer &place) {
   // No schedule is skipped, so a smaller size never ends on an earlier one.
   int64_t least = std::numeric_limits<int64_t>::max();
+  int64_t ceiling = getCeiling(frontier, budget, eager);
   for (const Schedule *next = &pickSchedule(frontier, budget, eager); next <= &frontier.back();
        ++next) {
     std::optional<int64_t> peak = place(*next);
-    if (!peak || budget.kind != Budget::Kind::Bytes || *peak <= budget.bytes)
+    if (!peak || *peak <= ceiling)
       return peak;
     least = std::min(least, *peak);
   }

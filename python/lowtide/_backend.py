@@ -13,7 +13,8 @@ from lowtide._errors import UnplannableError, UnplannedWarning
 from lowtide._explain.plan import Plan, record_plan
 from lowtide._ops import quantized
 from lowtide._options import Options
-from lowtide._run.step import Handover, Step
+from lowtide._run.step import Step
+from lowtide._run.terms import Caller
 from lowtide._toolchain import targets
 from lowtide._torch import aot, distributed, dynamo, tracer
 from lowtide._trace.capture import capture
@@ -48,10 +49,10 @@ def backend(
 
 
 def compile_function(
-    function: Callable[..., Any], options: Options, handover: Handover
+    function: Callable[..., Any], options: Options, caller: Caller | None = None
 ) -> Callable[..., Any]:
     """`torch.compile`, for a caller that knows more of the step than the backend is told."""
-    chosen = functools.partial(compile_module, options=options, handover=handover)
+    chosen = functools.partial(compile_module, options=options, caller=caller)
     return torch.compile(dynamo.with_own_cache(function), backend=tracer.adjusted(chosen))
 
 
@@ -60,7 +61,7 @@ def compile_module(
     inputs: Sequence[Any],
     *,
     options: Options,
-    handover: Handover | None = None,
+    caller: Caller | None = None,
 ) -> Callable[..., Any]:
     input_hooks.drop_copies()
     reasons: set[str] = set()
@@ -76,7 +77,7 @@ def compile_module(
     def prepare(joint: aot.Joint) -> Step:
         captured = capture(joint, has_lowering)
         target = targets.for_device(captured.device, options.target == "emulated-cuda")
-        return Step(captured, options, target, handover, is_part=is_part, grad_mode=grad_mode)
+        return Step(captured, options, target, caller, is_part=is_part, grad_mode=grad_mode)
 
     try:
         planned = aot.trace(module, inputs, prepare, quantized.list_decompositions())

@@ -9,10 +9,10 @@ from torch import Tensor, optim
 
 from lowtide import _backend
 from lowtide._options import Options, check_autocast, check_steps, parse_offload
-from lowtide._run.step import Handover
 from lowtide._run.updates import pinned
-from lowtide._run.updates.offload import Offload
-from lowtide._run.updates.training import Settings, Training
+from lowtide._run.updates.early import EarlyGradients, Settings
+from lowtide._run.updates.offload import Division, Offload
+from lowtide._run.updates.training import Training
 from lowtide._trace.fake_copy import find_modules
 
 
@@ -63,16 +63,19 @@ class _Recipe:
 
     def build(self) -> Training:
         settings, options = self.settings, self.settings.options
-        handover, moved = Handover(), None
+        division, moved = Division(), None
         if self.offload:
             modules = find_modules((self.model, self.loss))
             keeps = settings.accumulate > 1 or bool(settings.max_grad_norm)
             moved = Offload(self.offload, options, modules, settings.optimizer, keeps)
-            handover.is_pinned, handover.offloaded_bytes = pinned.is_pinned, moved.division.total
-            options = replace(options, host_budget=options.host_budget - moved.division.total)
+            division = moved.division
+        options = replace(options, host_budget=options.host_budget - division.total)
+        early = EarlyGradients(
+            settings, division.state_terms(pinned.is_pinned), division.gradients > 0
+        )
         function = make_loss_function(self.model, self.loss)
-        planned = _backend.compile_function(function, options, handover)
-        return Training(lambda *a, **k: check_loss(planned(*a, **k)), handover, settings, moved)
+        planned = _backend.compile_function(function, options, early)
+        return Training(lambda *a, **k: check_loss(planned(*a, **k)), early, settings, moved)
 
     def check_copy(self) -> None:
         """A function is not copied, so it goes on using the original's weights."""

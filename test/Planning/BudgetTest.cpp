@@ -28,17 +28,18 @@ TEST(Budget, NamedBudgetsKeepToTheirTime) {
   EXPECT_EQ(pickPeak({Kind::Min}), 20);
 }
 
-TEST(Budget, AutoSpendsSomeTimeToStayBelowEager) {
+TEST(Budget, NamedBudgetsSpendAnyTimeToStayBelowEager) {
   EXPECT_EQ(pickPeak({Kind::Auto}, {.peakBytes = 70}), 60);
-  EXPECT_EQ(pickPeak({Kind::Auto}, {.peakBytes = 20}), 40);
+  EXPECT_EQ(pickPeak({Kind::Auto}, {.peakBytes = 20}), 20);
+  EXPECT_EQ(pickPeak({Kind::Lean}, {.peakBytes = 30}), 20);
 }
 
 TEST(Budget, TightensWhilePlacementOvershoots) {
   Frontier frontier{{{}, 100, 1}, {{}, 90, 2}, {{}, 80, 3}, {{}, 70, 4}};
   std::vector<int64_t> tried;
-  auto placeWithin = [&](Budget budget) {
+  auto placeWithin = [&](Budget budget, const EagerStep &eager = {}) {
     tried.clear();
-    return placeSchedule(frontier, budget, {}, [&](const Schedule &schedule) {
+    return placeSchedule(frontier, budget, eager, [&](const Schedule &schedule) {
       tried.push_back(schedule.peakBytes);
       return schedule.peakBytes + 15;
     });
@@ -47,6 +48,7 @@ TEST(Budget, TightensWhilePlacementOvershoots) {
   EXPECT_EQ(tried, (std::vector<int64_t>{90, 80}));
   EXPECT_EQ(placeWithin({Kind::Bytes, 80}), 85) << "the least, if none is within it";
   EXPECT_EQ(placeWithin({Kind::Auto}), 115) << "a named budget has no size to overshoot";
+  EXPECT_EQ(placeWithin({Kind::Auto}, {.peakBytes = 100}), 95);
   auto fail = [](const Schedule &) { return std::nullopt; };
   EXPECT_EQ(placeSchedule(frontier, {Kind::Bytes, 99}, {}, fail), std::nullopt);
 }

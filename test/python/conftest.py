@@ -1,6 +1,5 @@
 import functools
 import gc
-import threading
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ import support
 from lowtide import _backend, _native
 from lowtide._explain import plan
 from lowtide._run import step
-from lowtide._run.account import ledger, outside
+from lowtide._run.account import account
 from lowtide._torch import tracer
 
 
@@ -81,8 +80,7 @@ def fresh_process(cache_folder, monkeypatch):
     monkeypatch.setenv("LOWTIDE_CALIBRATE", "0")  # So that plans are the same on every machine.
     monkeypatch.setenv("LOWTIDE_CACHE_DIR", str(cache_folder))
     monkeypatch.setattr(plan, "_plans", [])
-    monkeypatch.setattr(ledger, "_threads", threading.local())
-    monkeypatch.setattr(outside, "_threads", threading.local())
+    account.find_account.cache_clear()
     tracer.breaks.clear()
     torch.compiler.reset()
     torch.manual_seed(0)

@@ -139,20 +139,20 @@ class LogsInAHelper(Signs):
 
 def test_the_trial_sees_past_the_rate_the_frozen_weights_and_the_count():
     weights = [*wide(3).parameters()]
-    assert "apart" in apart.judge(SkipsOverflow(weights))
-    assert "LOG" in apart.judge(LogsInAHelper(weights))
+    assert "apart" in apart.Trials(SkipsOverflow(weights)).judge()
+    assert "LOG" in apart.Trials(LogsInAHelper(weights)).judge()
     later = ClipsLater(weights)
-    assert apart.find_coupling(later) is None
+    assert (trials := apart.Trials(later)).find_coupling() is None
     for weight in weights:
         later.state[weight] = {"count": 1000, "mean": torch.zeros_like(weight)}
-    assert "apart" in apart.find_coupling(later)
+    assert "apart" in trials.find_coupling()
     for weight in weights[1:]:
         weight.requires_grad_(False)
-    assert "apart" in apart.judge(ClippedSGD(weights, lr=0))
+    assert "apart" in apart.Trials(ClippedSGD(weights, lr=0)).judge()
 
 
 def test_pytorchs_optimizers_would_pass_the_trial():
-    assert {apart.judge(kind([*wide(3).parameters()])) for kind in apart._KNOWN} == {None}
+    assert {apart.Trials(kind([*wide(3).parameters()])).judge() for kind in apart._KNOWN} == {None}
 
 
 class ClipsLargeWeights(Clips):

@@ -9,7 +9,7 @@ import transformers as hf
 from torch import nn
 
 import lowtide
-from lowtide._run.programs import label_counts
+from lowtide._run.programs import prologue
 from support import assert_agrees, assert_same, compiled, leaf, memory_use, run_step
 
 ROWS, WORDS = 256, 301
@@ -17,7 +17,7 @@ ROWS, WORDS = 256, 301
 
 @pytest.fixture(autouse=True)
 def small_heads_count(monkeypatch):
-    monkeypatch.setattr(label_counts, "_LEAST_LOGITS", 0)
+    monkeypatch.setattr(prologue, "_LEAST_LOGITS", 0)
 
 
 def make_labels(share, shape=(ROWS,)):

@@ -12,7 +12,7 @@ ENTRIES = 12
 SABOTAGE = """
 import torch
 from bench.agreement import sweep_checks
-from lowtide._run.account import overshoot
+from lowtide._run.account import watch
 from lowtide._ops import workspaces
 from lowtide._emit.lowerings import pointwise
 
@@ -24,7 +24,7 @@ check("tanh", "values")
 check("nonzero_static", "peak")
 workspaces.Workspaces.attach = lambda self, node: node
 check("nonzero_static", "peak")
-overshoot.Overshoots.find_limit = lambda *_: None
+watch.Watcher.find_limit = lambda *_: None
 check("nonzero_static", "peak")
 """
 

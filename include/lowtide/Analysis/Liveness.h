@@ -25,9 +25,11 @@ public:
   struct Range {
     int first = -1, last = -1; ///< Both steps are included. Inputs start at -1.
     bool isOutput = false, isGradient = false;
-    int kept = -1; ///< The last step at which the caller still has a gradient.
+    int kept = -1; ///< The last step at which the caller still has a gradient or an output.
 
     bool escapes() const { return isOutput || isGradient; }
+    /// Whether nobody needs its values after `step`.
+    bool diesAt(int step) const { return last == step && kept < step; }
   };
 
   explicit Liveness(mlir::Operation *graph);

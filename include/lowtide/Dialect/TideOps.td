@@ -113,9 +113,18 @@ def Tide_WriteOp : Tide_GraphLevelOp<"write", [AllTypesMatch<["source", "target"
 
 def Tide_EndForwardOp : Tide_GraphLevelOp<"end_forward"> {
   let summary = "Returns the outputs of forward";
-  let description = "Whatever is live across this op is the state saved for backward.";
-  let arguments = (ins Variadic<AnyRankedTensor>:$outputs);
+  let description = [{
+    Whatever is live across this op is the state saved for backward. `kept` lists the outputs that
+    the caller holds until backward ends. Those count until then, and nothing overwrites them.
+  }];
+  let arguments = (ins Variadic<AnyRankedTensor>:$outputs,
+                       DefaultValuedAttr<DenseI64ArrayAttr, "{}">:$kept);
   let assemblyFormat = "attr-dict `` custom<Outputs>($outputs, type($outputs))";
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    /// The storages of the outputs that are `kept`, without those that are inputs.
+    llvm::SmallVector<mlir::Value> getKeptStorages();
+  }];
 }
 
 def Tide_TangentOp : Tide_GraphLevelOp<"tangent"> {
@@ -135,9 +144,11 @@ def Tide_GradientOp : Tide_GraphLevelOp<"gradient"> {
   let description = [{
     The caller may keep and change it, so it must be computed in backward and share its storage
     with no other gradient. It counts until backward ends, unless it is `consumed`: then the caller
-    applies it and lets it go when its stage ends.
+    applies it and lets it go when its stage ends. `workspace` is what applying it takes, as the
+    temporaries of an optimizer do.
   }];
-  let arguments = (ins Tide_Position:$index, AnyRankedTensor:$value, UnitAttr:$consumed);
+  let arguments = (ins Tide_Position:$index, AnyRankedTensor:$value, UnitAttr:$consumed,
+                       DefaultValuedAttr<Tide_Bytes, "0">:$workspace);
   let assemblyFormat = "$index (`consumed` $consumed^)? `is` $value attr-dict `:` type($value)";
 }
 

@@ -42,8 +42,8 @@ const Schedule &pickSchedule(const Frontier &frontier, Budget budget, const Eage
 using Placer = std::function<std::optional<int64_t>(const Schedule &)>;
 
 /// Places the schedule that `budget` picks, and then tighter ones for as long as
-/// the true peak overshoots a size. Returns the last peak, or the least if none
-/// is within the size, or nothing if `place` fails.
+/// the true peak overshoots a size, or eager's peak under a named budget. Returns
+/// the last peak, or the least if none is within that, or nothing if `place` fails.
 std::optional<int64_t> placeSchedule(const Frontier &frontier, Budget budget,
                                      const EagerStep &eager, const Placer &place);
 

@@ -33,15 +33,24 @@ struct CountingAllocator final : c10::Allocator {
 
   c10::DataPtr allocate(size_t bytes) override {
     c10::DataPtr block = real->allocate(bytes);
-    std::shared_ptr<Gauge::Count> count = threadsCount.lock();
-    if (!count || !block || block.get() != block.get_context() ||
-        !block.compare_exchange_deleter(real->raw_deleter(), release))
-      return block;
-    std::scoped_lock lock(mutex);
-    count->held += static_cast<int64_t>(bytes);
-    count->peak = std::max(count->peak, count->held);
-    blocks[block.get()] = {std::move(count), static_cast<int64_t>(bytes)};
+    follow(block, bytes, threadsCount.lock());
     return block;
+  }
+
+  /// The block may have been counted by an earlier gauge, and so have this deleter already.
+  void follow(c10::DataPtr &block, size_t bytes, std::shared_ptr<Gauge::Count> count) {
+    if (!count || !block || block.get() != block.get_context() ||
+        (block.get_deleter() != release &&
+         !block.compare_exchange_deleter(real->raw_deleter(), release)))
+      return;
+    std::scoped_lock lock(mutex);
+    auto &[owner, size] = blocks[block.get()];
+    if (owner)
+      owner->held -= size;
+    size = static_cast<int64_t>(bytes);
+    count->held += size;
+    count->peak = std::max(count->peak, count->held);
+    owner = std::move(count);
   }
 
   static void release(void *block) {
@@ -82,6 +91,12 @@ Gauge::~Gauge() {
   std::erase_if(counting.blocks, [&](const auto &entry) { return entry.second.first == count; });
   if (--counting.gauges == 0 && c10::GetCPUAllocator() == &counting)
     c10::SetCPUAllocator(counting.real);
+}
+
+void Gauge::adopt(const c10::Storage &storage) {
+  // This is no write, so a storage that is copied on write stays shared.
+  CountingAllocator::get().follow(storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks(),
+                                  storage.nbytes(), count);
 }
 
 int64_t Gauge::getHeld() const {

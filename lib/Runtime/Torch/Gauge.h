@@ -3,6 +3,8 @@
 #ifndef LOWTIDE_RUNTIME_TORCH_GAUGE_H
 #define LOWTIDE_RUNTIME_TORCH_GAUGE_H
 
+#include <c10/core/Storage.h>
+
 #include <cstdint>
 #include <memory>
 
@@ -16,6 +18,9 @@ public:
   ~Gauge();
   Gauge(const Gauge &) = delete;
   Gauge &operator=(const Gauge &) = delete;
+
+  /// Follows a storage that was allocated earlier, as if that had happened just now.
+  void adopt(const c10::Storage &storage);
 
   int64_t getHeld() const;
   int64_t getPeak() const;

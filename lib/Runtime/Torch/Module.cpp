@@ -97,6 +97,7 @@ PYBIND11_MODULE(_runtime, module) {
 
   py::class_<Gauge>(module, "Gauge")
       .def(py::init<>())
+      .def("adopt", &Gauge::adopt)
       .def_property_readonly("peak", &Gauge::getPeak)
       .def_property_readonly("held", &Gauge::getHeld);
 
@@ -124,6 +125,7 @@ PYBIND11_MODULE(_runtime, module) {
       .def(py::init<>())
       .def("is_held", &Pause::isHeld, Unlocked())
       .def("is_awaited", &Pause::isAwaited, Unlocked())
+      .def("list_kept_outputs", &Pause::listKeptOutputs, Unlocked())
       .def("evict", &Pause::evict, Unlocked());
 
   py::class_<Unsaved>(module, "Unsaved")

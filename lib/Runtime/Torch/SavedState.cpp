@@ -133,6 +133,22 @@ bool Pause::isAwaited() const {
   });
 }
 
+std::vector<uint32_t> Pause::listKeptOutputs() const {
+  std::vector<uint32_t> kept;
+  std::shared_ptr<SavedState> saved = state.lock();
+  if (!saved)
+    return kept;
+  std::scoped_lock lock(saved->mutex);
+  for (uint32_t position = 0; position < saved->outputs.size(); ++position) {
+    c10::Storage storage(saved->outputs[position].lock());
+    auto isOwn = [&](const auto &entry) { return entry.second.holds(storage); };
+    if (storage &&
+        std::cmp_greater(countUsers(storage), 1 + std::ranges::count_if(saved->blocks, isOwn)))
+      kept.push_back(position);
+  }
+  return kept;
+}
+
 bool Pause::evict(const std::vector<uint32_t> &changeable) const {
   std::shared_ptr<SavedState> saved = state.lock();
   if (!saved)

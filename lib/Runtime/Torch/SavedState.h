@@ -35,6 +35,10 @@ public:
 
   at::Tensor unpack() const { return packed ? packed->unpack() : plain; }
 
+  bool holds(const c10::Storage &storage) const {
+    return plain.defined() && plain.storage().is_alias_of(storage);
+  }
+
   Watch watch;
 
 private:
@@ -73,6 +77,7 @@ public:
   std::vector<SavedTensor> rerunInputs;
   /// By block. No hook sees these, since it would read them while copies are still queued.
   Pinned pinned;
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> outputs;
 
   void addGate(const torch::autograd::Node *gate);
   void removeGate(const torch::autograd::Node *gate);
@@ -102,6 +107,8 @@ struct Pause {
   bool isHeld() const;
   /// Whether the backward that this thread is in will reach the call.
   bool isAwaited() const;
+  /// The positions of the outputs whose memory someone else holds.
+  std::vector<uint32_t> listKeptOutputs() const;
   /// Drops the blocks, so that backward reruns the call. The inputs `changeable` are copied, since
   /// the caller may still change them. Fails, and drops nothing, if an input has changed already.
   bool evict(const std::vector<uint32_t> &changeable) const;

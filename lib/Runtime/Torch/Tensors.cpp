@@ -142,16 +142,19 @@ at::Tensor runtime::lendBytes(Frame &frame, uint32_t buffer) {
   return wrapBytes(lendStorage(frame, buffer));
 }
 
+size_t runtime::countUsers(const c10::Storage &storage) {
+  // After `untyped_storage()`, a Python object holds the storage for good, reachable or not.
+  return storage.use_count() - storage.unsafeGetStorageImpl()->pyobj_slot()->has_unique_reference();
+}
+
 at::Tensor runtime::claim(at::Tensor tensor) {
   // A tensor that has passed through Python has references that say nothing of
   // who can reach it, so only its storage is counted.
   at::Tensor fresh = wrap(tensor.storage(), tensor.dtype(), tensor.sizes(), tensor.strides(),
                           tensor.storage_offset());
   tensor.reset();
-  // After `untyped_storage()`, a Python object holds the storage for good, reachable or not.
   const c10::Storage &storage = fresh.storage();
-  size_t idle = storage.unsafeGetStorageImpl()->pyobj_slot()->has_unique_reference();
-  bool isShared = storage.use_count() > 1 + idle || storage.data_ptr().get_deleter() == endLoan;
+  bool isShared = countUsers(storage) > 1 || storage.data_ptr().get_deleter() == endLoan;
   return isShared ? fresh.clone() : fresh;
 }
 

@@ -52,6 +52,9 @@ at::Tensor lendBytes(Frame &frame, uint32_t buffer);
 
 uint32_t getBlockOf(const Program &program, uint32_t tensor);
 
+/// The references to `storage` through which someone can still reach it.
+size_t countUsers(const c10::Storage &storage);
+
 } // namespace lowtide::runtime
 
 #endif // LOWTIDE_RUNTIME_TORCH_TENSORS_H

@@ -62,7 +62,7 @@ DenseMap<Value, Value> chooseDonors(const Liveness &liveness) {
       Value input = findUpdated(result, liveness);
       if (input && lastOldReads.at(input) < step + (addend == input ? 1 : 0))
         donors[result] = input;
-      else if (addend && liveness.getRange(addend).last == step &&
+      else if (addend && liveness.getRange(addend).diesAt(step) &&
                addend.getDefiningOp<ComputeOpInterface>())
         donors[result] = addend;
     }
@@ -92,7 +92,7 @@ DenseMap<Value, Value> chooseDonors(const Liveness &liveness) {
     });
     donate([&](Value, Value donor) {
       auto input = donor.getDefiningOp<InputOp>();
-      return liveness.getRange(donor).last == step && !donor.getDefiningOp<TangentOp>() &&
+      return liveness.getRange(donor).diesAt(step) && !donor.getDefiningOp<TangentOp>() &&
              (!input || (input.getDonated() && !liveness.getRange(donor).isOutput));
     });
   }

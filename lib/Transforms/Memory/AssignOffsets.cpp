@@ -65,7 +65,7 @@ ArenaPlan stateProblem(GraphOp graph, const Liveness &liveness) {
   Profile keeping(steps), accumulating(steps), arena(steps);
   auto hold = [&](const Liveness::Range &range, int64_t bytes) {
     keeping.add(range.first, std::max(range.last, range.kept), bytes);
-    accumulating.add(range.first, range.last, bytes);
+    accumulating.add(range.first, std::max(range.last, range.isGradient ? -1 : range.kept), bytes);
   };
   for (auto [step, op] : llvm::enumerate(liveness.getSteps())) {
     hold({static_cast<int>(step), static_cast<int>(step)}, getScratchBytes(graph, op));

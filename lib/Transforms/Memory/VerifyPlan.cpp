@@ -197,8 +197,12 @@ private:
       if (auto gradient = dyn_cast<GradientOp>(op)) {
         memory.handedOver = true;
         consumed += gradient.getConsumed() ? memory.counted : 0;
+        peak = std::max(peak, live + static_cast<int64_t>(gradient.getWorkspace()));
       }
     }
+    if (auto end = dyn_cast<EndForwardOp>(op))
+      for (Value storage : end.getKeptStorages())
+        memories[homes.lookup(storage)].handedOver = true;
     peak = std::max(peak, live);
     return success();
   }

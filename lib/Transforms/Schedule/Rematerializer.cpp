@@ -37,6 +37,8 @@ Rematerializer::Rematerializer(GraphOp graph, const planning::Device &device)
         last = reader;
     (gradient.getConsumed() ? consumed[last] : gradients).push_back(gradient);
   }
+  SmallVector<Value> kept = graph.getEndForward().getKeptStorages();
+  madeOnce.insert_range(kept);
   for (Operation &op : *graph.getBody()) {
     if (isa<ViewOp, GradientOp>(op))
       continue;
@@ -50,8 +52,11 @@ Rematerializer::Rematerializer(GraphOp graph, const planning::Device &device)
     if (auto finished = consumed.find(&op); finished != consumed.end())
       addOps(finished->second);
   }
-  // Other gradients count until backward ends, whenever they are handed over.
+  // Other gradients count until backward ends, whenever they are handed over. So do kept outputs.
   addOps(gradients);
+  for (Value storage : kept)
+    if (!llvm::is_contained(problem.tasks.back().inputs, ids.at(storage)))
+      problem.tasks.back().inputs.push_back(ids.at(storage));
 
   problem.hostBudget = device.isGpu ? static_cast<int64_t>(graph.getHostBudget().value_or(0)) : 0;
   for (auto value = static_cast<int>(storages.size()); value-- > 0;)
@@ -165,7 +170,7 @@ void Rematerializer::addOps(ArrayRef<Operation *> ops) {
     if (Value addend = findAddend(op))
       task.inPlace.push_back({task.outputs.back(), ids.at(addend)});
     task.seconds += getSeconds(graph, device, op);
-    task.workspace += getScratchBytes(graph, op);
+    task.workspace = std::max(task.workspace, getScratchBytes(graph, op));
     task.immediate = isa<TangentOp>(op);
     auto compute = dyn_cast<ComputeOpInterface>(op);
     repeatable = compute && compute.isRepeatable();

@@ -57,13 +57,17 @@ struct StageBackwardPass : tide::impl::StageBackwardPassBase<StageBackwardPass> 
     int64_t waiting = 0;
     for (Operation *step : steps) {
       builder.setInsertionPointAfter(step);
+      // The caller applies a gradient when its stage ends, and a workspace is counted at once.
+      bool hasWorkspace = false;
       for (GradientOp gradient : finished.lookup(step)) {
         Value storage = getStorage(gradient.getValue());
         GradientOp::create(builder, gradient.getLoc(), gradient.getIndex(),
-                           viewLike(builder, gradient.getValue(), storage), gradient.getConsumed());
+                           viewLike(builder, gradient.getValue(), storage), gradient.getConsumed(),
+                           gradient.getWorkspace());
+        hasWorkspace |= gradient.getWorkspace() > 0;
         waiting += getPlannedBytes(graph, storage);
       }
-      if (waiting > 0 && waiting >= stageBytes && step != steps.back()) {
+      if (waiting > 0 && (waiting >= stageBytes || hasWorkspace) && step != steps.back()) {
         EndStageOp::create(builder, step->getLoc());
         waiting = 0;
       }

@@ -49,14 +49,14 @@ def predict_eager(graph: Graph, generated: Collection[Node], bounds: Sequence[in
     # On a CPU, eager's dropout saves its noise in the input's type, where a traced one has a mask.
     dropouts = (node for node in graph.forward if node.op is torch.ops.aten.native_dropout.default)
     noise = {node.results[1]: node.outputs[0].nbytes for node in dropouts if not node.on_gpu}
-    made, end, saved = {}, len(graph.forward), 0
+    made, end, saved, in_tiles = {}, len(graph.forward), 0, _find_in_tiles(graph)
     for first, last, storage in _find_lifetimes(graph, nodes):
         made[storage] = first
-        size = amount(noise.get(storage, storage.nbytes))
+        size = 0 if storage in in_tiles else amount(noise.get(storage, storage.nbytes))
         change[first] += size
         change[last + 1] -= size
         saved += size if first < end < last else 0
-    for index in graph.consumed & graph.gradients.keys() if graph.ranks > 1 else ():
+    for index in graph.consumed.keys() & graph.gradients.keys() if graph.ranks > 1 else ():
         storage = graph.gradients[index].storage
         change[made.get(storage, 0) + 1] -= (
             amount(storage.nbytes) * (graph.ranks - 1) // graph.ranks
@@ -65,14 +65,25 @@ def predict_eager(graph: Graph, generated: Collection[Node], bounds: Sequence[in
     def count_workspace(node: Node | None) -> int:
         if node is None:
             return 0
+        if tiled := [tensor for tensor in node.outputs if tensor in in_tiles]:
+            return min(node.eager_tile, amount(tiled[0].numel)) * torch.bfloat16.itemsize
         if node in generated:
             return _count_partial_sums(node, bounds)
         return amount(operators.describe(node).workspace)
 
     lives = zip(itertools.accumulate(change), nodes, strict=False)
     held = [live + count_workspace(node) for live, node in lives]
+    held[-1] += max(graph.consumed.values(), default=0)  # Eager updates once backward has ended.
     profile = _sample(held[: end + 1], _FORWARD_POINTS) + _sample(held[end:], 2 * _FORWARD_POINTS)
     return EagerStep(profile, len(generated), traffic, randoms, saved)
+
+
+def _find_in_tiles(graph: Graph) -> set[Tensor]:
+    """The values of which eager only ever has a tile: those that never leave a tiled region."""
+    nodes = graph.forward + graph.backward
+    made = {tensor for node in nodes if node.eager_tile for tensor in node.outputs}
+    left = {tensor.storage for node in nodes if not node.eager_tile for tensor in node.inputs}
+    return made - left - graph.escaping
 
 
 def _count_partial_sums(node: Node, bounds: Sequence[int]) -> int:
@@ -112,8 +123,8 @@ def _find_lifetimes(graph: Graph, nodes: list[Node | None]) -> list[tuple[int, i
                 is_given = formula is not None and tensor.storage not in own
                 reads[tensor.storage].append(first + len(group) - 1 if is_given else step)
         first += len(group)
-    for gradient in graph.gradients.values():
-        reads[gradient.storage].append(len(nodes) - 1)
+    for tensor in (*graph.gradients.values(), *(graph.outputs[index] for index in graph.kept)):
+        reads[tensor.storage].append(len(nodes) - 1)
 
     lifetimes = [(end, max([end, *reads[tangent]]), tangent) for tangent in graph.tangents.values()]
     # The plan allows for a copy of each tangent, which is no reason to recompute more.

@@ -7,7 +7,7 @@ import torch
 
 from lowtide._emit import mlir
 from lowtide._emit.builder import Builder
-from lowtide._emit.eager import predict_eager
+from lowtide._emit.eager import EagerStep
 from lowtide._emit.lowerings import has_lowering, lower
 from lowtide._errors import UnplannableError
 from lowtide._ir.dtypes import HALVES
@@ -40,6 +40,7 @@ def find_generated(graph: Graph, options: Options) -> set[Node]:
 
 def write_graph(
     rewritten: Rewritten,
+    eager: EagerStep,
     bounds: Sequence[int],
     values: Sequence[int] | None,
     options: Options,
@@ -49,7 +50,6 @@ def write_graph(
     """One text for each form of the graph. `values` are the symbols of the call that is waiting."""
     graph = rewritten.as_eager
     nodes = graph.forward + graph.backward
-    eager = predict_eager(graph, find_generated(graph, options), bounds)
     device = f'device = "{target.gpu.name}", ' if target.gpu else ""
     if not target.gpu and (rates := calibration.host_rates()):
         device = f"rates = {rates.attribute()}, "
@@ -197,7 +197,10 @@ class _Importer:
         ]
         for target, value in zip(targets, values, strict=True):
             builder.emit(f"tide.write {builder.name(value)} to {builder.typed([target])}")
-        builder.emit(f"tide.end_forward {builder.typed(graph.outputs) if graph.outputs else ''}")
+        kept = f"{{kept = array<i64: {str(sorted(graph.kept))[1:-1]}>}} " if graph.kept else ""
+        builder.emit(
+            f"tide.end_forward {kept}{builder.typed(graph.outputs) if graph.outputs else ''}"
+        )
         for target, copy in old.items():
             if target.order is None:
                 raise UnplannableError("backward reads a strided input that forward changes")
@@ -224,4 +227,6 @@ class _Importer:
                 )
         for index, gradient in gradients.items():
             consumed = " consumed" if index in graph.consumed else ""
-            builder.emit(f"tide.gradient {index}{consumed} is {builder.typed([gradient])}")
+            taken = f" {{workspace = {size}}}" if (size := graph.consumed.get(index)) else ""
+            name, kind = builder.name(gradient), mlir.tensor_type(gradient)
+            builder.emit(f"tide.gradient {index}{consumed} is {name}{taken} : {kind}")

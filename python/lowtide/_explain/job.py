@@ -21,11 +21,11 @@ def describe(
 ) -> Setting:
     own = _count({id(piece): piece for w in weights for piece in list_pieces(w)}.values())
     trained = [weight for weight in weights if weight.requires_grad]
-    state, update, alone = measure(optimizer, on_gpu) if optimizer else Usage()
+    state, update = measure(optimizer, on_gpu) if optimizer else Usage()
     if parallel != "fsdp":
         buckets = _count(trained) if parallel == "ddp" else 0
         update += _count(trained) if update else 0
-        return Setting(None, state, update, own, communication_bytes=buckets, alone_bytes=alone)
+        return Setting(None, state, update, own, communication_bytes=buckets)
     # Each block is a unit, and the rest is the root, which stays gathered. One block's weights are
     # in use while the next are received and copied out, and its gradients are copied to be sent.
     blocks = [list(block.parameters()) for module in modules for block in _find_blocks(module)]

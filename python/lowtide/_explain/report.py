@@ -86,7 +86,6 @@ class Setting:
     communication_bytes: int = 0
     reserve_bytes: int = 0  # The part of the capacity that a job must leave free.
     host_bytes: int = 0  # The pinned memory of weights, state and gradients.
-    alone_bytes: int = 0  # The temporaries of the update of one weight.
     accumulated_bytes: int = 0  # The gradients that earlier calls have left.
     idle_bytes: int = 0  # What lies on the device before the step, less this graph's inputs.
     outside_bytes: int = 0  # What other graphs and eager code hold at this graph's peak.

@@ -19,10 +19,11 @@ from lowtide._explain.report import Setting
 from lowtide._fit.graphs import Graphs
 from lowtide._optimizers import updates
 from lowtide._options import Options
-from lowtide._run.account import room
-from lowtide._run.step import Handover
+from lowtide._run.account.account import count_reserve
+from lowtide._run.terms import Caller, Terms
 from lowtide._run.updates import pinned
-from lowtide._run.updates.offload import Division, divide
+from lowtide._run.updates.early import EarlyGradients, Settings
+from lowtide._run.updates.offload import Division, divide, predict_delay
 from lowtide._toolchain.targets import Target
 from lowtide._trace import fake_copy, fake_trace
 
@@ -53,20 +54,18 @@ class Question:
     is_exact: bool = True
 
     def answer(self, budget: str | None = None) -> Plan:
-        """`train_step` clips in two backwards, if all the gradients do not fit at once."""
-        budget = budget or self.options.budget
-        may_rehearse = self.train_step and self.clips and self.accumulate == 1
-        may_rehearse = may_rehearse and not self._job[1].gradients
-        try:
-            if not may_rehearse or budget != "min":
-                found = self.graphs.choose(budget, self.is_exact)
-                if found.fits or not may_rehearse or budget != "auto":
-                    return found
-        except BudgetError:
-            if not may_rehearse:
-                raise
-        found = replace(self, clips=False).answer(budget)
-        return replace(found, seconds=2 * found.seconds)
+        graphs, budget = self.graphs, budget or self.options.budget
+        caller = self._make_caller(budget)
+        found = graphs.choose(budget, caller.terms)
+        is_short = isinstance(found, BudgetError) or (budget == "auto" and not found.fits)
+        if is_short and caller.can_give_way:
+            caller.give_way()
+            found = graphs.choose(budget, caller.terms)
+        if isinstance(found, BudgetError):
+            raise found
+        seconds = found.seconds + predict_delay(found, self._job[1].moved)
+        is_twice = caller.terms.may_repeat_backward and caller.terms.consumed
+        return replace(found, seconds=2 * seconds if is_twice else seconds)
 
     def may_fit(self) -> bool:
         """Whether the weights and their state do, which takes no trace to tell."""
@@ -76,25 +75,38 @@ class Question:
 
     @functools.cached_property
     def graphs(self) -> Graphs:
+        setting, division, _ = self._job
+        options = replace(self.options, host_budget=self.options.host_budget - division.total)
+        return Graphs(self._traced, options, self.target, self._terms, setting, self.is_exact)
+
+    @functools.cached_property
+    def _traced(self) -> fake_trace.Traced:
         key = tuple(sorted(self.sizes.items()))
         if key not in self.traces:
             self.traces.clear()
             self.traces[key] = self._trace()
-        traced, (setting, division, why_kept) = self.traces[key], self._job
-        handover = Handover(why_kept=why_kept)
-        if why_kept is None or self.accumulate > 1:  # A gradient is added to the last, and dropped.
-            handover.consumed = frozenset(map(id, traced.weights))
-        if division.weights:
-            movable = {id(weight) for weight in traced.weights if pinned.can_move(weight)}
-            stores = {
-                _torch.StorageWeakRef(w.untyped_storage())
-                for w in traced.weights
-                if id(w) in movable
-            }
-            handover.is_pinned = lambda t: _torch.StorageWeakRef(t.untyped_storage()) in stores
-        options = replace(self.options, host_budget=self.options.host_budget - division.total)
-        ranks = self.ranks if self.parallel == "fsdp" else 1
-        return Graphs(traced, options, self.target, handover, setting, ranks, division.moved)
+        return self.traces[key]
+
+    @functools.cached_property
+    def _terms(self) -> Terms:
+        movable = {_torch.identify_memory(w) for w in self._traced.weights if pinned.can_move(w)}
+        terms = self._job[1].state_terms(lambda tensor: _torch.identify_memory(tensor) in movable)
+        return replace(terms, ranks=self.ranks if self.parallel == "fsdp" else 1)
+
+    def _make_caller(self, budget: str) -> Caller:
+        """Where a gradient is added to an earlier one or sent to other ranks, it goes at once."""
+        _, division, optimizer = self._job
+        caller = Caller(self._terms)
+        if self.train_step and optimizer and self.parallel != "fsdp":
+            options = replace(self.options, budget=budget)
+            settings = Settings(optimizer, options, self.accumulate, 1.0 if self.clips else None)
+            caller = early = EarlyGradients(settings, self._terms, division.gradients > 0)
+            early.begin(bool(self.target.gpu), self.parallel == "ddp", self._traced.fakes)
+        if self.parallel != "fsdp" and self.accumulate == 1:
+            return caller
+        every = dict.fromkeys(map(id, self._traced.weights), 0)
+        reason = None if self.parallel == "fsdp" else caller.terms.why_kept
+        return Caller(replace(caller.terms, consumed=every, why_kept=reason))
 
     def _trace(self) -> fake_trace.Traced:
         given = self.target, self.call, self.loss, self.autocast, self.sizes, has_lowering
@@ -104,7 +116,7 @@ class Question:
         return fake_trace.trace(*given)
 
     @functools.cached_property
-    def _job(self) -> tuple[Setting, Division, str | None]:
+    def _job(self) -> tuple[Setting, Division, optim.Optimizer | None]:
         modules = fake_copy.find_modules((*self.call, self.loss))
         loose = [leaf for leaf in _torch.tree_leaves(self.call) if isinstance(leaf, nn.Parameter)]
         every = list(
@@ -114,20 +126,13 @@ class Question:
         optimizer = self.optimizer
         if optimizer is not None and not isinstance(optimizer, optim.Optimizer):
             optimizer = optimizer(trained)
+        if optimizer is None and self.train_step and trained:
+            optimizer = optim.SGD(trained)
         keeps = self.clips or self.accumulate > 1
         division = divide(self.offload, self.options.host_budget, every, optimizer, keeps)
         obstacle = updates.find_obstacle(optimizer) if optimizer and self.train_step else None
         if obstacle and self.offload:
             raise ValueError(f"offload needs each weight to be updated alone, but {obstacle}")
-        reasons = {
-            "the optimizer runs after backward": not self.train_step and self.parallel != "fsdp",
-            obstacle: obstacle is not None,
-            "other ranks may add to them": self.parallel == "ddp",
-            "they are accumulated or clipped": keeps
-            and self.parallel != "fsdp"
-            and not division.gradients,
-        }
-        why_kept = next((reason for reason, holds in reasons.items() if holds), None)
         setting = job.describe(
             modules, every, optimizer, self.ranks, self.parallel, bool(self.target.gpu)
         )
@@ -135,9 +140,14 @@ class Question:
         if self.accumulate > 1 and self.parallel != "fsdp":
             in_eager = replace(in_eager, accumulated_bytes=sum(w.nbytes for w in trained))
         if self.train_step and not obstacle:
-            alone = 0 if optimizer is None or updates.has_rule(optimizer) else setting.alone_bytes
-            state = setting.optimizer_bytes - division.state + division.staging + alone
-            setting = replace(setting, optimizer_bytes=state, update_bytes=0)
+            # Where the gradients are kept, the largest update comes on top of them all.
+            largest = max(trained, key=Tensor.numel, default=None)
+            update = 0
+            if optimizer and largest is not None and keeps and not division.gradients:
+                update = updates.count_temporaries(optimizer, largest, bool(self.target.gpu))
+                update += sum(weight.nbytes for weight in trained) if update else 0
+            state = setting.optimizer_bytes - division.state + division.staging
+            setting = replace(setting, optimizer_bytes=state, update_bytes=update)
         if self.accumulate > 1 and self.parallel != "fsdp" and not division.gradients:
             gradients = sum(weight.nbytes for weight in trained)
             update = max(setting.update_bytes - gradients, 0)
@@ -146,11 +156,11 @@ class Question:
             setting,
             weight_bytes=(setting.weight_bytes or 0) - division.weights,
             capacity_bytes=self.target.available_bytes(0),
-            reserve_bytes=room.reserve_bytes(self.target),
+            reserve_bytes=count_reserve(self.target),
             host_bytes=division.total,
             in_eager=in_eager if self.train_step else None,
         )
-        return setting, division, why_kept
+        return setting, division, optimizer
 
     def find_largest(
         self, dim: int, most: int | None = None, report: Callable[[int], None] = lambda _: None

@@ -15,6 +15,7 @@ from lowtide._fit import hub
 from lowtide._fit.question import Question
 from lowtide._ir.graph import Origin
 from lowtide._options import Options
+from lowtide._run.account.calls import FORWARD_SHARE
 from lowtide._toolchain import targets
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -24,7 +25,6 @@ OPTIMIZERS: dict[str, Callable[[list[Tensor]], optim.Optimizer]] = {
     "adafactor": optim.Adafactor,
     "sgd": functools.partial(optim.SGD, fused=True),
 }
-_FORWARD_SHARE = 1 / 3  # Of a step's time.
 
 
 class Row(NamedTuple):
@@ -101,7 +101,7 @@ class Recipe:
         if layers := hub.find_layers(self._build()[0]):
             peak = self.question.graphs.predict_eager(functools.partial(_find_layer, layers))
             total = diagnosis.count_eager_total(plan._require_source().report, plan._setting, peak)
-            seconds = (1 + _FORWARD_SHARE) * plan.eager_seconds
+            seconds = (1 + FORWARD_SHARE) * plan.eager_seconds
             rows.append(Row("Eager, a checkpoint on each layer", total, seconds, total <= room))
         for budget in dict.fromkeys((self.options.budget, "auto", "lean", "min")):
             found = self.question.answer(budget)

@@ -154,6 +154,8 @@ class Node:
     parts: Parts | None = None  # Its decomposition, if Lowtide can generate code for all of that.
     measured_flops: int = 0  # The arithmetic that would take as long as it was seen to.
     in_place: bool = False  # Whether its result may take the memory of its first operand.
+    # If eager runs it in tiles, the elements of one. It then holds no larger value of its own.
+    eager_tile: int = 0
     hides_later_keys: bool = False  # Whether an attention's mask hides all that a causal one does.
 
     def argument(self, name: str) -> Any:
@@ -191,8 +193,10 @@ class Graph:
     tangents: dict[int, Tensor] = field(default_factory=dict)  # By position in `outputs`.
     backward: list[Node] = field(default_factory=list)
     gradients: dict[int, Tensor] = field(default_factory=dict)  # By input.
-    consumed: frozenset[int] = frozenset()  # Gradients that the caller applies and drops at once.
+    # The gradients that the caller applies and drops at once, with the bytes that this takes.
+    consumed: dict[int, int] = field(default_factory=dict)
     why_kept: str | None = None  # Why it does not, for the plan to say.
+    kept: frozenset[int] = frozenset()  # The outputs that the caller holds through backward.
     # Whether a rerun may run another specialization, whose library calls must draw in one order.
     has_variants: bool = True
     pinned: frozenset[int] = frozenset()  # Inputs that lie in the host's pinned memory.
@@ -203,3 +207,16 @@ class Graph:
         """The storages that leave the graph: as outputs, as gradients, or written to inputs."""
         leaving = *self.outputs, *self.gradients.values(), *(value for _, value in self.writes)
         return {tensor.storage for tensor in leaving}
+
+    @functools.cached_property
+    def made_outputs(self) -> set[int]:
+        """The positions of the outputs that are no inputs, with one for each storage."""
+        first = {tensor.storage: index for index, tensor in reversed([*enumerate(self.outputs)])}
+        return set(first.values()) - {first.get(tensor) for tensor in self.inputs.values()}
+
+    def find_origin(self, wanted: Tensor | str) -> Origin:
+        """That of the node that makes a tensor, or of the first that calls an operator."""
+        key = wanted if isinstance(wanted, str) else wanted.storage
+        nodes = (*self.forward, *self.backward)
+        found = (node for node in nodes if key in (schema(node.op).name, *node.outputs))
+        return next((node.origin for node in found), Origin())

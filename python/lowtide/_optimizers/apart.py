@@ -8,7 +8,6 @@ at a time. They must end up the same to the last bit. The first trial also has a
 
 import heapq
 import math
-import weakref
 from collections import Counter
 from typing import Any
 
@@ -31,33 +30,37 @@ _SCALES = (1e6, 1e-6, math.inf)
 _OF_EACH_KIND, _FIRST_STEPS, _SOME_RATE = 2, 3, 1e-2
 _LARGE_WEIGHTS, _LARGE_SIZE = 4, 1024
 
-_counts: weakref.WeakKeyDictionary[optim.Optimizer, int] = weakref.WeakKeyDictionary()
-_couplings: weakref.WeakKeyDictionary[optim.Optimizer, str] = weakref.WeakKeyDictionary()
 
+class Trials:
+    """What the trials of one optimizer have shown so far."""
 
-def find_coupling(optimizer: optim.Optimizer) -> str | None:
-    """Why the optimizer needs all the gradients at once, if it does now or ever did."""
-    if type(optimizer) in _KNOWN or type(optimizer).__module__.startswith(_KNOWN_MODULES):
-        return None
-    if optimizer not in _couplings and (reason := judge(optimizer)):
-        _couplings[optimizer] = f"the optimizer {type(optimizer).__name__} {reason}"
-    return _couplings.get(optimizer)
+    def __init__(self, optimizer: optim.Optimizer) -> None:
+        self._optimizer, self._coupling = optimizer, ""
+        self._count = 0  # Of its weights, when it passed with large ones.
 
+    def find_coupling(self) -> str | None:
+        """Why the optimizer needs all the gradients at once, if it does now or ever did."""
+        kind = type(self._optimizer)
+        if kind in _KNOWN or kind.__module__.startswith(_KNOWN_MODULES):
+            return None
+        self._coupling = self._coupling or self.judge() or ""
+        return f"the optimizer {kind.__name__} {self._coupling}" if self._coupling else None
 
-def judge(optimizer: optim.Optimizer) -> str | None:
-    try:
-        if outside := confinement.find_outside_object(optimizer):
-            return f"uses {outside!r} in its step, which must therefore run only once"
-        with trials.apart(torch.device("cpu")), torch.device("cpu"):
-            is_apart = all(_agrees(optimizer, scale, set()) for scale in _SCALES)
-            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-            if is_apart and _counts.get(optimizer) != len(weights):
-                large = heapq.nlargest(_LARGE_WEIGHTS, weights, Tensor.numel)
-                is_apart = _agrees(optimizer, _SCALES[0], set(large))
-                _counts[optimizer] = len(weights) if is_apart else 0
-    except Exception as error:
-        return f"could not be tried on other weights: {error!r}"
-    return None if is_apart else "does not treat its weights apart"
+    def judge(self) -> str | None:
+        optimizer = self._optimizer
+        try:
+            if outside := confinement.find_outside_object(optimizer):
+                return f"uses {outside!r} in its step, which must therefore run only once"
+            with trials.apart(torch.device("cpu")), torch.device("cpu"):
+                is_apart = all(_agrees(optimizer, scale, set()) for scale in _SCALES)
+                weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+                if is_apart and self._count != len(weights):
+                    large = heapq.nlargest(_LARGE_WEIGHTS, weights, Tensor.numel)
+                    is_apart = _agrees(optimizer, _SCALES[0], set(large))
+                    self._count = len(weights) if is_apart else 0
+        except Exception as error:
+            return f"could not be tried on other weights: {error!r}"
+        return None if is_apart else "does not treat its weights apart"
 
 
 def _agrees(optimizer: optim.Optimizer, scale: float, large: set[Tensor]) -> bool:

@@ -1,5 +1,6 @@
 """Updates one weight as its optimizer would, in that optimizer's own state."""
 
+import contextlib
 import types
 from collections.abc import Callable
 from typing import Any
@@ -9,16 +10,27 @@ from torch import Tensor, nn, optim
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
-from lowtide._optimizers import apart
+from lowtide._optimizers import apart, usage
 from lowtide._torch import distributed, optimizers
 
 Group = dict[str, Any]
 State = dict[str, Any]
 
 _TORCH_FOLDER = torch.__path__[0] + "/"
+_CPU_SLICE_BYTES, _GPU_SLICE_BYTES = 2**20, 2**25  # A GPU needs more to outlast its launches.
+_ELEMENTWISE = (
+    optim.Adadelta,
+    optim.Adagrad,
+    optim.Adamax,
+    optim.ASGD,
+    optim.NAdam,
+    optim.RAdam,
+    optim.RMSprop,
+    optim.Rprop,
+)
 
 
-def find_obstacle(optimizer: optim.Optimizer) -> str | None:
+def find_obstacle(optimizer: optim.Optimizer, trials: apart.Trials | None = None) -> str | None:
     """Why the optimizer has to take its step by itself, after backward."""
     if optimizers.has_step_pre_hooks(optimizer):
         return "the optimizer has a hook that runs before its step"
@@ -37,7 +49,7 @@ def find_obstacle(optimizer: optim.Optimizer) -> str | None:
     others = {id(w) for w in weights if w.requires_grad and not _is_plain(w)}
     if others and not others <= distributed.find_shards():
         return "a weight is sparse or a tensor subclass"
-    return apart.find_coupling(optimizer)
+    return (trials or apart.Trials(optimizer)).find_coupling()
 
 
 def _is_plain(weight: Tensor) -> bool:
@@ -66,12 +78,55 @@ def apply(optimizer: optim.Optimizer, group: Group, weight: Tensor) -> None:
     """Update `weight` and drop its gradient. A sparse one is left to the optimizer."""
     if weight.grad is None or weight.grad.layout != torch.strided:
         return
-    if has_rule(optimizer) and _is_plain(weight):
+    if type(optimizer) in _RULES and _is_plain(weight):
         _RULES[type(optimizer)](optimizer.state, group, weight, weight.grad)
+    elif (length := _find_slice_length(optimizer, weight)) < weight.numel():
+        _step_in_slices(optimizer, group, weight, length)
     else:
         optimizers.step_alone(optimizer, weight)
     torch.autograd.graph.increment_version(weight)
     weight.grad = None
+
+
+def count_temporaries(optimizer: optim.Optimizer, weight: Tensor, on_gpu: bool) -> int:
+    """What `apply` takes beside the weight, its gradient and its state, as far as can be told."""
+    if type(optimizer) in _RULES or not _is_plain(weight):
+        return 0
+    with contextlib.suppress(TypeError):
+        whole = usage.measure(optimizer, on_gpu, {id(weight)}).temporaries
+        length = _find_slice_length(optimizer, weight, on_gpu)
+        return whole * length // max(weight.numel(), 1)
+    return 0
+
+
+def _find_slice_length(optimizer: optim.Optimizer, weight: Tensor, on_gpu: bool = False) -> int:
+    """An optimizer that treats even the elements of a weight apart can take a few at a time."""
+    state = [x for x in optimizer.state.get(weight, {}).values() if torch.is_tensor(x) and x.dim()]
+    is_flat = _is_plain(weight) and all(each.is_contiguous() for each in (weight, *state))
+    if type(optimizer) not in _ELEMENTWISE or not is_flat:
+        return weight.numel()
+    size = _GPU_SLICE_BYTES if on_gpu or weight.is_cuda else _CPU_SLICE_BYTES
+    return min(size // weight.element_size(), weight.numel())
+
+
+def _step_in_slices(optimizer: optim.Optimizer, group: Group, weight: Tensor, length: int) -> None:
+    """Each slice starts from the same counters, and has a part of the rest of the state."""
+    assert weight.grad is not None
+    state, gradient = optimizer.state[weight], weight.grad.reshape(-1)
+    before = dict(state)
+    for start in range(0, weight.numel(), length):
+        part = slice(start, start + length)
+        piece = weight.detach().view(-1)[part]
+        piece.grad = gradient[part]
+        own = {name: x.view(-1)[part] if x.dim() else x.clone() for name, x in before.items()}
+        optimizers.step_on(optimizer, group | {"params": [piece]}, {piece: own})
+        for name, value in own.items():
+            if not value.dim():
+                state[name] = value
+            elif name not in before:
+                if not start:
+                    state[name] = value.new_empty(weight.shape)
+                state[name].view(-1)[part] = value
 
 
 def _can_fuse(weight: Tensor, *others: Tensor | None) -> bool:
@@ -99,10 +154,6 @@ def _sgd(states: dict[Tensor, State], group: Group, weight: Tensor, gradient: Te
     )
     if buffers:
         states[weight]["momentum_buffer"] = buffers[0]
-
-
-def has_rule(optimizer: optim.Optimizer) -> bool:
-    return type(optimizer) in _RULES
 
 
 def is_adam(optimizer: optim.Optimizer) -> bool:

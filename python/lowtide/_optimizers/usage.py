@@ -1,5 +1,6 @@
 """Measures what an optimizer holds, by letting a copy of it take a step on meta tensors."""
 
+import contextlib
 import weakref
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -11,13 +12,14 @@ from torch import Tensor, optim
 from lowtide import _torch
 from lowtide._torch import optimizers
 
+_LATER_STEPS = 1000  # An optimizer may do less while it warms up.
+
 
 class Usage(NamedTuple):
     """In bytes."""
 
     state: int = 0
     temporaries: int = 0  # Of a step over all the weights.
-    temporaries_alone: int = 0  # Of a step over one weight at a time.
 
 
 class _Meter(_torch.TorchDispatchMode):
@@ -71,6 +73,9 @@ def measure(optimizer: optim.Optimizer, on_gpu: bool, only: Collection[int] = ()
                 optimizers.step_without_hooks(twin)
                 meter.peak = meter.held  # The second step has all the state from its start.
                 optimizers.step_without_hooks(twin)
+                for own in (each for each in kinds if "step" in twin.state.get(each, ())):
+                    twin.state[own]["step"] += _LATER_STEPS
+                optimizers.step_without_hooks(twin)
     except Exception as error:
         name = type(optimizer).__name__
         raise TypeError(f"cannot tell the state of {name}, whose step failed: {error}") from error
@@ -79,10 +84,18 @@ def measure(optimizer: optim.Optimizer, on_gpu: bool, only: Collection[int] = ()
     is_fused = all(group.get("fused") for group in optimizer.param_groups)
     spare = 0 if is_fused or not kinds else meter.peak - meter.held
     if not meter.takes_lists:
-        return Usage(state, spare, spare)
+        return Usage(state, spare)
     distinct = max(sum(own.nbytes for own in kinds), 1)
     total = sum(counts[kind] * own.nbytes for own, kind in kinds.items())
-    return Usage(state, spare * total // distinct, spare * max(t.nbytes for t in kinds) // distinct)
+    return Usage(state, spare * total // distinct)
+
+
+def guess_state(optimizer: optim.Optimizer | None, weights: Sequence[Tensor]) -> int:
+    """That of `weights`. If it cannot be measured, it is taken to be Adam's."""
+    if optimizer is not None and weights:
+        with contextlib.suppress(TypeError):
+            return measure(optimizer, False, set(map(id, weights))).state
+    return 2 * sum(weight.nbytes for weight in weights)
 
 
 def _count(state: dict[str, Any]) -> int:

@@ -1,58 +1,52 @@
 """A captured graph as a function: picks a program for each call, and runs it."""
 
-import contextlib
 import functools
 import os
-import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from lowtide import _native
-from lowtide._errors import BudgetError, UnplannableError, describe_bytes
+from lowtide._errors import UnplannableError
 from lowtide._ir.graph import Tensor
 from lowtide._ir.sizes import at_bounds
 from lowtide._options import Options
 from lowtide._rewrite import tangents
-from lowtide._rewrite.ignored_rows import Skip
-from lowtide._rewrite.masks import Flags, Masks
 from lowtide._rewrite.pipeline import Request
-from lowtide._run.account import host_room, outside
-from lowtide._run.account.ledger import Call, Ledger, find_ledger
-from lowtide._run.account.overshoot import Overshoots
-from lowtide._run.account.recovery import Attempt, Recovery
+from lowtide._run.account.account import Account
+from lowtide._run.account.calls import Call, Record, covers
+from lowtide._run.account.ledger import Ledger
+from lowtide._run.account.recovery import Recovery
+from lowtide._run.account.watch import Watch
 from lowtide._run.programs import cuda_graphs
+from lowtide._run.programs.compiled import Compiled
 from lowtide._run.programs.expectation import Expectation
-from lowtide._run.programs.family import Compiled, Programs
-from lowtide._run.programs.label_counts import LabelCounter
-from lowtide._run.programs.mask_flags import MaskReader
+from lowtide._run.programs.family import Programs
+from lowtide._run.programs.prologue import Prologue, Reading, Real
 from lowtide._run.programs.rerun import Reruns, Specialization
 from lowtide._run.programs.unsaved import Unsaved
+from lowtide._run.terms import Caller, Terms
 from lowtide._run.updates import readers
 from lowtide._toolchain.targets import Target
 from lowtide._torch import autograd, dynamo
 from lowtide._trace.capture import Captured
 
 if TYPE_CHECKING:
-    from lowtide._runtime import Pause
+    from lowtide._runtime import CallOptions, Differentiation, Pause, Program
 
-_MANY_LOSSES = 4
 _LEAST_GAIN = 16  # The bytes that an eviction must free, for each that it makes every call copy.
 
 
-@dataclass
-class Handover:
-    """What the caller knows of the step, and mainly what becomes of the gradients."""
+class _Occasion(NamedTuple):
+    """All that is known of a call before it has a program."""
 
-    consumed: frozenset[int] = frozenset()  # The `id` of each weight that is updated at once.
-    why_kept: str | None = "the optimizer runs after backward"
-    is_pinned: Callable[[torch.Tensor], bool] | None = None  # Tells the weights on the host.
-    offloaded_bytes: int = 0
-    trained_rank: int = 0  # That of the output that the loss will be made from.
-    may_repeat_backward: bool = False  # Whether the caller may run it twice, within the budget.
-    make_room: Callable[[], None] | None = None  # Consumes more, if the step does not fit.
+    reading: Reading
+    pause: "Pause"
+    hook: Any  # Of saved tensors. It may run the graph again, and need the same plan.
+    present: frozenset[int]  # The outputs that are expected to be differentiated,
+    kept: frozenset[int]  # and to be held through backward.
 
 
 class Step:
@@ -67,160 +61,199 @@ class Step:
         captured: Captured,
         options: Options,
         target: Target,
-        handover: Handover | None = None,
+        caller: Caller | None = None,
         *,
         is_part: bool = False,
         grad_mode: bool = True,
+        account: Account | None = None,
+        kind: type[Compiled] = Compiled,
     ) -> None:
         """`is_part` says that other graphs will follow this one in each step.
 
-        `grad_mode` is that of the caller, for which Dynamo has compiled it.
+        `grad_mode` is that of the caller, for which Dynamo has compiled it. A prediction has an
+        `account` of its own, and a `kind` that makes no programs.
         """
-        self._grad_mode = grad_mode
         self._captured, self._options, self._target = captured, options, target
-        self._handover, self._is_part = handover or Handover(), is_part
-        graph, symbols = captured.graph, captured.symbols
-        self._programs = Programs(symbols, options, target, listed=True)
-        self._programs.offloaded_bytes = self._handover.offloaded_bytes
-        self._masks = Masks(graph, target)
-        self._mask_reader = MaskReader(self._masks, symbols, target)
-        self._label_counter = LabelCounter(graph, symbols, target)
+        self._caller, self._is_part, self._grad_mode = caller or Caller(), is_part, grad_mode
+        graph, symbols, self._device = captured.graph, captured.symbols, target.device
+        self._programs = Programs(symbols, options, target, account, listed=True, kind=kind)
+        self._account = self._programs.account
+        self._prologue = Prologue(graph, symbols, target)
+        self._reruns = Reruns(graph, self._prologue.masks, Programs(symbols, options, target))
         targets = {tensor for tensor, _ in graph.writes}
         written = [index for index, tensor in graph.inputs.items() if tensor in targets]
-        self._reruns = Reruns(graph, self._masks, Programs(symbols, options, target, listed=False))
-        self._overshoots = Overshoots(options)
-        self._recovery = Recovery(options, target, written, self._reruns.are_possible)
-        self._unsaved = Unsaved(graph)
-        self._recorder = cuda_graphs.find_recorder(target.device) if options.cuda_graphs else None
-        guess = tangents.guess(graph, self._handover.trained_rank)
-        self._expected = Expectation(
+        self._recovery = Recovery(target.device, written, self._reruns.are_possible)
+        self._unsaved, self._reached = Unsaved(graph), tangents.group_by_reach(graph)
+        self._recorder = cuda_graphs.find_recorder(self._device) if options.cuda_graphs else None
+        guess = tangents.guess(graph, self._caller.terms.trained_rank)
+        self._present = Expectation(
             guess if self._reruns.are_possible else frozenset(graph.tangents)
         )
-        self._reached = tangents.group_by_reach(graph)
-        self._losses: list[Pause] | None = (
-            [] if any(t.rank == 0 for t in graph.tangents.values()) else None
-        )
-
-    def predict(self, args: list[Any], real: dict[int, torch.Tensor]) -> tuple[Request, list[int]]:
-        """The graph of a first call, and its symbols. `real` has, by `id`, what fakes stand for."""
-        self._add_extras(args)
-        symbols = self._captured.symbols.values(args)
-        flags = self._mask_reader.predict(symbols, args, real)
-        skip = self._label_counter.predict(symbols, args, real)
-        return self._make_request(self._expected.guess, flags, skip, args), symbols
+        self._kept = Expectation()
+        self._record: Record | None = None
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
         self._add_extras(args)
         self._check_aliases(args)
         readers.announce_call(self._captured.graph, self._reached, args)
-        return self._recovery.run(self._call, args)
-
-    def _call(self, args: list[Any], attempt: Attempt | None) -> Sequence[Any]:
-        captured, runtime, device = self._captured, _native.runtime(), self._target.device
-        symbols = captured.symbols.values(args)
-        hook, pause = autograd.find_active_unpack_hook(), runtime.Pause()
-        is_free = hook is None  # A hook may run the graph again, and need the same plan.
-        present = self._expected.find(pause, is_hooked=not is_free)
-        flags = self._mask_reader.read(symbols, args)
-        skip, all_symbols = self._label_counter.read(symbols, args)
-        ledger = find_ledger(self._options) if is_free and self._options.budget != "auto" else None
-        # Backward then raises the error, with the figure for the whole step.
-        overshoots = bool(ledger and present and (self._is_part or ledger.is_in_step()))
-        compiled = self._find_within_room(
-            lambda: self._programs.find(
-                (present, flags, self._handover.why_kept, self._find_consumed(args)),
-                functools.partial(self._make_request, present, flags, skip, args),
-                symbols,
-                args,
-                overshoots=overshoots,
-                repeats=not is_free,
-            )
-        )
-        shortage = attempt.begin(compiled, symbols) if attempt else None
-        differentiation = runtime.Differentiation()
-        differentiation.outputs, differentiation.reached = [*captured.graph.tangents], self._reached
-        differentiation.spends_state = self._handover.may_repeat_backward
-        if autograd.is_of_checkpoint(hook):
-            differentiation.is_checkpointed = True
-            dynamo.keep_order_of_graphs()
-        differentiation.unsaved, fetched = self._unsaved.find_watched(args, compiled.graph.pinned)
-        has_choice = len(captured.graph.tangents) > 1
-        if has_choice:
-            differentiation.observe = self._expected.observe
-        differentiation.pause = pause
-        watch = outside.find_watch(compiled, symbols, self._grad_mode) if is_free else None
-        held_outside = watch.begin_call(pause) if watch else 0
-        entry = None
-        if ledger:
-            reruns = self._is_worth_evicting(compiled, args)
-            entry = Call(compiled, symbols, args, pause, reruns)
-            ledger.begin(entry, held_outside)
-        elif is_free:
-            self._watch_losses(pause, compiled)
-        if ledger or watch:
-            differentiation.prepare = functools.partial(_prepare, ledger, entry, watch)
-        program = compiled.load(entry.choice.limit if entry else None)
-
-        seed = (
-            torch.empty((), dtype=torch.int64, device=device).random_()
-            if program.uses_seed
-            else None
-        )
-        checking = os.environ.get("LOWTIDE_CHECK") == "1"
-        call = runtime.CallOptions(all_symbols, device, seed, checking, self._recorder)
-        call.shortage, call.fetched = shortage, fetched
-        call.limit = self._overshoots.find_limit(program, compiled.plan, symbols)
-        may_rerun = has_choice or program.saves_outputs or self._handover.may_repeat_backward
-        if present and self._reruns.are_possible and (may_rerun or (entry and entry.can_rerun)):
-            self._reruns.allow(
-                differentiation,
-                args,
-                Specialization(program, present, flags, skip, compiled.graph.pinned),
-                symbols,
-                call,
-                lambda: entry.choice.limit if entry and entry.is_evicted else None,
-            )
-
-        outputs = program.forward(args, call, differentiation)
-        call.limit = None  # It is this program's, and a rerun runs another.
-        if ledger and entry:
-            ledger.end(entry, outputs)
-        host_room.claim(pause, compiled.loaded.host_bytes - self._handover.offloaded_bytes)
-        if watch:
-            watch.end_call(compiled, symbols, outputs)
-        remaining = iter(outputs)
+        occasion = self._look(args)
+        while not (compiled := self._find(occasion, args, self._caller.terms)).fits:
+            if not self._caller.can_give_way:
+                break
+            self._caller.give_way()
+        forward = functools.partial(self._run_forward, compiled, occasion)
+        if self._can_recover(occasion):
+            outputs = iter(self._recovery.run(forward, compiled, occasion.reading.symbols, args))
+        else:
+            outputs = iter(forward(args))
         return [
-            next(remaining) if isinstance(v, Tensor) else _evaluate(v, symbols)
-            for v in captured.returns
+            next(outputs) if isinstance(v, Tensor) else _evaluate(v, occasion.reading.symbols)
+            for v in self._captured.returns
         ]
 
-    def _find_within_room(self, find: Callable[[], Compiled]) -> Compiled:
-        if make_room := self._handover.make_room:
-            with contextlib.suppress(BudgetError):
-                compiled = find()
-                if self._options.budget != "auto" or compiled.plan.fits:
-                    return compiled
-            make_room()
-        return find()
+    def predict(
+        self, args: list[Any], real: Real, budget: str, terms: Terms, pause: "Pause"
+    ) -> Call:
+        """The first call with fake `args`. `real` has, by `id`, the tensors that they stand for."""
+        self._add_extras(args := list(args))
+        occasion = self._look(args, real)._replace(pause=pause)
+        compiled = self._find(occasion, args, terms)
+        compiled.ask(budget)
+        return self._describe(compiled, occasion, args)
 
-    def _is_worth_evicting(self, compiled: Compiled, args: list[Any]) -> bool:
-        """A rerun needs a copy of each input that the call reads and then changes."""
-        copied = self._reruns.count_copied_bytes(args)
-        return self._reruns.are_possible and _LEAST_GAIN * copied < compiled.plan.saved_bytes
+    def _look(self, args: list[Any], real: Real = None) -> _Occasion:
+        hook, pause = autograd.find_active_unpack_hook(), _native.runtime().Pause()
+        present = self._present.find_repeatable(pause) if hook else self._present.usual
+        kept = frozenset() if hook else self._kept.usual
+        return _Occasion(self._prologue.read(args, real), pause, hook, present, kept)
 
-    def _watch_losses(self, pause: "Pause", compiled: Compiled) -> None:
-        if self._losses is None:
-            return
-        self._losses = [*(each for each in self._losses if each.is_held()), pause]
-        if len(self._losses) == _MANY_LOSSES:
-            self._losses = None
-            warnings.warn(
-                f"{_MANY_LOSSES} losses of one graph are waiting for backward, as in a summed "
-                f"loss, and each keeps {describe_bytes(compiled.plan.saved_bytes)} alive. Call "
-                "backward() on each in turn, detach() those that are only logged, or give Lowtide "
-                "a budget other than 'auto', under which they run in sequence.",
-                stacklevel=2,
+    def _find(self, occasion: _Occasion, args: list[Any], terms: Terms) -> Compiled:
+        graph, (symbols, flags, skip, _) = self._captured.graph, occasion.reading
+        trained = graph.gradients if terms.consumed else ()
+        updates = {i: terms.consumed[id(args[i])] for i in trained if id(args[i]) in terms.consumed}
+
+        def make_request() -> Request:
+            pinned = (i for i in graph.inputs if terms.is_pinned and terms.is_pinned(args[i]))
+            own = replace(
+                graph,
+                transient=graph.transient | self._unsaved.find_transient(args),
+                consumed=updates,
+                why_kept=terms.why_kept,
+                kept=occasion.kept,
+                pinned=frozenset(pinned),
+                ranks=terms.ranks,
             )
+            return Request(own, occasion.present, self._prologue.masks, flags, skip)
+
+        key = occasion.present, occasion.kept, flags, terms.why_kept, frozenset(updates.items())
+        return self._programs.find(
+            key, make_request, symbols, args, terms, repeats=bool(occasion.hook)
+        )
+
+    def _describe(self, compiled: Compiled, occasion: _Occasion, args: list[Any]) -> Call:
+        if self._record is None:
+            weights = [arg for arg in args if isinstance(arg, torch.nn.Parameter)]
+            trains = bool(compiled.graph.tangents)
+            self._record = self._account.find_record(self._options.budget, weights, trains)
+        # A rerun needs a copy of each input that the call reads and then changes.
+        is_worth_it = (
+            _LEAST_GAIN * self._reruns.count_copied_bytes(args) < compiled.plan.saved_bytes
+        )
+        can_rerun = self._reruns.are_possible and is_worth_it and not occasion.hook
+        symbols = occasion.reading.symbols
+        return Call(compiled, symbols, args, occasion.pause, self._record, can_rerun)
+
+    def _can_recover(self, occasion: _Occasion) -> bool:
+        """A capture cannot wait for the host."""
+        if self._options.budget != "auto" or self._target.name == "host" or occasion.hook:
+            return False
+        return self._device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
+
+    def _run_forward(
+        self, compiled: Compiled, occasion: _Occasion, args: list[Any]
+    ) -> list[torch.Tensor]:
+        ledger, terms = self._account.find_ledger(self._options.budget), self._caller.terms
+        call = self._describe(compiled, occasion, args)
+        watch = self._admit(call, ledger, occasion, args)
+        program = compiled.load(call.limit)
+        options = self._make_options(program, occasion)
+        options.limit = ledger.watcher.find_limit(call, program)
+        differentiation = self._make_differentiation(occasion, terms)
+        differentiation.unsaved, options.fetched = self._unsaved.find_watched(
+            args, compiled.graph.pinned
+        )
+        differentiation.prepare = functools.partial(
+            self._prepare, ledger, call, watch, not occasion.hook
+        )
+        if self._can_recover(occasion):
+            options.shortage = compiled.shortage
+        call.can_rerun = ledger.may_evict(call)
+        may_rerun = len(self._captured.graph.tangents) > 1 or program.saves_outputs
+        may_rerun |= terms.may_repeat_backward or call.can_rerun
+        if occasion.present and self._reruns.are_possible and may_rerun:
+            shown = Specialization(program, call.choice.limit, compiled.graph, occasion.reading)
+            self._reruns.allow(differentiation, args, shown, options, call.get_rerun_limit)
+
+        outputs = program.forward(args, options, differentiation)
+        options.limit = None  # It is this program's, and a rerun runs another.
+        call.end(outputs)
+        if not occasion.hook:
+            ledger.end(call)
+        if watch:
+            watch.end_call(call)
+        pinned = (compiled.loaded or compiled.plan).host_bytes - terms.offloaded_bytes
+        self._account.claim_host(occasion.pause, pinned)
+        return outputs
+
+    def _admit(
+        self, call: Call, ledger: Ledger, occasion: _Occasion, args: list[Any]
+    ) -> Watch | None:
+        """Raises for a size that cannot be met, unless a batch of these shapes has met it."""
+        compiled, record = call.compiled, call.record
+        is_over = self._options.budget_bytes is not None and not compiled.fits
+        # Backward then raises the error, with the figure for the whole step.
+        is_shared = bool(
+            occasion.present and not occasion.hook and (self._is_part or ledger.list_waiting())
+        )
+        is_new = is_over and not is_shared and not covers(record.accepted, call.shapes)
+        if is_new and (error := compiled.refuse()):
+            raise error
+        if self._options.budget_bytes is not None and not is_over:
+            record.accepted |= call.shapes
+        watch = ledger.watcher.find(call, args, self._grad_mode)
+        outside = watch.begin_call(call) if watch else 0
+        if is_over and not is_shared:
+            record.settled |= call.shapes
+            ledger.watcher.blame_plan(call, compiled.plan.peak_bytes)
+        if not occasion.hook:
+            ledger.begin(call, outside)
+        return watch
+
+    def _prepare(self, ledger: Ledger, call: Call, watch: Watch | None, is_listed: bool) -> None:
+        """Backward has reached a call."""
+        if is_listed and not call.is_prepared:
+            self._kept.observe(ledger.prepare(call))
+        if watch:
+            ledger.watcher.follow_backward(watch)
+
+    def _make_options(self, program: "Program", occasion: _Occasion) -> "CallOptions":
+        seed = None
+        if program.uses_seed:
+            seed = torch.empty((), dtype=torch.int64, device=self._device).random_()
+        symbols = [*occasion.reading.symbols, *occasion.reading.kept_rows]
+        checking = os.environ.get("LOWTIDE_CHECK") == "1"
+        return _native.runtime().CallOptions(symbols, self._device, seed, checking, self._recorder)
+
+    def _make_differentiation(self, occasion: _Occasion, terms: Terms) -> "Differentiation":
+        made, outputs = _native.runtime().Differentiation(), [*self._captured.graph.tangents]
+        made.outputs, made.reached, made.pause = outputs, self._reached, occasion.pause
+        made.spends_state = terms.may_repeat_backward
+        if autograd.is_of_checkpoint(occasion.hook):
+            made.is_checkpointed = True
+            dynamo.keep_order_of_graphs()
+        if len(outputs) > 1:
+            made.observe = self._present.observe
+        return made
 
     def _add_extras(self, args: list[Any]) -> None:
         real = self._captured.symbols.real
@@ -230,27 +263,6 @@ class Step:
             else torch.tensor(real(extra, args), dtype=torch.float64, device="cpu")
             for extra in self._captured.extras
         ]
-
-    def _make_request(
-        self, present: frozenset[int], flags: Flags, skip: Skip | None, args: list[Any]
-    ) -> Request:
-        graph = replace(
-            self._captured.graph,
-            transient=self._captured.graph.transient | self._unsaved.find_transient(args),
-            consumed=self._find_consumed(args),
-            why_kept=self._handover.why_kept,
-            pinned=self._find_pinned(args),
-        )
-        return Request(graph, present, self._masks, flags, skip)
-
-    def _find_pinned(self, args: list[Any]) -> frozenset[int]:
-        is_pinned, inputs = self._handover.is_pinned, self._captured.graph.inputs
-        return frozenset(i for i in inputs if is_pinned(args[i])) if is_pinned else frozenset()
-
-    def _find_consumed(self, args: list[Any]) -> frozenset[int]:
-        weights = self._handover.consumed
-        inputs = self._captured.graph.gradients if weights else ()
-        return frozenset(index for index in inputs if id(args[index]) in weights)
 
     def _check_aliases(self, args: list[Any]) -> None:
         """Tracing assumed that a changed input overlaps no other, and no guard holds it to that."""
@@ -265,14 +277,6 @@ class Step:
                 and {index, other} & self._reruns.written.keys()
             ):
                 raise UnplannableError("it changes an input that shares its storage with another")
-
-
-def _prepare(ledger: Ledger | None, entry: Call | None, watch: outside.Watch | None) -> None:
-    """Backward has reached a call."""
-    if ledger and entry:
-        ledger.prepare(entry)
-    if watch:
-        watch.follow_backward(ledger.leave_room if ledger else None)
 
 
 def _evaluate(value: Any, symbols: list[int]) -> Any:

@@ -56,8 +56,10 @@ def onednn_supports(dtype: torch.dtype) -> bool:
     return dtype is torch.float32
 
 
-def saved_tensor_hooks_are_active() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+def identify_memory(tensor: Tensor) -> int:
+    """The same for tensors on one storage, also if that is a meta one and has no address."""
+    storage = tensor.untyped_storage()
+    return int(storage._cdata) if storage.device.type == "meta" else storage.data_ptr()
 
 
 @contextlib.contextmanager

@@ -9,11 +9,16 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.utils._pytree import tree_leaves
 
 
 def walk(root: Tensor) -> Iterator[Any]:
     """Each node that a backward from `root` runs."""
-    pending, seen = [root.grad_fn], set()
+    return _walk([root.grad_fn])
+
+
+def _walk(pending: list[Any]) -> Iterator[Any]:
+    seen = set()
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
@@ -66,6 +71,29 @@ def list_saved(node: Any) -> Iterator[tuple[Any, Any]]:
         for each in saved if isinstance(saved, tuple | list) else (saved,):
             if each is not None:
                 yield each.data, each.unpack_hook
+
+
+def list_made_and_saved(values: Iterable[Any]) -> set[torch.UntypedStorage]:
+    """The memory that eager operators have filled on the way to `values`, and keep for backward.
+
+    A leaf that an operator has saved may be older than the step, and so is left out.
+    """
+    roots = [value.grad_fn for value in values if isinstance(value, Tensor)]
+    found = set()
+    for node in _walk([*roots, torch._C._current_autograd_node()]):
+        kind: Any = type(node)
+        for name in _find_saved_names(kind):
+            with contextlib.suppress(RuntimeError):  # An earlier backward has freed it.
+                for saved in filter(None, tree_leaves(getattr(node, name))):
+                    if saved.unpack_hook is None and _is_made(saved.data, "_result" in name):
+                        found.add(saved.data.untyped_storage())
+    return found
+
+
+def _is_made(value: Any, is_result: bool) -> bool:
+    if type(value) is not Tensor or value.layout != torch.strided:
+        return False
+    return is_result or not (value if value._base is None else value._base).is_leaf
 
 
 @functools.cache

@@ -5,7 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.nn.parallel import DistributedDataParallel
+
+
+def is_active() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def is_in_ddp() -> bool:

@@ -37,6 +37,13 @@ def step_alone(optimizer: torch.optim.Optimizer, weight: Tensor) -> None:
             each.grad = gradient
 
 
+def step_on(optimizer: torch.optim.Optimizer, group: dict[str, Any], state: Any) -> None:
+    """Take a step as `optimizer` would, if it had only this group and this state."""
+    twin = type(optimizer).__new__(type(optimizer))
+    vars(twin).update(vars(optimizer), param_groups=[group], state=state)
+    step_without_hooks(twin)
+
+
 def make_twin(
     optimizer: torch.optim.Optimizer, stand_in: Callable[[int, Tensor], Tensor | None]
 ) -> tuple[torch.optim.Optimizer, dict[Tensor, Tensor]]:

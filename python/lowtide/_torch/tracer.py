@@ -5,6 +5,7 @@ the graph at any of them. Libraries have many that are harmless. Those are trace
 once, as they would without the checkpoint.
 """
 
+import contextlib
 import functools
 import traceback
 from collections import deque
@@ -19,7 +20,7 @@ from lowtide._patches import report_missing
 
 Backend = TypeVar("Backend", bound=Callable[..., Any])
 
-_MARK = "_is_lowtide_backend"
+_MARK, _TILE = "_is_lowtide_backend", "lowtide_eager_tile"
 
 
 class Break(NamedTuple):
@@ -46,6 +47,15 @@ def is_tracing() -> bool:
     """Whether the caller is being traced for Lowtide, and not run or traced for another backend."""
     translator = getattr(symbolic_convert.tls, "current_tx", None)
     return translator is not None and _is_ours(translator.output)
+
+
+def tiled_in_eager(elements: int) -> contextlib.AbstractContextManager[None]:
+    """Around plain code that stands in for a loop over tiles, so that eager's peak is known."""
+    return torch.fx.traceback.annotate({_TILE: elements})
+
+
+def find_eager_tile(node: torch.fx.Node) -> int:
+    return int(node.meta.get("custom", {}).get(_TILE, 0))
 
 
 def _is_ours(output: Any) -> bool:

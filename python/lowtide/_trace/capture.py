@@ -17,7 +17,7 @@ from lowtide._ir.graph import Graph, Node, Number, Origin, Tensor
 from lowtide._ir.sizes import Symbols
 from lowtide._ops import collectives, operators
 from lowtide._ops.enclosed import Enclosed
-from lowtide._torch import aot, higher_order
+from lowtide._torch import aot, higher_order, tracer
 from lowtide._trace import guards
 from lowtide._trace.enclose import read_enclosed
 from lowtide._trace.lazy_signs import LazySigns
@@ -232,6 +232,7 @@ class Reader:
                 self.device.type == "cuda",
                 next(self.sequences) if op is aten.native_dropout.default else 0,
                 formula=node.meta.get("seq_nr"),
+                eager_tile=tracer.find_eager_tile(node),
             )
         )
         if not self.is_core(op) and not is_lazy:  # Its parts would read the views themselves.

@@ -21,6 +21,7 @@ class Copied(NamedTuple):
     call: Any
     weights: list[Tensor]  # The plain tensors that the parameters consist of.
     real: dict[int, Tensor]  # By the `id` of a fake, the tensor with values that it stands for.
+    fakes: dict[int, Any]  # By the `id` of each original.
 
 
 def find_modules(call: Any) -> list[nn.Module]:
@@ -48,7 +49,7 @@ def fake_copy(call: Any, device: torch.device, sizes: dict[int, int]) -> Copied:
     arguments = set(map(id, _torch.tree_leaves(call[1:])))
     old = {dim: find_size(call, dim) for dim in sizes}
     fakes: dict[int, Any] = {}
-    found = Copied(None, [], {})
+    found = Copied(None, [], {}, fakes)
 
     def make(value: Tensor, is_weight: bool) -> Tensor:
         if id(value) not in fakes:

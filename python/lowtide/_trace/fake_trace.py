@@ -31,6 +31,7 @@ class Traced:
 
     weights: list[Tensor]
     real: dict[int, Tensor]  # By the `id` of a fake, the tensor with values that it stands for.
+    fakes: dict[int, Any]  # By the `id` of each original.
     calls: list[tuple[Captured, list[Any]]] = field(default_factory=list)  # With their arguments.
     eager_bytes: int = 0  # What the operators outside the graphs save for backward.
 
@@ -85,7 +86,7 @@ def trace(
         torch.autocast(target.device.type, autocast, enabled=autocast is not None),
     ):
         copied = fake_copy((*call, loss), target.device, sizes)
-        traced = Traced(copied.weights, copied.real)
+        traced = Traced(copied.weights, copied.real, copied.fakes)
         modules = find_modules(copied.call) if shortens else []
         shortened = [stack for module in modules for stack in stacks.shorten(module)]
         try:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from lowtide import _backend, _torch
 from lowtide._ir.sizes import expect_growth
 from lowtide._options import Options
-from lowtide._run.step import Handover
+from lowtide._run.terms import Caller, Terms
 from lowtide._torch import dynamo
 from lowtide._trainers import fused_head, input_hooks
 
@@ -63,7 +63,7 @@ class _Attachment:
         self._is_active = False
 
         def plan(function: Any, **told: Any) -> Callable[..., Any]:
-            return _backend.compile_function(function, options, Handover(**told))
+            return _backend.compile_function(function, options, Caller(Terms(**told)))
 
         self._whole, self._loss_alone = plan(_call), plan(_call_for_loss)
         self._scores = plan(_call, trained_rank=2)

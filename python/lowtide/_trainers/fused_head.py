@@ -63,6 +63,7 @@ class PlainHead:
 
     def __init__(self, theirs: Any) -> None:
         self._theirs = theirs
+        self._tile_rows: int = getattr(sys.modules[theirs.__module__], "TOKEN_CHUNK_SIZE", 1)
         self._rows: Tensor | None = None
 
     @contextlib.contextmanager
@@ -98,20 +99,21 @@ class PlainHead:
             hidden, targets = hidden.index_select(0, rows), targets.index_select(0, rows)
         if not torch.is_autocast_enabled(hidden.device.type):
             weight, bias = weight.to(hidden.dtype), bias if bias is None else bias.to(hidden.dtype)
-        logits = F.linear(hidden, weight, bias).float() * logit_scale
-        if final_logit_softcapping is not None:
-            logits = final_logit_softcapping * torch.tanh(logits / final_logit_softcapping)
-        logits = logits * (1 / temperature)
-        logs = logits.log_softmax(-1)
-        found = {"log_probs": logs.gather(1, targets.unsqueeze(1)).squeeze(1)}
-        if "entropy" in outputs:
-            found["entropy"] = -(logs.exp() * logs).sum(-1)
-        if "log_sum_sq_probs" in outputs:
-            found["log_sum_sq_probs"] = (2 * logs.detach()).logsumexp(-1)
-        if "mean_logits" in outputs:
-            found["mean_logits"] = logits.detach().mean(-1)
-        if "is_top1" in outputs:
-            found["is_top1"] = logits.argmax(-1) == targets
+        with tracer.tiled_in_eager(self._tile_rows * chunk_size):
+            logits = F.linear(hidden, weight, bias).float() * logit_scale
+            if final_logit_softcapping is not None:
+                logits = final_logit_softcapping * torch.tanh(logits / final_logit_softcapping)
+            logits = logits * (1 / temperature)
+            logs = logits.log_softmax(-1)
+            found = {"log_probs": logs.gather(1, targets.unsqueeze(1)).squeeze(1)}
+            if "entropy" in outputs:
+                found["entropy"] = -(logs.exp() * logs).sum(-1)
+            if "log_sum_sq_probs" in outputs:
+                found["log_sum_sq_probs"] = (2 * logs.detach()).logsumexp(-1)
+            if "mean_logits" in outputs:
+                found["mean_logits"] = logits.detach().mean(-1)
+            if "is_top1" in outputs:
+                found["is_top1"] = logits.argmax(-1) == targets
         if rows is not None:
             found = {name: x.new_zeros(count).index_copy(0, rows, x) for name, x in found.items()}
         names = "log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1", "scores"

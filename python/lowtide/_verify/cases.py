@@ -15,7 +15,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from lowtide import _backend, _torch
 from lowtide._explain.plan import plans
 from lowtide._options import Options
-from lowtide._run.step import Handover
 from lowtide._run.updates import pinned
 from lowtide._toolchain import targets
 from lowtide._train import train_step
@@ -82,7 +81,7 @@ class Cases:
         return summary
 
     def _compile(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-        return _backend.compile_function(function, replace(self.options, **options), Handover())
+        return _backend.compile_function(function, replace(self.options, **options))
 
     def _check_dense(self, autocast: torch.dtype | None) -> str:
         job = Job(models.Dense().to(self.device), [self._random(301, 72)], {}, autocast=autocast)

@@ -20,7 +20,6 @@ from torch.overrides import TorchFunctionMode
 from lowtide import _backend, _native, _torch
 from lowtide._explain.plan import plans
 from lowtide._options import Options, check_autocast
-from lowtide._run.step import Handover
 from lowtide._torch import autograd, dynamo, weights
 from lowtide._trace.fake_copy import find_modules
 from lowtide._train import check_loss, check_loss_function, check_model, make_loss_function
@@ -77,7 +76,7 @@ class Job:
 
 def compare(job: Job, options: Options) -> Verification:
     function, runner, first = make_loss_function(job.model, job.loss), _Runner(job), len(plans())
-    planned = _backend.compile_function(function, replace(options, rng="eager"), Handover())
+    planned = _backend.compile_function(function, replace(options, rng="eager"))
     with torch.compiler.set_stance("force_eager"):  # The model may have compiled parts.
         with _Precision() as precision:
             runner.run(function, keeps=False)  # Libraries load and tune in a first step.

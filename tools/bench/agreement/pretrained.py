@@ -19,7 +19,7 @@ import torch
 import transformers as hf
 
 import lowtide
-from lowtide._run.programs import family
+from lowtide._run.programs import compiled
 from lowtide._toolchain import compiler
 
 TEXT = Path(__file__).resolve().parents[3] / "docs" / "cuda.md"
@@ -105,7 +105,7 @@ def main() -> int:
         loops.append(program.num_loops)
         return program
 
-    with mock.patch.object(family, "compile_program", compile_streamed):
+    with mock.patch.object(compiled, "compile_program", compile_streamed):
         agrees = compare(args)
     print(f"The programs have {loops} loops.")
     return int(not (agrees and any(loops)))

@@ -10,8 +10,9 @@ from typing import Any
 from bench.harness.contenders import training_step
 from bench.harness.workloads import WORKLOADS
 from lowtide import _backend
-from lowtide._run.programs.family import Compiled, Programs
-from lowtide._run.programs.mask_flags import MaskReader
+from lowtide._run.programs.compiled import Compiled
+from lowtide._run.programs.family import Programs
+from lowtide._run.programs.prologue import Prologue
 from lowtide._run.step import Step
 
 
@@ -39,7 +40,7 @@ def main(workload: str) -> None:
     stopwatch = Stopwatch()
     stopwatch.watch(_backend, "capture")
     stopwatch.watch(Step, "__init__")
-    stopwatch.watch(MaskReader, "read")
+    stopwatch.watch(Prologue, "read")
     stopwatch.watch(Programs, "find")
     stopwatch.watch(Compiled, "load")
     training_step(WORKLOADS[workload](False), "lowtide", loss_only=False)()

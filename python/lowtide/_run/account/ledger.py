@@ -3,290 +3,286 @@
 The first graph runs before the second is even traced. So the first step plans as it goes: a call
 that needs room evicts earlier ones, which then rerun their forward when backward reaches them.
 When backward starts, all the calls are known, and `sharing` plans the steps that follow.
+
+`auto` has no figure to divide. It keeps what the calls hold, at each moment, within what the same
+calls would hold in eager PyTorch.
 """
 
-import functools
 import math
-import threading
-from collections.abc import Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+import warnings
+from collections import Counter, deque
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from lowtide import _native, _torch
-from lowtide._errors import BudgetError
-from lowtide._ir.sizes import at_bounds
-from lowtide._options import Options
+from lowtide import _native
+from lowtide._errors import BudgetError, describe_bytes
+from lowtide._options import parse_size
 from lowtide._run.account import sharing
+from lowtide._run.account.calls import Call, count_beside, covers
 from lowtide._run.account.sharing import Choice, Demand
-from lowtide._run.programs.family import Compiled
-from lowtide._torch import distributed
+from lowtide._run.account.watch import NEGLIGIBLE_BYTES, Watcher
 
 if TYPE_CHECKING:
-    from lowtide._runtime import Pause
+    from lowtide._run.programs.compiled import Compiled
 
-_FORWARD_SHARE = 1 / 3  # Of a step's time.
-_NEGLIGIBLE_BYTES = 2**16  # Of eager code between the graphs.
-_MAX_PROGRAMS = 6  # That one graph is compiled to, however often a step calls it.
+_MANY_LOSSES = 4
+_CALLS_PER_SWEEP = 32  # A step of more calls looks over them only as often as they grow by 1/32.
+_WORTH_A_PLAN, _WORTH_BYTES = 0.05, 2**20  # Kept outputs of that share of a peak, and that size.
 
 
-class Call:
-    """A call of one graph, from its forward until its backward. It keeps no tensor alive."""
+class Division(NamedTuple):
+    """How the calls of a step run."""
 
-    def __init__(
-        self, compiled: Compiled, symbols: list[int], args: list[Any], pause: "Pause", reruns: bool
-    ) -> None:
-        self.compiled, self.symbols, self.can_rerun = compiled, symbols, reruns
-        self.pause = pause
-        graph = compiled.graph
-        tensors = {index: args[index] for index in graph.inputs if args[index] is not None}
-        computed = (t for t in tensors.values() if not t.is_leaf)
-        self.activations = _follow(t for t in computed if not isinstance(t, torch.nn.Parameter))
-        # By storage for an activation, and by `id` for a weight.
-        self.gradients = {
-            (id(t) if t.is_leaf else _torch.StorageWeakRef(t.untyped_storage())): t.nbytes
-            for t in map(tensors.__getitem__, graph.gradients)
-        }
-        self.consumed = {id(args[index]) for index in graph.consumed}
-        self.changeable = [i for i, t in graph.inputs.items() if t in graph.transient]
-        self.alive: dict[Any, int] = {}  # The activations that existed as it began.
-        self.position = 0  # Among the calls that were waiting for backward.
-        self.choice = self.default = _describe_default(compiled)
-        self.is_evicted = self.is_prepared = False
-
-    @property
-    def place(self) -> Hashable:
-        return self.position, self.compiled.number
-
-    @functools.cached_property
-    def choices(self) -> list[Choice]:
-        return _list_choices(self.compiled, self.changeable, self.can_rerun)
-
-    @property
-    def saved(self) -> int:
-        return self.choices[-1].saved if self.is_evicted else self.choice.saved
-
-    def evict(self) -> None:
-        gains = self.choice.reruns or self.choices[-1].saved < self.saved
-        if self.can_rerun and gains and not self.is_evicted:
-            self.is_evicted = self.pause.evict(self.changeable)
-
-    def fit(self, room: float, reruns: bool) -> None:
-        """Take the fastest choice within `room`, or else the smallest."""
-        choices = [choice for choice in self.choices if choice.reruns == reruns]
-        self.choice = next((choice for choice in choices if choice.peak <= room), choices[-1])
+    choices: Sequence[Choice]
+    beside: list[int]
+    least: int = 0  # If the budget is below the least that can be met, that one.
 
 
 class Ledger:
     """The calls that are waiting for backward under one budget, and what was planned for them."""
 
-    def __init__(self, options: Options) -> None:
-        self._name, self._bytes = options.budget, options.budget_bytes
+    def __init__(self, budget: str, device: torch.device) -> None:
+        self._name, self._bytes = budget, parse_size(budget)
+        self.watcher = Watcher(self._bytes, device, self._leave_room)
         self._calls: list[Call] = []
+        self._evictable = deque[Call]()  # Oldest first.
+        self._activations = set[Any]()  # The storages of those between the graphs.
+        self._between = self._saved = self._eager_saved = self._next_sweep = 0
+        self._losses = Counter["Compiled"]()
         self._planned: dict[Hashable, Choice] = {}  # By place in the step.
-        self._steps: dict[Hashable, tuple[list[int], Sequence[Choice]]] = {}
         self._outside: dict[Hashable, int] = {}  # The room for eager code, by place.
-        self._last: tuple[list[Call], list[int]] = [], []  # The latest step, as `_plan` takes it.
+        self._divisions: dict[Hashable, Division] = {}
+        self._last: list[Call] = []  # The latest step that backward has reached.
 
-    def is_in_step(self) -> bool:
-        self._calls = [call for call in self._calls if call.pause.is_held()]
-        return bool(self._calls)
+    def list_waiting(self) -> list[Call]:
+        if len(self._calls) >= self._next_sweep or not self._calls[0].pause.is_held():
+            self._sweep()
+        return self._calls
 
     def begin(self, call: Call, outside: int) -> None:
         """Choose the call's program, and make room for it. Eager code holds `outside` bytes."""
-        self.is_in_step()
-        for each in (*self._calls, call):
-            call.alive |= {ref: n for ref, n in each.activations.items() if not ref.expired()}
-        call.position = len(self._calls)
+        call.position = len(self.list_waiting())
+        self._follow(call)
+        call.between = self._between if call.position else 0
         call.choice = self._planned.get(call.place, call.default)
-        if outside > self._outside.get(call.place, _NEGLIGIBLE_BYTES):
+        if outside > self._outside.get(call.place, NEGLIGIBLE_BYTES):
             self._outside[call.place] = outside
-            self._steps.clear()
-        if self._bytes is None:
-            is_new = call.compiled.graph.tangents and call.place not in self._planned
-            for earlier in self._calls if is_new else ():
-                earlier.evict()
-        elif self._calls:
-            beside = sum(call.alive.values()) + self._outside.get(call.place, 0)
-            room = _make_room(self._calls, self._bytes - beside, call.choice.peak)
+            self._divisions.clear()
+        if self._name == "auto":
+            self._stay_below_eager(call)
+        elif self._bytes is not None:
+            room = self._make_room(self._count_room(call, call.between), call.choice.peak)
             if call.choice.peak > room:
                 call.fit(room, reruns=False)
+        elif call.compiled.graph.tangents and call.place not in self._planned:
+            self._make_room(0, 1)
 
-    def end(self, call: Call, outputs: Sequence[torch.Tensor]) -> None:
-        call.activations |= _follow(outputs)
-        if call.choice.reruns:
-            call.evict()
-        self._calls.append(call)
+    def may_evict(self, call: Call) -> bool:
+        """If so, the call must keep its inputs for a rerun."""
+        if self._name != "auto" or not call.can_rerun:
+            return call.can_rerun
+        compiled, credit = call.compiled, self._count_credit()
+        outputs = compiled.count(*(tensor.nbytes for tensor in compiled.graph.outputs))
+        return (
+            call.choice != call.default
+            or call.choice.saved > _count_eager_saved(call) + credit
+            or call.choice.peak + outputs > _count_eager_peak(call) + credit
+        )
 
-    def prepare(self, call: Call) -> None:
-        """Backward has reached `call`. If it is the first, settle how all of them run."""
-        if call.is_prepared:
-            return
-        held = [each for each in self._calls if each.pause.is_held()]
-        calls = [each for each in held if each is call or each.pause.is_awaited()]
-        if not calls:
-            return
-        beside = count_beside(calls)
-        self._last = calls, beside
-        choices = self._plan(calls, beside)
-        earlier = [each for each in held if each not in calls]
-        for each, bytes_beside, choice in zip(calls, beside, choices, strict=True):
-            self._planned[each.place], each.is_prepared = choice, True
-            if self._bytes is not None:
-                room = self._bytes - bytes_beside - self._outside.get(each.place, 0)
-                self._enforce(each, earlier, room)
-            earlier.append(each)
+    def end(self, call: Call) -> None:
+        """Its forward has run."""
+        if call.compiled.graph.tangents:
+            self._add(call)
+        if self._name == "auto" and self._losses[call.compiled] == _MANY_LOSSES:
+            _warn_of_losses(call)
+
+    def prepare(self, call: Call) -> list[int]:
+        """Backward has reached `call`. Return the kept outputs that later plans should count."""
+        if call.beside is None:
+            held = (each for each in self._calls if each.pause.is_held())
+            self._settle([each for each in held if each is call or each.pause.is_awaited()])
+        self._saved -= call.saved
+        self._eager_saved -= _count_eager_saved(call)
+        call.is_prepared, self._next_sweep, graph = True, 0, call.compiled.graph
+        own = (i for i in call.pause.list_kept_outputs() if i in graph.made_outputs)
+        kept = {i: call.output_bytes[i] for i in own if call.output_bytes[i] > NEGLIGIBLE_BYTES}
+        self.watcher.note_kept(call, kept)
+        if self._name == "auto":
+            eager = _count_eager_peak(call, frozenset(kept.keys() - graph.kept))
+            self._enforce(call, self._eager_saved + eager + NEGLIGIBLE_BYTES, kept)
+        elif self._bytes is not None:
+            self._enforce(call, self._count_room(call, call.beside or 0), kept)
+        least = max(_WORTH_A_PLAN * call.choice.peak, _WORTH_BYTES) if self._bytes is None else 0
+        return [*kept] if sum(kept.values()) > least else []
 
     def can_meet_budget(self) -> bool:
-        """Whether the calls that wait for backward can. If not, they run as forward left them."""
-        if self._bytes is None or not self.is_in_step():
+        """Whether the calls that wait for backward can. If not, their backward still runs."""
+        calls = self.list_waiting()
+        if self._bytes is None or not calls or not self.divide(calls).least:
             return True
-        try:
-            self._plan(self._calls, count_beside(self._calls))
-        except BudgetError:
-            for call in self._calls:
-                call.is_prepared = True
-            return False
-        return True
+        calls[0].record.settled |= calls[0].shapes
+        return False
 
-    def leave_room(self, missing: int) -> bool:
-        """The latest step passed the budget by `missing` bytes. Say if the next will hold less."""
-        calls, beside = self._last
-        before = [self._planned[call.place] for call in calls]
-        for call in calls:
-            self._outside[call.place] = self._outside.get(call.place, 0) + missing
-        self._steps.clear()
-        after = list(self._plan(calls, beside))
-        self._planned.update(zip((call.place for call in calls), after, strict=True))
-        return after != before
+    def divide(self, calls: list[Call]) -> Division:
+        """For a whole step. Eager code gets room if there is any, and is no reason to refuse."""
+        beside, first = count_beside(calls), calls[0]
+        is_enough = self._bytes is None or first.default.peak <= self._count_room(first, 0)
+        if self._name == "auto":
+            return Division([call.choice for call in calls], beside)
+        if len(calls) == 1 and is_enough:
+            return Division([first.default], beside)
+        key = tuple(call.place for call in calls)
+        known = self._divisions.get(key, Division((), beside))
+        most = list(map(max, known.beside, beside))
+        if not known.choices or most != known.beside:
+            self._divisions[key] = self._share(calls, most)
+        return self._divisions[key]
 
-    def _enforce(self, call: Call, earlier: list[Call], room: int) -> None:
-        """The forward has run already, so only eviction and a rerun can still save memory."""
-        if not call.is_evicted and call.choice.peak > _make_room(earlier, room, call.choice.peak):
-            call.is_evicted = call.can_rerun and call.pause.evict(call.changeable)
-        if call.is_evicted:
-            left = _make_room(earlier, room, call.choices[-1].peak)
-            if not call.choice.reruns or call.choice.peak > left:
-                call.fit(left, reruns=True)
-
-    def _plan(self, calls: list[Call], beside: list[int]) -> Sequence[Choice]:
-        first = calls[0]
-        if len(calls) == 1 and first.default.peak + self._outside.get(first.place, 0) <= (
-            math.inf if self._bytes is None else self._bytes
-        ):
-            return [first.default]
-        known, choices = self._steps.get(tuple(call.place for call in calls), (beside, ()))
-        most = list(map(max, known, beside))
-        if not choices or most != known:
-            choices = self._divide(calls, most)
-            self._steps[tuple(call.place for call in calls)] = most, choices
-        return choices
-
-    def _divide(self, calls: list[Call], beside: list[int]) -> Sequence[Choice]:
+    def _share(self, calls: list[Call], beside: list[int]) -> Division:
         demands = [Demand(call.choices, n) for call, n in zip(calls, beside, strict=True)]
         if self._bytes is None:
             eager = sum(call.compiled.plan.eager_seconds for call in calls)
-            return sharing.smallest(
-                demands,
-                _native.runtime().LEAN_SLOWDOWN * eager if self._name == "lean" else math.inf,
-            )
-        # What eager code holds is no reason to refuse a budget. It gets the smallest plans.
-        if sharing.fastest(demands, self._bytes):
-            pairs = zip(calls, demands, strict=True)
-            demands = [Demand(c, n + self._outside.get(call.place, 0)) for call, (c, n) in pairs]
-            choices = sharing.fastest(demands, self._bytes)
-            return choices or sharing.smallest(demands, math.inf)
-        roomy = [call for call in calls if call.compiled.bounds != call.symbols]
-        if not roomy:
-            error = BudgetError(self._bytes, sharing.least_budget(demands), graphs=len(calls))
+            seconds = _native.runtime().LEAN_SLOWDOWN * eager if self._name == "lean" else math.inf
+            return Division(sharing.smallest(demands, seconds), beside)
+        least = sharing.least_budget(demands)
+        if least > self._bytes and _drop_spare_bounds(calls):
+            return self._share(calls, beside)
+        pairs = zip(calls, demands, strict=True)
+        demands = [Demand(c, n + self._outside.get(call.place, 0)) for call, (c, n) in pairs]
+        choices = sharing.fastest(demands, self._bytes) or sharing.smallest(demands, math.inf)
+        return Division(choices, beside, least if least > self._bytes else 0)
+
+    def _settle(self, calls: list[Call]) -> None:
+        """Raises if the step cannot meet a budget that no step of its size has met."""
+        if not calls:
+            return
+        choices, beside, least = self.divide(calls)
+        first, added = calls[0], max(c.compiled.kept_bytes + c.compiled.update_bytes for c in calls)
+        if self._bytes is not None and least:
             largest = max(calls, key=lambda call: min(choice.peak for choice in call.choices))
-            raise largest.compiled.plan._require_source().explained(error)
-        exact: dict[Compiled, Compiled] = {}
-        for call in roomy:
-            old = call.compiled
-            if old not in exact or exact[old].bounds != call.symbols:
-                exact[old] = old.family.add(old.key, old.rewritten, call.symbols, overshoots=True)
-            call.compiled = exact[old]
-            del call.choices
-        return self._divide(calls, beside)
+            if least - added > self._bytes and not covers(first.record.settled, first.shapes):
+                error = BudgetError(self._bytes, least, graphs=len(calls))
+                raise largest.compiled.plan._require_source().explained(error)
+            self.watcher.blame_plan(largest, least)
+        if self._bytes is not None:
+            first.record.settled |= first.shapes
+        self._last = calls
+        for call, choice, size in zip(calls, choices, beside, strict=True):
+            call.beside = size
+            if self._name != "auto":
+                self._planned[call.place] = choice
+
+    def _stay_below_eager(self, call: Call) -> None:
+        """Eager code may follow any call but a loss, so those save no more than eager either."""
+        credit = self._make_room(self._eager_saved + NEGLIGIBLE_BYTES, 0)
+        saved = math.inf if call.is_loss else _count_eager_saved(call) + credit
+        if call.default.saved > saved:
+            call.fit(call.default.peak, reruns=False, saved=saved)
+        if call.choice.saved > saved and call.can_rerun and call.choices[-1].saved < call.saved:
+            call.fit(min(_count_eager_peak(call) + credit, call.default.peak), reruns=True)
+
+    def _enforce(self, call: Call, room: int, kept: dict[int, int]) -> None:
+        """The forward has run already, so only eviction and a rerun can still save memory."""
+        graph, held = call.compiled.graph, sum(kept.values())
+        unplanned = sum(size for index, size in kept.items() if index not in graph.kept)
+        wanted = call.choice.peak + unplanned
+        if not call.is_evicted and call.can_rerun and wanted > self._make_room(room, wanted):
+            spared = sum(size for index, size in kept.items() if index not in graph.tangents)
+            if call.choices[-1].peak + unplanned - spared < wanted:
+                call.evict()
+        if call.is_evicted:
+            left = self._make_room(room, call.choices[-1].peak + unplanned) - unplanned
+            if not call.choice.reruns or call.choice.peak > left:
+                call.fit(left, reruns=True)
+            if held and call.choice.peak > left:  # A rerun without those outputs goes lower still.
+                limit = max(call.choice.limit - (call.choice.peak - left), 0)
+                call.choice = call.choice._replace(limit=sharing.round_down(limit))
+
+    def _leave_room(self, missing: int) -> bool:
+        """The latest step passed the budget by `missing` bytes. Say if the next will hold less."""
+        if not (calls := self._last):
+            return False
+        before = [self._planned[call.place] for call in calls]
+        for call in calls:
+            self._outside[call.place] = self._outside.get(call.place, 0) + missing
+        self._divisions.clear()
+        after = list(self.divide(calls).choices)
+        self._planned.update(zip((call.place for call in calls), after, strict=True))
+        return after != before
+
+    def _count_room(self, call: Call, beside: int) -> int:
+        """For the call together with what the earlier ones have saved."""
+        return (self._bytes or 0) - beside - self._outside.get(call.place, 0)
+
+    def _count_credit(self) -> int:
+        """How much less the waiting calls have saved than eager would have."""
+        return self._eager_saved + NEGLIGIBLE_BYTES - self._saved
+
+    def _make_room(self, room: int, wanted: int) -> int:
+        """Evict the oldest calls until `wanted` bytes are left beside them. Return how many are."""
+        while self._evictable and room - self._saved < wanted:
+            call = self._evictable.popleft()
+            if not call.is_prepared and call.choices[-1].saved < (before := call.saved):
+                call.evict()
+                self._saved -= before - call.saved
+        return room - self._saved
+
+    def _add(self, call: Call) -> None:
+        self._calls.append(call)
+        self._follow(call)
+        self._saved += call.saved
+        self._eager_saved += _count_eager_saved(call)
+        self._losses[call.compiled] += call.is_loss
+        if call.can_rerun and not call.is_evicted:
+            self._evictable.append(call)
+
+    def _follow(self, call: Call) -> None:
+        for storage, size in call.activations.items():
+            if storage not in self._activations and not storage.expired():
+                self._activations.add(storage)
+                self._between += size
+
+    def _sweep(self) -> None:
+        """Forget the calls and the activations that have gone."""
+        held = [call for call in self._calls if call.pause.is_held()]
+        self._between = self._saved = self._eager_saved = 0
+        for each in (self._calls, self._evictable, self._activations, self._losses):
+            each.clear()
+        for call in held:
+            self._add(call)
+        self._next_sweep = len(held) + len(held) // _CALLS_PER_SWEEP
 
 
-_threads = threading.local()
+def _count_eager_peak(call: Call, kept: frozenset[int] = frozenset()) -> int:
+    return call.compiled.predict_eager(kept).peak + call.compiled.plan.library_bytes
 
 
-def find_ledger(options: Options) -> Ledger:
-    """The graphs that one thread runs with one budget share it."""
-    ledgers: dict[int | str, Ledger] = vars(_threads).setdefault("ledgers", {})
-    key = options.budget_bytes or options.budget
-    if key not in ledgers:
-        ledgers[key] = Ledger(options)
-    return ledgers[key]
+def _count_eager_saved(call: Call) -> int:
+    return call.compiled.predict_eager().saved
 
 
-def _follow(tensors: Iterable[torch.Tensor]) -> dict[Any, int]:
-    storages = (tensor.untyped_storage() for tensor in tensors)
-    return {_torch.StorageWeakRef(storage): storage.nbytes() for storage in storages}
+def _drop_spare_bounds(calls: list[Call]) -> bool:
+    """Let the calls plan for exactly their sizes. Say whether any had more."""
+    roomy = [call for call in calls if call.compiled.bounds != call.symbols]
+    exact: dict[Compiled, Compiled] = {}
+    for call in roomy:
+        old = call.compiled
+        if old not in exact or exact[old].bounds != call.symbols:
+            exact[old] = old.family.add(old.key, old.rewritten, call.symbols)
+        call.compiled = exact[old]
+        del call.choices
+    return bool(roomy)
 
 
-def _make_room(earlier: Sequence[Call], room: int, wanted: int) -> int:
-    """Evict the oldest calls until `wanted` bytes are left beside them. Return how many are."""
-    room -= sum(call.saved for call in earlier)
-    for call in earlier:
-        if room < wanted:
-            room += call.saved
-            call.evict()
-            room -= call.saved
-    return room
-
-
-def count_beside(calls: list[Call]) -> list[int]:
-    """For each call, the activations between graphs and the gradients that later calls leave."""
-    own = {ref for call in calls for ref in call.activations}
-    shards = distributed.find_shard_bytes() if len(calls) > 1 else {}
-    first_use = {
-        key: index for index, call in reversed(list(enumerate(calls))) for key in call.gradients
-    }
-    beside, finished = [], 0
-    pending: dict[
-        Any, int
-    ] = {}  # Gradients to which an earlier call will add, or that it will take.
-    for index, call in reversed(list(enumerate(calls))):
-        waiting = sum(n for key, n in pending.items() if isinstance(key, int) or key in call.alive)
-        beside.append(finished + waiting + sum(n for ref, n in call.alive.items() if ref in own))
-        for key, size in call.gradients.items():
-            pending[key] = size
-            if isinstance(key, int) and first_use[key] == index:
-                del pending[key]
-                finished += 0 if key in call.consumed else shards.get(key, size)
-    return beside[::-1]
-
-
-def _describe_default(compiled: Compiled) -> Choice:
-    plan = compiled.plan
-    return Choice(plan.peak_bytes, _with_idle(plan.saved_bytes), plan.seconds, plan.peak_bytes)
-
-
-def _with_idle(saved: int) -> int:
-    return saved + _native.runtime().slack_while_paused(saved)
-
-
-def _list_choices(compiled: Compiled, changeable: list[int], can_rerun: bool) -> list[Choice]:
-    """Fastest first, and those that rerun last."""
-    plan, graph = compiled.plan, compiled.graph
-    points = sharing.spread(list(zip(plan.frontier, plan._saved, strict=True)), _MAX_PROGRAMS)
-    kept = {Choice(p.peak_bytes, _with_idle(saved), p.seconds, p.peak_bytes) for p, saved in points}
-    choices = sorted({*kept, _describe_default(compiled)}, reverse=True)
-    if not can_rerun:
-        return choices
-
-    def count(tensors: Iterable[Any]) -> int:
-        return sum(at_bounds(tensor.nbytes, compiled.bounds) for tensor in tensors)
-
-    # A rerun holds its tangents and copies throughout, and returns all its gradients at once.
-    copies = count(graph.inputs[index] for index in changeable)
-    extra = copies + count(graph.tangents.values())
-    extra += count(graph.inputs[index] for index in graph.consumed)
-    again = _FORWARD_SHARE * choices[0].seconds
-    return choices + [
-        Choice(c.peak + extra, copies, c.seconds + again, c.limit, True) for c in choices
-    ]
+def _warn_of_losses(call: Call) -> None:
+    if not call.record.has_warned:
+        call.record.has_warned = True
+        warnings.warn(
+            f"{_MANY_LOSSES} losses of one graph are waiting for backward, as in a summed loss, "
+            f"and each keeps {describe_bytes(call.compiled.plan.saved_bytes)} alive. Call "
+            "backward() on each in turn, detach() those that are only logged, or give Lowtide a "
+            "budget other than 'auto', under which they run in sequence.",
+            stacklevel=2,
+        )

@@ -7,88 +7,45 @@ again with a smaller plan, from the same random state and buffers. Nothing is ap
 """
 
 import warnings
-import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import torch
 
-from lowtide import _native, _torch
+from lowtide import _torch
 from lowtide._errors import describe_bytes
-from lowtide._options import Options
-from lowtide._run.programs.family import Compiled
-from lowtide._toolchain.targets import Target
+from lowtide._run.programs.compiled import Compiled
 
-if TYPE_CHECKING:
-    from lowtide._runtime import Shortage
+Result = TypeVar("Result")
 
 _MARGIN = 1.25  # Over what was missing, since whatever took it may grow further.
 _LEAST_STEP, _BLIND_STEP = 0.05, 0.25  # Of the peak: at least, and if nobody knows what is missing.
 _MOST_COPIED = 2**22  # At every call. A forward that changes more than this cannot start again.
 _LEAST_CHECKED = 2**28  # A smaller step is so quick that asking for the free memory would show.
 
-# What the calls of each program have found out since it was chosen.
-_shortages: weakref.WeakKeyDictionary[Compiled, "Shortage"] = weakref.WeakKeyDictionary()
-_lowest: weakref.WeakSet[Compiled] = weakref.WeakSet()  # These have no smaller plan to go to.
-
-
-class Attempt:
-    """One try at a call's forward."""
-
-    def __init__(self, recovery: "Recovery") -> None:
-        self._recovery = recovery
-        self.compiled: Compiled | None = None
-
-    def begin(self, compiled: Compiled, symbols: list[int]) -> "Shortage":
-        """Lower the plan if an earlier call ran short. Return where this one is to report that."""
-        self.compiled = compiled
-        shortage = _shortages.get(compiled)
-        if shortage is None:
-            _shortages[compiled] = _native.runtime().Shortage()
-        elif shortage.bytes or shortage.has_failed:
-            self._recovery.lower(compiled)
-        elif _cannot_fit(compiled, symbols) and not self._recovery.lower(compiled):
-            _lowest.add(compiled)
-        return _shortages[compiled]
-
-
-def _cannot_fit(compiled: Compiled, symbols: list[int]) -> bool:
-    """Backward cannot start again, so it is best to know before forward.
-
-    Only the arena is counted: a workspace may be overestimated, and gradients may exist already.
-    A call below its bounds takes less than the plan.
-    """
-    plan, target = compiled.plan, compiled.family.target
-    if target.device.type != "cuda" or plan.peak_bytes < _LEAST_CHECKED:
-        return False
-    if compiled in _lowest or symbols != compiled.bounds:
-        return False
-    return plan.arena_bytes - compiled.gradient_bytes > target.available_bytes(0)
-
 
 class Recovery:
     """Runs a graph's calls, and lowers its plan after one has run short."""
 
-    def __init__(
-        self, options: Options, target: Target, written: Sequence[int], may_repeat: bool
-    ) -> None:
+    def __init__(self, device: torch.device, written: Sequence[int], may_repeat: bool) -> None:
         """`written` are the arguments that forward changes, such as a batch norm's statistics."""
-        self._written, self._may_repeat = written, may_repeat
-        self._applies = options.budget == "auto" and target.name != "host"
-        self._device = target.device
+        self._device, self._written, self._may_repeat = device, written, may_repeat
         self._has_warned = False
 
     def run(
-        self, call: Callable[[list[Any], Attempt | None], Sequence[Any]], args: list[Any]
-    ) -> Sequence[Any]:
-        """A checkpoint around the graph needs the same plan twice, and a capture cannot wait."""
-        on_gpu = self._device.type == "cuda"
+        self,
+        forward: Callable[[list[Any]], Result],
+        compiled: Compiled,
+        symbols: list[int],
+        args: list[Any],
+    ) -> Result:
         if (
-            not self._applies
-            or _torch.saved_tensor_hooks_are_active()
-            or (on_gpu and torch.cuda.is_current_stream_capturing())
+            compiled.shortage.bytes
+            or compiled.shortage.has_failed
+            or _cannot_fit(compiled, symbols)
         ):
-            return call(args, None)
+            self._lower(compiled)
+        on_gpu = self._device.type == "cuda"
         generator = (
             torch.cuda.default_generators[self._device.index] if on_gpu else torch.default_generator
         )
@@ -98,28 +55,23 @@ class Recovery:
         is_small = sum(tensor.nbytes for tensor in changing) <= _MOST_COPIED
         restore = _torch.back_up(changing) if is_small and self._may_repeat else None
         while True:
-            attempt = Attempt(self)
             try:
-                return call(list(kept), attempt)
+                return forward(list(kept))
             except torch.OutOfMemoryError:
-                compiled = attempt.compiled
-                if not (restore and compiled and _shortages[compiled].can_restart):
-                    raise
-                if not self.lower(compiled):
+                if not (restore and compiled.shortage.can_restart and self._lower(compiled)):
                     raise
             restore()
             generator.set_state(state)
 
-    def lower(self, compiled: Compiled) -> bool:
+    def _lower(self, compiled: Compiled) -> bool:
         """Say whether there was a smaller plan. If not, the other graphs of the step give way."""
-        shortage, before = _shortages[compiled], compiled.plan.peak_bytes
-        _shortages[compiled] = _native.runtime().Shortage()
+        shortage, before = compiled.shortage, compiled.plan.peak_bytes
         share = _BLIND_STEP if shortage.has_failed else _LEAST_STEP
         missing = int(max(_MARGIN * shortage.bytes, share * before))
         is_lower = compiled.lower(missing)
-        for other in () if is_lower else list(_shortages):
-            if other.family.target.device == self._device and other.plan.saved_bytes:
-                other.lower(max(missing, int(_BLIND_STEP * other.plan.peak_bytes)))
+        waiting = () if is_lower else compiled.family.account.find_ledger("auto").list_waiting()
+        for other in dict.fromkeys(call.compiled for call in waiting if call.saved):
+            other.lower(max(missing, int(_BLIND_STEP * other.plan.peak_bytes)))
         if not self._has_warned:
             self._has_warned = True
             now = f"a plan of {describe_bytes(compiled.plan.peak_bytes)}"
@@ -131,3 +83,17 @@ class Recovery:
                 stacklevel=2,
             )
         return is_lower
+
+
+def _cannot_fit(compiled: Compiled, symbols: list[int]) -> bool:
+    """Backward cannot start again, so it is best to know before forward.
+
+    Only the arena is counted: a workspace may be overestimated, and gradients may exist already.
+    A call below its bounds takes less than the plan.
+    """
+    plan, target = compiled.plan, compiled.family.target
+    if target.device.type != "cuda" or plan.peak_bytes < _LEAST_CHECKED:
+        return False
+    if compiled.is_lowest or symbols != compiled.bounds:
+        return False
+    return plan.arena_bytes - compiled.gradient_bytes > target.available_bytes(0)

@@ -5,13 +5,15 @@ they saved, and the later ones have left their gradients.
 """
 
 import bisect
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 Item = TypeVar("Item")
 
-_MAX_STATES = 48
+_MIN_STATES, _MAX_STATES = 4, 48  # After each call.
+_MAX_STATES_IN_ALL = 4096
 _BISECTIONS = 10
 
 
@@ -37,25 +39,44 @@ class _State(NamedTuple):
 
     saved: int
     seconds: float
-    choices: tuple[Choice, ...]
+    choice: Choice | None = None  # That of the latest.
+    earlier: "_State | None" = None
 
 
 def fastest(demands: Sequence[Demand], budget: int) -> tuple[Choice, ...] | None:
     """Dynamic programming over the bytes saved so far, which keeps a spread of the best states."""
-    states = [_State(0, 0, ())]
+    states = [_State(0, 0)]
+    most = max(min(_MAX_STATES, _MAX_STATES_IN_ALL // len(demands)), _MIN_STATES)
     for choices, beside in demands:
         reached = sorted(
-            (state.saved + choice.saved, state.seconds + choice.seconds, state.choices, choice)
-            for state in states
+            (state.saved + choice.saved, state.seconds + choice.seconds, choice, position)
+            for position, state in enumerate(states)
             for choice in choices
             if state.saved + beside + choice.peak <= budget
         )
-        states = []
-        for saved, seconds, earlier, choice in reached:
-            if not states or seconds < states[-1].seconds:
-                states.append(_State(saved, seconds, (*earlier, choice)))
-        states = spread(states, _MAX_STATES)
-    return states[-1].choices if states else None
+        best: list[_State] = []
+        for saved, seconds, choice, position in reached:
+            if not best or seconds < best[-1].seconds:
+                best.append(_State(saved, seconds, choice, states[position]))
+        if not (states := spread(best, most)):
+            return None
+    found, state = [], states[-1]
+    while state.choice and state.earlier:
+        found.append(state.choice)
+        state = state.earlier
+    return tuple(reversed(found))
+
+
+def stack(choices: Sequence[Choice], beside: Sequence[int]) -> list[int]:
+    """What the step holds at the peak of each call."""
+    earlier = itertools.accumulate((choice.saved for choice in choices), initial=0)
+    return [saved + c.peak + n for saved, c, n in zip(earlier, choices, beside, strict=False)]
+
+
+def round_down(size: int) -> int:
+    """By at most a sixteenth, so that sizes that are near each other share a program."""
+    unit = 1 << max(size.bit_length() - 5, 0)
+    return size // unit * unit
 
 
 def least_budget(demands: Sequence[Demand]) -> int:

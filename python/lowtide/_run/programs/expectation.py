@@ -1,6 +1,7 @@
-"""Which outputs of a graph will be differentiated, which forward cannot know."""
+"""What will become of a graph's outputs, which forward cannot know."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from lowtide._torch import autograd
@@ -10,24 +11,23 @@ if TYPE_CHECKING:
 
 
 class Expectation:
-    """It starts from a guess, and then follows what backward has seen most often."""
+    """A set of outputs. It starts from a guess, and then follows what backward sees most often."""
 
-    def __init__(self, guess: frozenset[int]) -> None:
-        self.guess = self._usual = self._under_checkpoints = guess
+    def __init__(self, guess: frozenset[int] = frozenset()) -> None:
+        self.usual = self._under_checkpoints = guess
         self._seen = Counter[frozenset[int]]()
         self._checkpointed: list[Pause] = []
 
-    def observe(self, outputs: list[int]) -> None:
-        self._seen[present := frozenset(outputs)] += 1
-        if self._seen[present] > self._seen[self._usual]:
-            self._usual = present
+    def observe(self, outputs: Iterable[int]) -> None:
+        self._seen[found := frozenset(outputs)] += 1
+        if self._seen[found] > self._seen[self.usual]:
+            self.usual = found
 
-    def find(self, pause: "Pause", is_hooked: bool) -> frozenset[int]:
+    def find_repeatable(self, pause: "Pause") -> frozenset[int]:
         """A checkpoint around the graph runs it twice, and needs the same plan both times."""
-        if not is_hooked:
-            return self._usual
-        self._checkpointed = [each for each in self._checkpointed if each.is_held()]
+        while self._checkpointed and not self._checkpointed[-1].is_held():
+            self._checkpointed.pop()
         if not self._checkpointed and not autograd.is_in_backward():
-            self._under_checkpoints = self._usual
+            self._under_checkpoints = self.usual
         self._checkpointed.append(pause)
         return self._under_checkpoints

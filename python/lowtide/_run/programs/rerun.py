@@ -9,12 +9,12 @@ import torch
 
 from lowtide._ir.graph import Graph
 from lowtide._ops import operators
-from lowtide._rewrite.ignored_rows import Skip
-from lowtide._rewrite.masks import Flags, Masks
+from lowtide._rewrite.masks import Masks
 from lowtide._rewrite.pipeline import Request
 from lowtide._rewrite.tangents import without_dead_nodes
 from lowtide._run import random_state
 from lowtide._run.programs.family import Programs
+from lowtide._run.programs.prologue import Reading
 
 if TYPE_CHECKING:
     from lowtide._runtime import CallOptions, Differentiation, Program, Run
@@ -24,10 +24,9 @@ class Specialization(NamedTuple):
     """What a call was planned for, and the program that ran it."""
 
     program: "Program"
-    present: frozenset[int]
-    flags: Flags
-    skip: Skip | None
-    pinned: frozenset[int]
+    limit: int  # The budget that gets it.
+    graph: Graph
+    reading: Reading
 
 
 class Reruns:
@@ -53,7 +52,6 @@ class Reruns:
         differentiation: "Differentiation",
         args: list[Any],
         shown: Specialization,
-        symbols: list[int],
         call: "CallOptions",
         get_limit: Callable[[], int | None],
     ) -> None:
@@ -64,7 +62,7 @@ class Reruns:
         kept = [a.clone() if isinstance(a, torch.Tensor) and a.is_inference() else a for a in args]
         for index, is_read in self.written.items():
             kept[index] = args[index].detach().clone() if is_read else args[index].data
-        rerun = functools.partial(self._run, shown, scalars, symbols, call, state, get_limit)
+        rerun = functools.partial(self._run, shown, scalars, call, state, get_limit)
         differentiation.weights = {
             i for i, a in enumerate(args) if isinstance(a, torch.nn.Parameter)
         }
@@ -74,7 +72,6 @@ class Reruns:
         self,
         shown: Specialization,
         scalars: list[Any],
-        symbols: list[int],
         call: "CallOptions",
         state: list[torch.Tensor],
         get_limit: Callable[[], int | None],
@@ -83,19 +80,29 @@ class Reruns:
     ) -> "Run":
         args = [scalar if t is None else t for scalar, t in zip(scalars, tensors, strict=True)]
 
-        def make_request() -> Request:
-            graph = replace(self._graph, writes=[], transient=frozenset(), pinned=shown.pinned)
-            return Request(graph, present, self._masks, shown.flags, shown.skip)
+        limit, present, reading = get_limit(), frozenset(outputs), shown.reading
 
-        limit, present = get_limit(), frozenset(outputs)
-        if limit is None and present == shown.present:
+        def make_request() -> Request:
+            # The caller has the outputs. Each that needs no tangent gives way to one that does.
+            own = self._graph.outputs
+            graph = replace(
+                self._graph,
+                outputs=[own[i if i in present else outputs[0]] for i in range(len(own))],
+                writes=[],
+                transient=frozenset(),
+                pinned=shown.graph.pinned,
+                consumed=shown.graph.consumed,
+            )
+            return Request(graph, present, self._masks, reading.flags, reading.skip)
+
+        is_same = limit is None or (limit == shown.limit and not self.written)
+        if is_same and present == shown.graph.tangents.keys():
             program = shown.program
             for index in self.written:
                 args[index] = args[index].clone()
         else:
-            key, overshoots = (present, shown.flags), limit is not None
-            compiled = self._programs.find(key, make_request, symbols, args, overshoots=overshoots)
-            program = compiled.load(limit)
+            key = present, reading.flags, frozenset(shown.graph.consumed)
+            program = self._programs.find(key, make_request, reading.symbols, args).load(limit)
         later = random_state.get(self._device) if state else []
         random_state.put(self._device, state)
         try:

@@ -1,18 +1,22 @@
 """Decides which gradients `train_step` may take as they arrive, and tells the plans."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, optim
 
-from lowtide import _native
-from lowtide._run.step import Handover
+from lowtide import _native, _torch
+from lowtide._optimizers import apart, updates
+from lowtide._options import Options
+from lowtide._run.terms import Caller, Terms
 from lowtide._run.updates.readers import Readers
-from lowtide._torch import distributed
+from lowtide._torch import autograd, distributed
 
 _CLIPPED = "they are clipped by their global norm"
-HOOKED = "a gradient hook may read any weight or gradient"
+_HOOKED = "a gradient hook may read any weight or gradient"
 _READ_LATER = "backward reads some weights detached or through an alias, and those are updated last"
 _GATHERED_TWICE = "a sharded module runs more than once in a step"
 _SMALL_ELEMENTS = 2**14
@@ -23,25 +27,74 @@ def is_small(weight: Tensor) -> bool:
     return weight.dim() <= 1 and weight.numel() <= _SMALL_ELEMENTS
 
 
-class EarlyGradients:
+@dataclass(frozen=True)
+class Settings:
+    """The checked arguments of `train_step`."""
+
+    optimizer: optim.Optimizer
+    options: Options
+    accumulate: int = 1
+    max_grad_norm: float | None = None
+    autocast: torch.dtype | None = None
+    scaler: torch.amp.GradScaler | None = None  # An enabled one.
+
+
+class EarlyGradients(Caller):
     """What one forward shows holds for all the later ones, so that the plans settle."""
 
-    def __init__(self, handover: Handover, measures_first: bool) -> None:
-        self._handover = handover
-        self._measures_first = measures_first  # Whether a first backward finds the norm to clip by.
+    def __init__(self, settings: Settings, terms: Terms, parks: bool) -> None:
+        """If it `parks` the gradients, they are added to sums on the host instead of applied."""
+        super().__init__(terms)
+        self._settings, self._trials, self.parks = settings, apart.Trials(settings.optimizer), parks
+        self.clips = (
+            settings.max_grad_norm is not None and not parks
+        )  # In two backwards, if need be.
+        self.obstacle: str | None = None  # To updating one weight at a time.
+        self._measures_first = settings.options.budget == "min"  # The norm, in a first backward.
+        self._weights: list[Tensor] = []
+        self._temporaries: dict[int, int] = {}
+        self._by_kind: dict[Any, int] = {}
         self._read_later: set[int] = set()
         self._why_all_wait: str | None = None
-        self._weights: list[Tensor] = []
         self._kept: str | None = None
-        self._clips = False
 
-    def begin(self, weights: Sequence[Tensor], kept: str | None, clips: bool) -> None:
-        """`kept` is any reason to take none. With `clips`, taking them needs two backwards."""
-        self._weights = [
-            w for w in (() if kept else weights) if w.requires_grad and not is_small(w)
-        ]
-        self._kept, self._clips = kept, clips
+    def begin(
+        self, on_gpu: bool, has_ranks: bool, fakes: Mapping[int, Tensor] | None = None
+    ) -> None:
+        """A prediction traces `fakes`, which it has by the `id` of each weight."""
+        optimizer = self._settings.optimizer
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        shards = distributed.find_shards() if has_ranks else set()
+        whole = [weight for weight in weights if id(weight) not in shards]
+        self.obstacle = updates.find_obstacle(optimizer, self._trials)
+        self._kept = self._find_reason_to_keep(weights, whole, has_ranks)
+        taken = [w for w in (() if self._kept else weights) if w.requires_grad and not is_small(w)]
+        for weight in () if self.parks else taken:
+            if (kind := (weight.shape, weight.dtype)) not in self._by_kind:
+                self._by_kind[kind] = updates.count_temporaries(optimizer, weight, on_gpu)
+        self._weights = [(fakes or {}).get(id(weight), weight) for weight in taken]
+        self._temporaries = {id(w): self._by_kind.get((w.shape, w.dtype), 0) for w in self._weights}
         self._tell()
+
+    def _find_reason_to_keep(
+        self, weights: Sequence[Tensor], whole: Sequence[Tensor], has_ranks: bool
+    ) -> str | None:
+        """Why no gradient can be taken before all are known, apart from clipping."""
+        needs = {
+            "other ranks may add to them": has_ranks and bool(whole),
+            _HOOKED: any(map(autograd.has_hooks, weights)),
+        }
+        count = self._settings.accumulate
+        storages = [_torch.identify_memory(weight) for weight in whole if weight.numel()]
+        waits = {
+            f"they are accumulated over {count} calls": count > 1,
+            "the scaler checks them all before any update": self._settings.scaler is not None,
+            "two weights share a storage": len(set(storages)) < len(storages),
+            "some exist before the step": self.clips and any(w.grad is not None for w in weights),
+        }
+        reasons = needs if self.parks else needs | waits
+        found = next((reason for reason, holds in reasons.items() if holds), None)
+        return found if self.parks else self.obstacle or found
 
     def follow(self, forward: Callable[[], Tensor]) -> Tensor:
         """Run `forward`, and hold back the weights that its backward may still read."""
@@ -59,27 +112,22 @@ class EarlyGradients:
                 loss = forward()
             readers.inspect_eager(loss)
         if not all(map(distributed.is_own_hook, _native.runtime().list_hooks(loss))):
-            self._keep_all(HOOKED)
+            self._keep_all(_HOOKED)
         return loss
 
-    def make_room(self) -> None:
-        """The gradients do not all fit beside the step."""
+    @property
+    def can_give_way(self) -> bool:
+        return self.terms.may_repeat_backward and not self._measures_first
+
+    def give_way(self) -> None:
         self._measures_first = True
         self._tell()
-
-    @property
-    def could_make_room(self) -> bool:
-        return self._handover.make_room is not None
-
-    @property
-    def are_taken(self) -> bool:
-        return bool(self._handover.consumed)
 
     @contextlib.contextmanager
     def taken_by(self, take: Callable[[Tensor], Any]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for weight in self._weights:
-                if id(weight) in self._handover.consumed:
+                if id(weight) in self.terms.consumed:
                     stack.callback(weight.register_post_accumulate_grad_hook(take).remove)
             yield
 
@@ -93,11 +141,14 @@ class EarlyGradients:
         self._tell()
 
     def _tell(self) -> None:
-        handover, kept = self._handover, self._kept or self._why_all_wait
-        handover.may_repeat_backward = self._clips and not kept
-        waits_for_norm = handover.may_repeat_backward and not self._measures_first
-        handover.make_room = self.make_room if waits_for_norm else None
-        if self._clips and (kept or waits_for_norm):
+        kept = self._kept or self._why_all_wait
+        repeats = self.clips and not kept
+        if self.clips and (kept or not self._measures_first):
             kept = f"{_CLIPPED}, and {kept}" if kept else _CLIPPED
-        handover.why_kept = kept or (_READ_LATER if self._read_later else None)
-        handover.consumed = frozenset(map(id, () if kept else self._weights)) - self._read_later
+        taken = () if kept else self._temporaries.items()
+        self._terms = replace(
+            self._terms,
+            consumed={key: size for key, size in taken if key not in self._read_later},
+            why_kept=kept or (_READ_LATER if self._read_later else None),
+            may_repeat_backward=repeats,
+        )

@@ -1,6 +1,6 @@
 """What `train_step` keeps on the host between steps, and what that leaves of the host's budget."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from lowtide._explain.plan import Plan
 from lowtide._optimizers import updates
 from lowtide._optimizers.usage import measure
 from lowtide._options import Options
-from lowtide._run.account import room
+from lowtide._run.terms import Terms
 from lowtide._run.updates import pinned, resuming, staging
 from lowtide._toolchain import targets
 
@@ -33,6 +33,14 @@ class Division:
     @property
     def total(self) -> int:
         return self.weights + self.state + self.gradients
+
+    def state_terms(self, is_pinned: Callable[[Tensor], bool]) -> Terms:
+        return Terms(
+            is_pinned=is_pinned if self.weights else None,
+            offloaded_bytes=self.total,
+            staging_bytes=self.staging,
+            moves_state=self.state > 0,
+        )
 
 
 def divide(
@@ -102,7 +110,6 @@ class Offload:
         if moves_state:
             resuming.keep_on_host(optimizer, self._host)
         self.staging = staging.Staging(self._host, optimizer, moves_state, self.division.moved)
-        room.note_staging(optimizer, self.division.staging, moves_state)
         self._homes: dict[Tensor, Tensor] = {}
         self._parked: set[Tensor] = set()
 
