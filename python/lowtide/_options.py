@@ -1,5 +1,6 @@
 """The `options` of `torch.compile(..., backend="lowtide")`."""
 
+import functools
 import math
 import numbers
 import os
@@ -32,7 +33,7 @@ class Options:
     host_budget: int = 0
     stream_limit: int | None = None  # Forces loops at small sizes. It is no option of the user's.
 
-    @property
+    @functools.cached_property
     def budget_bytes(self) -> int | None:
         return parse_size(self.budget)
 

@@ -1,5 +1,6 @@
 """Predicts what a graph costs in eager PyTorch, which the named budgets are relative to."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -27,7 +28,7 @@ class EagerStep:
     randoms: int
     saved: int  # From forward until backward, besides the inputs.
 
-    @property
+    @functools.cached_property
     def peak(self) -> int:
         return max(self.profile)
 

@@ -119,7 +119,9 @@ class Step:
         occasion = self._look(args, real)._replace(pause=pause)
         compiled = self._find(occasion, args, terms)
         compiled.ask(budget)
-        return self._describe(compiled, occasion, args)
+        call = self._describe(compiled, occasion, args)
+        call.follow(args)
+        return call
 
     def _look(self, args: list[Any], real: Real = None) -> _Occasion:
         hook, pause = autograd.find_active_unpack_hook(), _native.runtime().Pause()
@@ -156,12 +158,10 @@ class Step:
             trains = bool(compiled.graph.tangents)
             self._record = self._account.find_record(self._options.budget, weights, trains)
         # A rerun needs a copy of each input that the call reads and then changes.
-        is_worth_it = (
-            _LEAST_GAIN * self._reruns.count_copied_bytes(args) < compiled.plan.saved_bytes
-        )
+        is_worth_it = _LEAST_GAIN * self._reruns.count_copied_bytes(args) < compiled.choice.saved
         can_rerun = self._reruns.are_possible and is_worth_it and not occasion.hook
         symbols = occasion.reading.symbols
-        return Call(compiled, symbols, args, occasion.pause, self._record, can_rerun)
+        return Call(compiled, symbols, occasion.pause, self._record, can_rerun)
 
     def _can_recover(self, occasion: _Occasion) -> bool:
         """A capture cannot wait for the host."""
@@ -172,8 +172,10 @@ class Step:
     def _run_forward(
         self, compiled: Compiled, occasion: _Occasion, args: list[Any]
     ) -> list[torch.Tensor]:
-        ledger, terms = self._account.find_ledger(self._options.budget), self._caller.terms
+        ledger, terms = self._account.find_ledger(self._options), self._caller.terms
         call = self._describe(compiled, occasion, args)
+        if self._options.budget != "auto":
+            call.follow(args)
         watch = self._admit(call, ledger, occasion, args)
         program = compiled.load(call.limit)
         options = self._make_options(program, occasion)

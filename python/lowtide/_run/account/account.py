@@ -12,7 +12,7 @@ from torch import Tensor, optim
 from lowtide import _torch
 from lowtide._explain.report import Setting
 from lowtide._optimizers import usage
-from lowtide._options import parse_size
+from lowtide._options import Options
 from lowtide._run.account.calls import Record
 from lowtide._run.account.ledger import Ledger
 from lowtide._run.terms import Terms
@@ -42,11 +42,11 @@ class Account:
         self._thread = _Thread()
         self._records: dict[Hashable, Record] = {}
 
-    def find_ledger(self, budget: str) -> Ledger:
+    def find_ledger(self, options: Options) -> Ledger:
         """The graphs that one thread runs with one budget share it."""
-        key = budget if (size := parse_size(budget)) is None else size
+        key = options.budget_bytes or options.budget
         if key not in self._thread.ledgers:
-            self._thread.ledgers[key] = Ledger(budget, self._device)
+            self._thread.ledgers[key] = Ledger(options.budget, self._device)
         return self._thread.ledgers[key]
 
     def find_record(self, budget: str, weights: Sequence[Tensor], trains: bool) -> Record:

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from lowtide import _native, _torch
-from lowtide._explain.plan import Plan
+from lowtide import _torch
 from lowtide._run.account import sharing
 from lowtide._run.account.sharing import Choice
 from lowtide._torch import distributed
@@ -50,31 +49,35 @@ class Call:
         self,
         compiled: "Compiled",
         symbols: list[int],
-        args: list[Any],
         pause: "Pause",
         record: Record,
         can_rerun: bool,
     ) -> None:
         self.compiled, self.symbols, self.pause = compiled, symbols, pause
-        self.record, self.can_rerun, graph = record, can_rerun, compiled.graph
+        self.record, self.can_rerun = record, can_rerun
+        self.shapes: set[torch.Size] = set()  # Of the arguments that are no weights.
+        self.activations: dict[Any, int] = {}  # Its computed inputs and outputs, by storage.
+        self.gradients: dict[Any, int] = {}  # By storage for an activation, by `id` for a weight.
+        self.consumed: set[int] = set()
+        self.output_bytes: list[int] = []
+        self.position = 0  # Among the calls that were waiting for backward.
+        self.between = 0  # The activations between the graphs, as it began.
+        self.beside: int | None = None  # What others hold in its backward, once that is known.
+        self.choice = self.default = compiled.choice
+        self.is_evicted = self.is_prepared = False
+
+    def follow(self, args: list[Any]) -> None:
+        """Note what it shares with other calls, which only the division of a budget needs."""
+        graph = self.compiled.graph
         batch = {i: args[i] for i in graph.inputs if not isinstance(args[i], torch.nn.Parameter)}
         self.shapes = {torch.Size(), *(tensor.shape for tensor in batch.values())}
         computed = {index: tensor for index, tensor in batch.items() if not tensor.is_leaf}
         self.activations = _follow(computed.values())
-        # By storage for an activation, and by `id` for a weight.
         self.gradients = {
             _torch.StorageWeakRef(t.untyped_storage()) if i in computed else id(t): t.nbytes
             for i, t in ((index, args[index]) for index in graph.gradients)
         }
         self.consumed = {id(args[index]) for index in graph.consumed}
-        self.changeable = [i for i in batch if graph.inputs[i] in graph.transient]
-        self.is_loss = all(tangent.rank == 0 for tangent in graph.tangents.values())
-        self.output_bytes: list[int] = []
-        self.position = 0  # Among the calls that were waiting for backward.
-        self.between = 0  # The activations between the graphs, as it began.
-        self.beside: int | None = None  # What others hold in its backward, once that is known.
-        self.choice = self.default = _describe(compiled.plan)
-        self.is_evicted = self.is_prepared = False
 
     @property
     def place(self) -> Hashable:
@@ -93,18 +96,15 @@ class Call:
     def choices(self) -> list[Choice]:
         """Fastest first, and those that rerun last."""
         compiled, plan, graph = self.compiled, self.compiled.plan, self.compiled.graph
-        points = list(zip(plan.frontier, plan._saved, strict=True))
+        points = [Choice.of(*point, n) for point, n in zip(plan.frontier, plan._saved, strict=True)]
         # Beside a spread of them, it takes the fastest that saves no more than eager does.
-        light = [each for each in points if _with_idle(each[1]) <= compiled.predict_eager().saved]
-        choices = [
-            Choice(point.peak_bytes, _with_idle(saved), point.seconds, point.peak_bytes)
-            for point, saved in (*sharing.spread(points, _MAX_PROGRAMS), *light[:1])
-        ]
-        choices = sorted({*choices, _describe(plan)}, reverse=True)
+        light = [choice for choice in points if choice.saved <= compiled.predict_eager().saved]
+        spread = sharing.spread(points, _MAX_PROGRAMS)
+        choices = sorted({*spread, *light[:1], compiled.choice}, reverse=True)
         if not self.can_rerun:
             return choices
         # A rerun holds its tangents and copies throughout, and makes no output that is kept.
-        copies = compiled.count(*(graph.inputs[index].nbytes for index in self.changeable))
+        copies = compiled.count(*(graph.inputs[index].nbytes for index in compiled.changeable))
         extra = copies + compiled.count(*(tangent.nbytes for tangent in graph.tangents.values()))
         again, kept = FORWARD_SHARE * choices[0].seconds, compiled.kept_bytes
         return choices + [
@@ -117,13 +117,13 @@ class Call:
     def end(self, outputs: Sequence[Tensor]) -> None:
         """Its forward has run."""
         self.output_bytes = [output.untyped_storage().nbytes() for output in outputs]
-        self.activations |= _follow(outputs)
+        self.activations |= _follow(outputs) if self.shapes else {}
         if self.choice.reruns:
             self.evict()
 
     def evict(self) -> None:
         if self.can_rerun and not self.is_evicted:
-            self.is_evicted = self.pause.evict(self.changeable)
+            self.is_evicted = self.pause.evict(self.compiled.changeable)
 
     def fit(self, room: float, reruns: bool, saved: float = math.inf) -> None:
         """Take the fastest choice within `room` and `saved`, or else the nearest."""
@@ -161,11 +161,3 @@ def count_beside(calls: Sequence[Call]) -> list[int]:
                 held -= size if key in pending else 0
                 held += 0 if key in call.consumed else shards.get(key, size)
     return beside[::-1]
-
-
-def _describe(plan: Plan) -> Choice:
-    return Choice(plan.peak_bytes, _with_idle(plan.saved_bytes), plan.seconds, plan.peak_bytes)
-
-
-def _with_idle(saved: int) -> int:
-    return saved + _native.runtime().slack_while_paused(saved)

@@ -57,7 +57,10 @@ class Ledger:
         self._last: list[Call] = []  # The latest step that backward has reached.
 
     def list_waiting(self) -> list[Call]:
-        if len(self._calls) >= self._next_sweep or not self._calls[0].pause.is_held():
+        calls = self._calls
+        if len(calls) >= self._next_sweep or not all(
+            c.pause.is_held() for c in calls[:1] + calls[-1:]
+        ):
             self._sweep()
         return self._calls
 
@@ -83,12 +86,11 @@ class Ledger:
         """If so, the call must keep its inputs for a rerun."""
         if self._name != "auto" or not call.can_rerun:
             return call.can_rerun
-        compiled, credit = call.compiled, self._count_credit()
-        outputs = compiled.count(*(tensor.nbytes for tensor in compiled.graph.outputs))
+        credit = self._eager_saved + NEGLIGIBLE_BYTES - self._saved
         return (
             call.choice != call.default
             or call.choice.saved > _count_eager_saved(call) + credit
-            or call.choice.peak + outputs > _count_eager_peak(call) + credit
+            or call.choice.peak + call.compiled.output_bytes > _count_eager_peak(call) + credit
         )
 
     def end(self, call: Call) -> None:
@@ -100,7 +102,7 @@ class Ledger:
 
     def prepare(self, call: Call) -> list[int]:
         """Backward has reached `call`. Return the kept outputs that later plans should count."""
-        if call.beside is None:
+        if call.beside is None and self._name != "auto":
             held = (each for each in self._calls if each.pause.is_held())
             self._settle([each for each in held if each is call or each.pause.is_awaited()])
         self._saved -= call.saved
@@ -170,14 +172,12 @@ class Ledger:
             first.record.settled |= first.shapes
         self._last = calls
         for call, choice, size in zip(calls, choices, beside, strict=True):
-            call.beside = size
-            if self._name != "auto":
-                self._planned[call.place] = choice
+            call.beside, self._planned[call.place] = size, choice
 
     def _stay_below_eager(self, call: Call) -> None:
         """Eager code may follow any call but a loss, so those save no more than eager either."""
         credit = self._make_room(self._eager_saved + NEGLIGIBLE_BYTES, 0)
-        saved = math.inf if call.is_loss else _count_eager_saved(call) + credit
+        saved = math.inf if call.compiled.is_loss else _count_eager_saved(call) + credit
         if call.default.saved > saved:
             call.fit(call.default.peak, reruns=False, saved=saved)
         if call.choice.saved > saved and call.can_rerun and call.choices[-1].saved < call.saved:
@@ -216,10 +216,6 @@ class Ledger:
         """For the call together with what the earlier ones have saved."""
         return (self._bytes or 0) - beside - self._outside.get(call.place, 0)
 
-    def _count_credit(self) -> int:
-        """How much less the waiting calls have saved than eager would have."""
-        return self._eager_saved + NEGLIGIBLE_BYTES - self._saved
-
     def _make_room(self, room: int, wanted: int) -> int:
         """Evict the oldest calls until `wanted` bytes are left beside them. Return how many are."""
         while self._evictable and room - self._saved < wanted:
@@ -234,7 +230,7 @@ class Ledger:
         self._follow(call)
         self._saved += call.saved
         self._eager_saved += _count_eager_saved(call)
-        self._losses[call.compiled] += call.is_loss
+        self._losses[call.compiled] += call.compiled.is_loss
         if call.can_rerun and not call.is_evicted:
             self._evictable.append(call)
 
@@ -247,12 +243,15 @@ class Ledger:
     def _sweep(self) -> None:
         """Forget the calls and the activations that have gone."""
         held = [call for call in self._calls if call.pause.is_held()]
+        is_same = self._next_sweep > 0 and len(held) == len(self._calls)
+        self._next_sweep = len(held) + 1 + len(held) // _CALLS_PER_SWEEP
+        if is_same and not any(storage.expired() for storage in self._activations):
+            return
         self._between = self._saved = self._eager_saved = 0
         for each in (self._calls, self._evictable, self._activations, self._losses):
             each.clear()
         for call in held:
             self._add(call)
-        self._next_sweep = len(held) + len(held) // _CALLS_PER_SWEEP
 
 
 def _count_eager_peak(call: Call, kept: frozenset[int] = frozenset()) -> int:

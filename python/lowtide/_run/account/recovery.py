@@ -69,7 +69,11 @@ class Recovery:
         share = _BLIND_STEP if shortage.has_failed else _LEAST_STEP
         missing = int(max(_MARGIN * shortage.bytes, share * before))
         is_lower = compiled.lower(missing)
-        waiting = () if is_lower else compiled.family.account.find_ledger("auto").list_waiting()
+        waiting = (
+            ()
+            if is_lower
+            else compiled.family.account.find_ledger(compiled.family.options).list_waiting()
+        )
         for other in dict.fromkeys(call.compiled for call in waiting if call.saved):
             other.lower(max(missing, int(_BLIND_STEP * other.plan.peak_bytes)))
         if not self._has_warned:

@@ -8,7 +8,9 @@ import bisect
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
+
+from lowtide import _native
 
 Item = TypeVar("Item")
 
@@ -25,6 +27,11 @@ class Choice(NamedTuple):
     seconds: float
     limit: int  # The budget that gets its program.
     reruns: bool = False  # Whether it saves only its inputs, and runs again in backward.
+
+    @classmethod
+    def of(cls, peak: int, seconds: float, saved: int) -> Self:
+        """A plan's arena may have some idle bytes beside what it saves."""
+        return cls(peak, saved + _native.runtime().slack_while_paused(saved), seconds, peak)
 
 
 class Demand(NamedTuple):

@@ -20,6 +20,7 @@ from lowtide._ir.sizes import Size, at_bounds
 from lowtide._ops import operators
 from lowtide._options import parse_size
 from lowtide._rewrite.pipeline import Rewritten
+from lowtide._run.account.sharing import Choice
 from lowtide._toolchain import blas
 from lowtide._toolchain.compiler import compile_program
 
@@ -47,6 +48,9 @@ class Compiled:
         self.gradient_bytes = self.count(*(t.nbytes for t in self.graph.gradients.values()))
         self.kept_bytes = self.count(*(self.graph.outputs[i].nbytes for i in self.graph.kept))
         self.update_bytes = max(self.graph.consumed.values(), default=0)
+        self.output_bytes = self.count(*(tensor.nbytes for tensor in self.graph.outputs))
+        self.changeable = [i for i, t in self.graph.inputs.items() if t in self.graph.transient]
+        self.is_loss = all(tangent.rank == 0 for tangent in self.graph.tangents.values())
         self._eager: dict[frozenset[int], EagerStep] = {}
         self._forms, self._retained = self._write(values)
         self._made: dict[str, tuple[Any, Plan]] = {}
@@ -78,7 +82,11 @@ class Compiled:
     def ask(self, budget: str) -> None:
         size = parse_size(budget)
         self._asked = budget if size is None else str(size)
-        vars(self).pop("budget", None)
+        self._forget()
+
+    def _forget(self) -> None:
+        for name in ("budget", "plan", "choice", "fits"):
+            vars(self).pop(name, None)
 
     @functools.cached_property
     def budget(self) -> str:
@@ -86,15 +94,19 @@ class Compiled:
         is_lowered = self._asked == "auto" and not self.at("auto").fits
         return str(max(self.at("auto")._room, 0)) if is_lowered else self._asked
 
-    @property
+    @functools.cached_property
     def plan(self) -> Plan:
         return self.at(self.budget)
+
+    @functools.cached_property
+    def choice(self) -> Choice:
+        return Choice.of(self.plan.peak_bytes, self.plan.seconds, self.plan.saved_bytes)
 
     @property
     def is_as_asked(self) -> bool:
         return self.budget == self._asked and self._meets(self.budget)
 
-    @property
+    @functools.cached_property
     def fits(self) -> bool:
         """Whether it meets a size, or under `auto` whether any of its plans fits the device."""
         return self.plan.fits if self._asked == "auto" else self.is_as_asked
@@ -117,6 +129,7 @@ class Compiled:
             before = self.plan.peak_bytes
             free = self.family.describe_device(0, before)
             room = min(before - missing, (free.capacity_bytes or 0) - free.reserve_bytes)
+            self._forget()
             self.budget, self.shortage = str(max(room, 0)), _native.runtime().Shortage()
             self.is_lowest = self.plan.peak_bytes >= before
             return not self.is_lowest
@@ -134,6 +147,8 @@ class Compiled:
         return program  # type: ignore[no-any-return]
 
     def _meets(self, budget: str) -> bool:
+        if budget in self._made:
+            return True
         with self.family.lock:
             if budget not in self._made and not (budget.isdigit() and int(budget) < self._least):
                 try:

@@ -55,7 +55,7 @@ class Training:
                 loss = early.follow(lambda: self._forward(*args, **kwargs))
             share = loss / settings.accumulate if settings.accumulate > 1 else loss
             share = self._scaler.scale(share) if self._scaler else share
-        ledger = find_account(device).find_ledger(settings.options.budget)
+        ledger = find_account(device).find_ledger(settings.options)
         if early.can_give_way and not ledger.can_meet_budget():
             early.give_way()
         watch = ledger.watcher.extend()
