@@ -34,6 +34,7 @@ def plan(
     max_grad_norm: float | None = None,
     accumulate: int = 1,
     train_step: bool = False,
+    rng: str = "counter",
 ) -> Plan:
     """Return the plan that `model(*args, **kwargs)` and its backward would get.
 
@@ -45,7 +46,7 @@ def plan(
     is this machine's. With `parallel="ddp"` or `"fsdp"`, the figures are for one of `ranks`.
     With `train_step` or `offload`, they are for `lowtide.train_step`, and not for a plain loop.
     """
-    options = Options.parse({"budget": budget, "host_budget": host_budget})
+    options = Options.parse({"budget": budget, "host_budget": host_budget, "rng": rng})
     target, kinds = targets.for_prediction(device), parse_offload(offload)
     check_steps(accumulate, max_grad_norm)
     if kinds and (target.gpu is None or parallel):

@@ -33,9 +33,10 @@ def locate(origin: Origin) -> str:
     return f"{module} ({place})" if module and place else module or place
 
 
-def spell_budget(size: int) -> str:
-    """In quotes, and rounded up to three digits, so that it can be met."""
+def spell_budget(size: int, most: float = math.inf) -> str:
+    """In quotes, and rounded up to three digits, so that it can be met. It is within `most`."""
     power = min(max((size.bit_length() - 1) // 10, 1), 4)
     amount = size / 1024**power
     scale = 10 ** max(2 - math.floor(math.log10(max(amount, 1))), 0)
-    return f'"{math.ceil(amount * scale) / scale:g}{" KMGT"[power]}iB"'
+    rounded = math.ceil(amount * scale) / scale
+    return f'"{rounded:g}{" KMGT"[power]}iB"' if rounded * 1024**power <= most else f'"{size}B"'

@@ -165,8 +165,16 @@ def _write_script(recipe: Recipe, plan: Plan) -> list[str]:
         settings["host_budget"] = spell_budget(recipe.options.host_budget)
     if not recipe.question.train_step:
         options = ", ".join(f'"{name}": {value}' for name, value in settings.items())
+        remarks = []
+        if recipe.options.budget == "auto" and (slowdown := recipe.price_checkpoints(plan)):
+            settings["budget"] = spell_budget(plan.peak_bytes, plan._room)
+            remarks = [
+                '# With budget="auto", a trainer that checkpoints holds no more than it does alone,',
+                f"# and takes {slowdown:.0%} longer than with this size.",
+            ]
         return [
             f"lowtide.attach(trainer, {', '.join(map('='.join, settings.items()))})",
+            *remarks,
             "# Or, in a loop of your own:",
             "find_loss = lambda batch: model(**batch).loss",
             f'find_loss = torch.compile(find_loss, backend="lowtide", options={{{options}}})',

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn, optim
 
+from lowtide._errors import BudgetError
 from lowtide._explain import diagnosis, names
 from lowtide._explain.plan import Plan
 from lowtide._fit import hub
@@ -25,6 +26,7 @@ OPTIMIZERS: dict[str, Callable[[list[Tensor]], optim.Optimizer]] = {
     "adafactor": optim.Adafactor,
     "sgd": functools.partial(optim.SGD, fused=True),
 }
+_WORTH_A_SIZE = 0.02  # Of a step's time.
 
 
 class Row(NamedTuple):
@@ -93,13 +95,29 @@ class Recipe:
     def with_host_budget(self, size: int) -> "Recipe":
         return replace(self, options=replace(self.options, host_budget=size))
 
+    @functools.cached_property
+    def _checkpointed_peak(self) -> int:
+        """Eager's with a checkpoint on each layer, or 0 if the model has no layers."""
+        layers, graphs = hub.find_layers(self._build()[0]), self.question.graphs
+        return graphs.predict_eager(functools.partial(_find_layer, layers)) if layers else 0
+
+    def price_checkpoints(self, plan: Plan) -> float:
+        """The share of time that `auto` adds to `plan` to stay below those, or 0 if it is small."""
+        if not (peak := self._checkpointed_peak):
+            return 0
+        try:
+            lower = self.question.answer(str(peak + plan.library_bytes))
+        except BudgetError:
+            lower = self.question.answer("min")
+        slowdown = lower.seconds / plan.seconds - 1
+        return slowdown if slowdown > _WORTH_A_SIZE else 0
+
     def compare(self, plan: Plan) -> list[Row]:
         """Eager PyTorch with and without checkpoints, and each of Lowtide's named budgets."""
         room = plan.capacity_bytes - plan.reserve_bytes
         eager = plan.eager_total_bytes
         rows = [Row("Eager", eager, plan.eager_seconds, eager <= room)]
-        if layers := hub.find_layers(self._build()[0]):
-            peak = self.question.graphs.predict_eager(functools.partial(_find_layer, layers))
+        if peak := self._checkpointed_peak:
             total = diagnosis.count_eager_total(plan._require_source().report, plan._setting, peak)
             seconds = (1 + FORWARD_SHARE) * plan.eager_seconds
             rows.append(Row("Eager, a checkpoint on each layer", total, seconds, total <= room))

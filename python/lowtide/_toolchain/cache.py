@@ -1,7 +1,7 @@
 """The cache on disk. Whatever is wrong with it costs a compile, and never a run.
 
 An entry ends in a digest of its key and its content, so one that is cut short, changed, or copied
-from another name counts as missing.
+from another name counts as missing. Beyond its size, the entries that were used longest ago go.
 """
 
 import contextlib
@@ -15,13 +15,19 @@ from pathlib import Path
 
 import torch
 
+from lowtide._options import parse_size
+
 _DIGEST_BYTES = 32
+_USUAL_SIZE = "2GiB"
+_ENTRY = re.compile(r"[0-9a-f]{64}\.[a-z]+")  # The folder may hold other files too.
 
 
 def read(key: str, kind: str) -> bytes | None:
     try:
         with _locate(key, kind).open("rb") as file:
             entry = file.read() if os.fstat(file.fileno()).st_uid == os.getuid() else b""
+            with contextlib.suppress(OSError):
+                os.utime(file.fileno())
     except OSError:
         return None
     content = entry[:-_DIGEST_BYTES]
@@ -43,6 +49,22 @@ def write(key: str, kind: str, content: bytes) -> None:
     except OSError as error:
         reason = error.strerror if error.errno else error
         warnings.warn(f"Lowtide compiles without its cache {_folder()}: {reason}", stacklevel=2)
+
+
+def trim() -> None:
+    """It looks at every entry, so it is for after a compile."""
+    given = os.environ.get("LOWTIDE_CACHE_SIZE") or _USUAL_SIZE
+    if (room := parse_size(given)) is None:
+        raise ValueError(f"invalid LOWTIDE_CACHE_SIZE {given!r}; give a size such as {_USUAL_SIZE}")
+    entries = []
+    with contextlib.suppress(OSError):
+        for path in _locate("", "").parent.iterdir():
+            with contextlib.suppress(OSError):  # Another process may be trimming too.
+                entries += [(path.stat(), path)] if _ENTRY.fullmatch(path.name) else []
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
+        if (room := room - max(status.st_size, 512 * status.st_blocks)) < 0:
+            with contextlib.suppress(OSError):
+                path.unlink()
 
 
 def describe_host() -> str:

@@ -51,6 +51,7 @@ def compile_program(
         program = run(graph, [*flags, "-o", "-"])
         if not isinstance(program, _Diminished):  # Or later runs would not hear of the fault.
             cache.write(key, "program", program)
+        cache.trim()
     return _native.runtime().Program(bytes(program), emulator)
 
 

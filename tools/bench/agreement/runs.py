@@ -4,11 +4,13 @@
 
 A run mixes optimizers, schedules, accumulation, clipping, a scaler, offload, two ranks, hooks,
 checkpoints, unused outputs, carried state, changing shapes, freezing, evaluation and resuming.
+Each step's memory is measured too: against eager's, against a size, and against `lowtide.plan`.
 It prints each run that differs, and exits with 1 if there is one.
 """
 
 import argparse
 import itertools
+import operator
 import os
 import random
 import sys
@@ -24,18 +26,21 @@ from torch.multiprocessing.spawn import spawn
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
 import lowtide
-from bench.agreement.training_run import FEATURES, Run, is_possible, train
+from bench.agreement.training_run import FEATURES, Outcome, Run, is_possible, is_predictable, train
+from lowtide._options import parse_size
+from lowtide._run.account.watch import NEGLIGIBLE_BYTES
 
 _TOLERANCE, _NOISE = 1e-3, 1e-6  # Of a tensor's norm, and for one that is all rounding.
+_PREDICTION = 0.02
 
 
 def draw(seed: int) -> Run:
-    """Each feature has its plainest value two times in three, but the first three are even."""
+    """Each feature has its plainest value two times in three, but the first four are even."""
     generator = random.Random(seed)
     while True:
         run = {
             name: generator.choice(
-                values if n < 3 else (*values[1:], *values[:1] * (2 * len(values) - 2))
+                values if n < 4 else (*values[1:], *values[:1] * (2 * len(values) - 2))
             )
             for n, (name, values) in enumerate(FEATURES.items())
         }
@@ -55,16 +60,37 @@ def compare(seed: int, rank: int = 0) -> None:
     """Raises unless the run was planned, and ends as in eager."""
     run, known = draw(seed), len(lowtide.plans())
     torch.compiler.reset()
-    with warnings.catch_warnings(action="ignore"), torch._dynamo.config.patch(recompile_limit=64):
+    with (
+        warnings.catch_warnings(record=True) as said,
+        torch._dynamo.config.patch(recompile_limit=64),
+    ):
+        warnings.simplefilter("ignore")
         warnings.filterwarnings("error", category=lowtide.UnplannedWarning)
+        warnings.filterwarnings("always", "A step held .* passed its budget")
         warnings.filterwarnings("error", ".*fault of Lowtide's")
-        want, got = (_flatten(train(run, seed, rank, each)) for each in (False, True))
-    assert len(lowtide.plans()) > known, "no plan ran"
+        eager, planned = (train(run, seed, rank, each) for each in (False, True))
+        assert len(lowtide.plans()) > known, "no plan ran"
+        if run["rows"] == max(FEATURES["rows"]):  # The others hold next to nothing.
+            _check_memory(run, eager, planned, has_warned=bool(said))
+    want, got = _flatten(eager.results), _flatten(planned.results)
     assert got.keys() == want.keys(), f"only one has {got.keys() ^ want.keys()}"
     for name, value in want.items():
         is_close = torch.is_tensor(value) and value.is_floating_point()
         limit = _TOLERANCE * float(value.nan_to_num(0, 0, 0).norm()) + _NOISE if is_close else 0
         torch.testing.assert_close(got[name], value, rtol=0, atol=limit, msg=f"{name} differs")
+
+
+def _check_memory(run: Run, eager: Outcome, planned: Outcome, has_warned: bool) -> None:
+    if run["budget"] == "auto":
+        excess = max(map(operator.sub, planned.peaks, eager.peaks))
+        assert excess <= NEGLIGIBLE_BYTES, f"it held {planned.peaks}, and eager {eager.peaks}"
+    elif (size := parse_size(run["budget"])) is not None:
+        is_kept = max(planned.peaks) <= size + NEGLIGIBLE_BYTES
+        assert is_kept or has_warned, f"it held {planned.peaks} in silence"
+    if is_predictable(run):
+        plan = planned.predict()
+        predicted, held = plan.peak_bytes - plan.library_bytes, planned.peaks[-1]
+        assert abs(predicted - held) <= _PREDICTION * held, f"it held {held}, and not {predicted}"
 
 
 def _flatten(results: dict[str, Any]) -> dict[str, Any]:

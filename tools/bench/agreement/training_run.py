@@ -3,15 +3,15 @@
 import contextlib
 import functools
 import io
-import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn, optim
 from torch.utils.checkpoint import checkpoint
 
 import lowtide
+from bench.harness import allocations
 from lowtide._torch.dynamo import without_dynamo
 
 Run = dict[str, Any]  # A value for each of `FEATURES`.
@@ -20,6 +20,7 @@ Run = dict[str, Any]  # A value for each of `FEATURES`.
 FEATURES: dict[str, tuple[Any, ...]] = {
     "driver": ("compile", "train_step"),
     "budget": ("auto", "lean", "min", "4MiB"),
+    "rows": (8, 2048),
     "optimizer": ("sgd", "adamw", "rmsprop", "own", "clips itself", "clips itself later"),
     "schedule": (None, "warm-up", "cosine"),
     "accumulate": (1, 2),
@@ -35,6 +36,7 @@ FEATURES: dict[str, tuple[Any, ...]] = {
     "dropout": (False, True),
     "shapes": ("fixed", "changing"),
     "freezing": (None, "thaws", "freezes"),
+    "kept output": (False, True),
     "evaluation": (False, True),
     "resumes": (False, True),
 }
@@ -47,6 +49,14 @@ def is_possible(run: Run) -> bool:
     if run["offload"] and run["driver"] == "train_step" and is_refused:
         return False
     return not (run["ranks"] == 2 and _has_idle(run) and "reentrant" in (run["checkpoint"] or ""))
+
+
+def is_predictable(run: Run) -> bool:
+    """Whether `lowtide.plan` is told all that decides the run's memory."""
+    is_kept = run["kept output"] and run["driver"] == "compile"
+    untold = is_kept, run["shapes"] != "fixed", run["hook"] == "saved tensors", run["second loss"]
+    is_apart = run["offload"] or run["ranks"] > 1 or (run["checkpoint"] or "").startswith("around")
+    return not any(untold) and not is_apart
 
 
 def _has_idle(run: Run) -> bool:
@@ -115,7 +125,7 @@ class Model(nn.Module):
             return gradient
         return gradient * (1 + 10 * self.last.weight[0, 0])
 
-    def forward(self, x: Tensor, labelled: Tensor) -> tuple[Tensor, Tensor | None]:
+    def forward(self, x: Tensor, labelled: Tensor) -> tuple[Tensor, Tensor | None, Any]:
         x, kind = self.norm(self.first(x)), self.run["checkpoint"] or ""
         if self.run["carried"] == "memory":
             x = x + self.memory
@@ -126,23 +136,28 @@ class Model(nn.Module):
             x = checkpoint(self.block, x, use_reentrant="reentrant" in kind)
         else:
             x = self.around(x) if kind else self.block(x)
-        first = (self.last(x) - 1).square().mean()
+        scores = self.last(x)
+        first, kept = (scores - 1).square().mean(), scores if self.run["kept output"] else None
         if self.head is None:
-            return first, None
-        return first, (self.head(x).square().mean(1) * labelled).sum() / labelled.sum()
+            return first, None, kept
+        return first, (self.head(x).square().mean(1) * labelled).sum() / labelled.sum(), kept
 
 
 @without_dynamo
-def _choose_loss(losses: tuple[Tensor, Tensor], labelled: Tensor) -> Tensor:
+def _choose_loss(losses: tuple[Tensor, ...], labelled: Tensor) -> Tensor:
     """Without labels, the second loss is 0 / 0."""
     return losses[0] + losses[1] if labelled.any() else losses[0].clone()
+
+
+def _get_loss(outputs: Any) -> Any:
+    return outputs[0]
 
 
 class Job:
     """All that a script makes before its loop."""
 
     def __init__(self, run: Run, is_planned: bool) -> None:
-        self.run, self.waiting, self.packed = run, 0, dict[int, Tensor]()
+        self.run, self.waiting = run, 0
         options = {"budget": run["budget"], "rng": "eager"}
         options |= {"target": "emulated-cuda", "host_budget": "64MiB"} if run["offload"] else {}
 
@@ -167,21 +182,35 @@ class Job:
 
         def find_loss(x: Tensor, labelled: Tensor, weight: Tensor) -> Any:
             losses = called(x, labelled)
-            return weight * (_choose_loss(losses, labelled) if run["second loss"] else losses[0])
+            loss = _choose_loss(losses, labelled) if run["second loss"] else losses[0]
+            return weight * loss, losses[2]
 
-        self.find_loss, self.evaluate = compile(find_loss), compile(model)
+        self.plain, self.find_loss, self.evaluate = find_loss, compile(find_loss), compile(model)
         self.step: Callable[..., Tensor] = self.step_by_hand
         if is_planned and run["driver"] == "train_step":
             more = {"accumulate": run["accumulate"], "max_grad_norm": run["clip"]}
             more |= {"scaler": self.scaler, "offload": run["offload"] or ()}
-            self.step = lowtide.train_step(find_loss, optimizer, **options, **more)
+            self.step = lowtide.train_step(find_loss, optimizer, loss=_get_loss, **options, **more)
+
+    def predict(self, *batch: Tensor) -> lowtide.Plan:
+        """For a run on the host."""
+        run = self.run
+        more = {"accumulate": run["accumulate"], "max_grad_norm": run["clip"]}
+        more |= {"budget": run["budget"], "train_step": run["driver"] == "train_step"}
+        more |= {"loss": _get_loss, "optimizer": self.optimizer, "device": "cpu", "rng": "eager"}
+        return lowtide.plan(self.plain, batch, **more)
+
+    def count_state(self) -> int:
+        states = (value for state in self.optimizer.state.values() for value in state.values())
+        return sum(value.nbytes for value in states if torch.is_tensor(value))
 
     def find_rate(self, update: int) -> float:
         rates = {"warm-up": (0, 0.5, 1, 1, 1), "cosine": (1, 0.85, 0.5, 0.15, 0)}
         return rates[self.run["schedule"]][update] if self.run["schedule"] else 1
 
     def step_by_hand(self, *batch: Tensor) -> Tensor:
-        loss: Tensor = self.find_loss(*batch)
+        outputs = self.find_loss(*batch)
+        loss: Tensor = outputs[0]
         self.scaler.scale(loss / self.run["accumulate"]).backward()
         self.waiting = (self.waiting + 1) % self.run["accumulate"]
         if not self.waiting:
@@ -195,13 +224,9 @@ class Job:
 
     @contextlib.contextmanager
     def hooked(self) -> Iterator[None]:
-        tickets = itertools.count(max(self.packed, default=0) + 1)
-
-        def pack(tensor: Tensor) -> int:
-            self.packed[ticket := next(tickets)] = tensor.detach().clone()
-            return ticket
-
-        hooks = torch.autograd.graph.saved_tensors_hooks(pack, self.packed.__getitem__)
+        hooks = torch.autograd.graph.saved_tensors_hooks(
+            lambda x: [x.detach().clone()], lambda x: x[0]
+        )
         with hooks if self.run["hook"] == "saved tensors" else contextlib.nullcontext():
             yield
 
@@ -216,10 +241,15 @@ class Job:
             owner.load_state_dict(state)
 
 
-def train(run: Run, seed: int, rank: int, is_planned: bool) -> dict[str, Any]:
-    """Everything that the run leaves behind."""
+class Outcome(NamedTuple):
+    results: dict[str, Any]  # Everything that the run leaves behind.
+    peaks: list[int]  # Of each call, without the state that the optimizer makes in it.
+    predict: Callable[[], lowtide.Plan]  # For the last call.
+
+
+def train(run: Run, seed: int, rank: int, is_planned: bool) -> Outcome:
     torch.manual_seed(seed)
-    job, losses = Job(run, is_planned), []
+    job, losses, peaks = Job(run, is_planned), [], []
     start = {name: weight.detach().clone() for name, weight in job.model.named_parameters()}
     data = torch.Generator().manual_seed(2 * seed + rank)
     for update in range(_UPDATES):
@@ -229,13 +259,15 @@ def train(run: Run, seed: int, rank: int, is_planned: bool) -> dict[str, Any]:
         is_frozen = run["freezing"] == ("thaws" if update < _TURN else "freezes")
         job.model.middle.weight.requires_grad_(not is_frozen)
         for call in range(run["accumulate"]):
-            rows = 8 + (3 * update + call) % 5 * (run["shapes"] == "changing")
+            rows = run["rows"] + (3 * update + call) % 5 * (run["shapes"] == "changing")
             has_labels = run["second loss"] == "sometimes" and (update + call + seed) % 2 == 0
             x, labelled = torch.randn(rows, _WIDTH, generator=data), torch.ones(rows) * has_labels
             overflows = run["scaler"] and update == 1
-            with job.hooked():
-                loss = job.step(x, labelled, torch.tensor(torch.inf if overflows else 1.0))
-            losses.append(loss)
+            batch = x, labelled, torch.tensor(torch.inf if overflows else 1.0)
+            state = job.count_state()
+            with job.hooked(), allocations.recording() as events:
+                losses.append(job.step(*batch))
+            peaks.append(allocations.peak(events) - (job.count_state() - state))
         job.schedule.step()
         if run["evaluation"]:
             job.model.eval()
@@ -243,7 +275,7 @@ def train(run: Run, seed: int, rank: int, is_planned: bool) -> dict[str, Any]:
                 losses.append(job.evaluate(torch.ones(4, _WIDTH), torch.ones(4))[0])
             job.model.train()
     weights, optimizer, scaler, _ = job.save()
-    return {
+    results = {
         "losses": torch.stack(losses),
         "updates": {name: weights.pop(name) - before for name, before in start.items()},
         "buffers": dict(weights),
@@ -253,3 +285,4 @@ def train(run: Run, seed: int, rank: int, is_planned: bool) -> dict[str, Any]:
         "gradients left": [weight.grad is not None for weight in job.model.parameters()],
         "random state": torch.rand(()),
     }
+    return Outcome(results, peaks, functools.partial(job.predict, *batch))

@@ -1,7 +1,8 @@
 """Records what PyTorch's allocator is asked for."""
 
+import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,23 @@ class Event(NamedTuple):
 def record(action: Callable[[], object]) -> list[Event]:
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         action()
+    return _list_events(profile)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Event]]:
+    """The list is filled on leaving. It records no operators, so a compile may happen inside."""
+    events: list[Event] = []
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        torch.autograd._enable_record_function(False)
+        try:
+            yield events
+        finally:
+            torch.autograd._enable_record_function(True)
+    events += _list_events(profile)
+
+
+def _list_events(profile: torch.autograd.profiler.profile) -> list[Event]:
     assert profile.kineto_results is not None
     found, pending = (
         [],

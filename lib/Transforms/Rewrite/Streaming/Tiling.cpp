@@ -278,7 +278,7 @@ private:
   }
 
   bool chooseTile(Tiling &tiling) {
-    int64_t largest = 0, hidden = 0, shared = 0;
+    int64_t largest = 0, hidden = 0, exposed = 0, shared = 0;
     DenseSet<Value> counted;
     for (auto &[op, cut] : tiling.cuts) {
       for (const Access &access : llvm::concat<Access>(cut.reads, cut.writes)) {
@@ -287,10 +287,14 @@ private:
         int64_t elements = countElements(graph, access.storage);
         if (access.getPeriod() == 0) {
           shared += elements;
-        } else if (access.storage.getDefiningOp() == op && large.contains(access.storage) &&
-                   isNeverWhole(tiling, access.storage) && meetsCall(access.storage)) {
-          largest = std::max(largest, elements);
-          hidden += elements;
+        } else if (access.storage.getDefiningOp() == op && large.contains(access.storage)) {
+          bool isHidden = isNeverWhole(tiling, access.storage);
+          if (isHidden && meetsCall(access.storage)) {
+            largest = std::max(largest, elements);
+            hidden += elements;
+          }
+          // Fusion would have spared this one, but the loop must write it whole.
+          exposed += isHidden || meetsCall(access.storage) ? 0 : elements;
         }
       }
     }
@@ -304,7 +308,8 @@ private:
     if (trips < 2)
       return false;
     tiling.tile = roundTile(tiling.units, most, trips);
-    tiling.savings = static_cast<double>(hidden) *
+    tiling.savings = static_cast<double>(hidden) * static_cast<double>(hidden) /
+                     static_cast<double>(hidden + exposed) *
                      (1 - static_cast<double>(tiling.tile) / static_cast<double>(most)) *
                      (tiling.waiting.empty() ? 1 : kWorthOfPasses);
     // An inner loop has sums of its own, and several passes must have the very same tiles.
