@@ -131,6 +131,14 @@ private:
     if (failed(saveProblemIfAsked(*space.problems.front())))
       return nullptr;
     space.frontier = planning::solveFrontier(space.problems);
+    // Those would peak far above what they claim. The fastest stays, so that there is a plan.
+    space.frontier.erase(
+        std::remove_if(space.frontier.begin() + 1, space.frontier.end(),
+                       [&](const Schedule &point) {
+                         return space.rematerializers[point.problem].holdsGradientsBack(
+                             point.sequence);
+                       }),
+        space.frontier.end());
 
     // What the libraries hold counts against a size, but is no part of any schedule.
     auto library = static_cast<int64_t>(graph.getLibraryBytes());

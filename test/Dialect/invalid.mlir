@@ -224,3 +224,10 @@ tide.graph version 1 bounds [8] {
   }
   tide.end_forward %y : tensor<12xf32>
 }
+
+// -----
+
+tide.graph version 1 {
+  // expected-error @+1 {{keeps an output that it does not have}}
+  tide.end_forward {kept = array<i64: 0>}
+}

@@ -95,7 +95,7 @@ def test_memory_outside_the_plans_is_reported_once(budget):
             step().backward()
     [warning] = (each for each in caught if each.category is lowtide.UnplannedWarning)
     assert "eager code" in str(warning.message) and f"{__file__}:" in str(warning.message)
-    assert ("beyond its budget of 24.0 MiB" in str(warning.message)) == (budget == "24MiB")
+    assert ("passed its budget of 24.0 MiB" in str(warning.message)) == (budget == "24MiB")
     assert min(plan.planned_share for plan in lowtide.plans()) < 0.5
 
 

@@ -58,6 +58,13 @@ Rematerializer::Rematerializer(GraphOp graph, const planning::Device &device)
     if (!llvm::is_contained(problem.tasks.back().inputs, ids.at(storage)))
       problem.tasks.back().inputs.push_back(ids.at(storage));
 
+  DenseMap<uint32_t, int> inputs;
+  for (InputOp input : graph.getOps<InputOp>())
+    inputs[input.getIndex()] = ids.at(input);
+  for (GradientOp gradient : graph.getOps<GradientOp>())
+    if (gradient.getConsumed())
+      weights[ids.at(getStorage(gradient.getValue()))] = inputs.at(gradient.getIndex());
+
   problem.hostBudget = device.isGpu ? static_cast<int64_t>(graph.getHostBudget().value_or(0)) : 0;
   for (auto value = static_cast<int>(storages.size()); value-- > 0;)
     allowMoving(value);
@@ -130,6 +137,7 @@ int Rematerializer::addTask(ScheduleProblem::Task task, Source source,
   auto isInput = [&](int value) {
     return isa<InputOp>(storages[value].getDefiningOp()) && !isUnfetched.contains(value);
   };
+  llvm::copy_if(task.inputs, std::back_inserter(source.inputs), isInput);
   llvm::erase_if(task.inputs, isInput);
   llvm::erase_if(task.inPlace, [&](auto pair) { return isInput(pair.input); });
   if (!milestones.empty())
@@ -233,6 +241,31 @@ void Rematerializer::addKernel(KernelOp kernel) {
 //===----------------------------------------------------------------------===//
 // Writing a schedule
 //===----------------------------------------------------------------------===//
+
+/// The most bytes of consumed gradients that have been made while their weights are still in use.
+int64_t Rematerializer::countWaitingGradients(const planning::Sequence &sequence) const {
+  DenseMap<int, size_t> lastReads;
+  for (auto [step, task] : llvm::enumerate(sequence))
+    for (int value : llvm::concat<const int>(sources[task].inputs, problem.tasks[task].inputs))
+      lastReads[value] = step;
+  std::vector<int64_t> leaving(sequence.size());
+  int64_t waiting = 0, most = 0;
+  for (auto [step, task] : llvm::enumerate(sequence)) {
+    for (int output : problem.tasks[task].outputs) {
+      if (auto weight = weights.find(output); weight != weights.end()) {
+        waiting += problem.values[output].bytes;
+        leaving[std::max(step, lastReads.lookup(weight->second))] += problem.values[output].bytes;
+      }
+    }
+    most = std::max(most, waiting);
+    waiting -= leaving[step];
+  }
+  return most;
+}
+
+bool Rematerializer::holdsGradientsBack(const planning::Sequence &sequence) const {
+  return !weights.empty() && countWaitingGradients(sequence) > countWaitingGradients(problem.order);
+}
 
 /// For each step, the outputs that nothing reads before they are made again.
 SmallVector<SmallVector<int>>

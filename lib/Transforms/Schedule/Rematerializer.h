@@ -36,6 +36,9 @@ public:
   int64_t getSavedBytes(const planning::Sequence &sequence) const {
     return planning::getBytesHeldAfter(problem, sequence, endOfForward);
   }
+  /// A consumed gradient leaves only after the last read of its weight, which the problem does not
+  /// state. This tells whether `sequence` keeps more of them waiting than the given order does.
+  bool holdsGradientsBack(const planning::Sequence &sequence) const;
   llvm::SmallVector<Eviction> findEvictions(const planning::Sequence &sequence) const;
 
   /// Gives the graph a new body, which runs the tasks of `sequence`.
@@ -49,6 +52,8 @@ private:
     llvm::SmallVector<mlir::Operation *, 1> ops;
     std::optional<Nest> nest;
     int transferred = -1;
+    /// The graph's inputs that it reads, which its task leaves out.
+    llvm::SmallVector<int, 2> inputs = {};
   };
 
   int addValue(mlir::Value storage, planning::ScheduleProblem::Value facts);
@@ -57,6 +62,7 @@ private:
               const std::vector<int> &repeatable);
   void appendToOrder(int task, bool startsBackward = false);
   int addTransfer(int from, int to, bool isToHost);
+  int64_t countWaitingGradients(const planning::Sequence &sequence) const;
   void allowMoving(int value);
   void addHostInput(InputOp input);
   void addOps(llvm::ArrayRef<mlir::Operation *> ops);
@@ -85,6 +91,8 @@ private:
   llvm::SmallVector<int> milestones;       ///< The latest few milestones, oldest first.
   /// For the device's copy of each input on the host, whether this phase has yet to fetch it.
   llvm::DenseMap<int, bool> isUnfetched;
+  /// For each consumed gradient, the weight that it is of.
+  llvm::DenseMap<int, int> weights;
   int endOfForward = 0; ///< The task that ends forward.
 };
 

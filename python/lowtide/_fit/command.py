@@ -169,7 +169,7 @@ def _write_script(recipe: Recipe, plan: Plan) -> list[str]:
         if recipe.options.budget == "auto" and (slowdown := recipe.price_checkpoints(plan)):
             settings["budget"] = spell_budget(plan.peak_bytes, plan._room)
             remarks = [
-                '# With budget="auto", a trainer that checkpoints holds no more than it does alone,',
+                '# With budget="auto", a trainer that checkpoints keeps to its own memory,',
                 f"# and takes {slowdown:.0%} longer than with this size.",
             ]
         return [

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -33,8 +33,7 @@ def recording() -> Iterator[list[Event]]:
     events += _list_events(profile)
 
 
-def _list_events(profile: torch.autograd.profiler.profile) -> list[Event]:
-    assert profile.kineto_results is not None
+def _list_events(profile: Any) -> list[Event]:
     found, pending = (
         [],
         [(root, False) for root in profile.kineto_results.experimental_event_tree()],

@@ -65,6 +65,7 @@ class Call:
         self.beside: int | None = None  # What others hold in its backward, once that is known.
         self.choice = self.default = compiled.choice
         self.is_evicted = self.is_prepared = False
+        self.is_overstated = False  # Whether it will hold less than its plans say.
 
     def follow(self, args: list[Any]) -> None:
         """Note what it shares with other calls, which only the division of a budget needs."""

@@ -11,7 +11,7 @@ calls would hold in eager PyTorch.
 import math
 import warnings
 from collections import Counter, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -120,12 +120,15 @@ class Ledger:
         return [*kept] if sum(kept.values()) > least else []
 
     def can_meet_budget(self) -> bool:
-        """Whether the calls that wait for backward can. If not, their backward still runs."""
+        """Whether the calls that wait for backward can."""
         calls = self.list_waiting()
-        if self._bytes is None or not calls or not self.divide(calls).least:
-            return True
-        calls[0].record.settled |= calls[0].shapes
-        return False
+        return self._bytes is None or not calls or not self.divide(calls).least
+
+    def consume(self, weights: Collection[int]) -> None:
+        """The gradients of these weights will go at once, though the waiting calls keep them."""
+        self._divisions.clear()
+        for call in self._calls:
+            call.consumed, call.is_overstated = set(weights), True
 
     def divide(self, calls: list[Call]) -> Division:
         """For a whole step. Eager code gets room if there is any, and is no reason to refuse."""
@@ -162,7 +165,7 @@ class Ledger:
             return
         choices, beside, least = self.divide(calls)
         first, added = calls[0], max(c.compiled.kept_bytes + c.compiled.update_bytes for c in calls)
-        if self._bytes is not None and least:
+        if self._bytes is not None and least and not first.is_overstated:
             largest = max(calls, key=lambda call: min(choice.peak for choice in call.choices))
             if least - added > self._bytes and not covers(first.record.settled, first.shapes):
                 error = BudgetError(self._bytes, least, graphs=len(calls))

@@ -91,7 +91,8 @@ class Watch:
 
     def enter_backward(self) -> None:
         self.is_in_backward = True
-        if self._gauge.peak > self._peak_in_call:  # The plans count their own tangents.
+        # The plans count their own tangents.
+        if self.calls and self._gauge.peak > self._peak_in_call:
             tail = self._gauge.peak - self._after_call - sum(self.calls[-1].output_bytes)
             self._most_between = max(self._most_between, self._between + tail)
 
@@ -208,7 +209,7 @@ class Watcher:
 
         def report(name: str, held: int) -> None:
             origin = call.compiled.graph.find_origin(name)
-            self._blame(call, held, held - promised, lambda: excess.of_call(name, origin), promised)
+            self._blame(call, held, held, lambda: excess.of_call(name, origin), promised)
 
         keeps = plan.keeps_gradients is not None
         return _native.runtime().Limit(promised + int(margin), keeps, report)

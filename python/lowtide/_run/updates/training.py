@@ -58,6 +58,7 @@ class Training:
         ledger = find_account(device).find_ledger(settings.options)
         if early.can_give_way and not ledger.can_meet_budget():
             early.give_way()
+            ledger.consume(early.terms.consumed)
         watch = ledger.watcher.extend()
         # Under the caller's autocast, backward would leave no region in full precision.
         with interrupts.deferred(), torch.autocast(device.type, enabled=False):
