@@ -217,7 +217,7 @@ def test_trls_head_streams_by_rows_with_all_its_outputs():
     def loss(hidden, weight, labels):
         settings = 1.0, 32768, None, 1.0, ("entropy", "is_top1"), None, None
         scores, entropy, _, _, is_top, _ = head.apply(hidden, weight, None, labels, *settings)
-        return scores.sum(), entropy.detach(), is_top
+        return scores, entropy.detach(), is_top
 
     with torch.device("meta"):
         hidden, weight = (torch.empty(n, 4096, dtype=torch.bfloat16) for n in (4096, 128256))

@@ -25,11 +25,11 @@ def recording() -> Iterator[list[Event]]:
     """The list is filled on leaving. It records no operators, so a compile may happen inside."""
     events: list[Event] = []
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        torch.autograd._enable_record_function(False)
+        torch._C._autograd._enable_record_function(False)
         try:
             yield events
         finally:
-            torch.autograd._enable_record_function(True)
+            torch._C._autograd._enable_record_function(True)
     events += _list_events(profile)
 
 
