@@ -307,3 +307,47 @@ def test_the_cache_drops_what_was_used_longest_ago(tmp_path, monkeypatch):
     monkeypatch.setenv("LOWTIDE_CACHE_SIZE", "plenty")
     with pytest.raises(ValueError, match="invalid LOWTIDE_CACHE_SIZE 'plenty'"):
         compiled(torch.cos)(torch.ones(4))
+
+
+def test_an_input_that_changes_unseen_keeps_a_call_from_running_again():
+    model = Classifier()
+    twin, x = copy.deepcopy(model), torch.randn(2048, 64)
+
+    def step(model, wrap):
+        def forward(x):
+            logits = nn.Sequential.forward(model, x / 2)
+            return F.cross_entropy(logits, model.labels), logits
+
+        given = x.clone()
+        outputs = wrap(forward)(given)
+        given.numpy()[:] = 0
+        outputs[0].backward()
+
+    step(model, lambda forward: forward)
+    with pytest.warns(lowtide.UnplannedWarning, match="outputs through backward"):
+        step(twin, lambda forward: compiled(forward, budget=30 * MIB))
+    assert_same_gradients(model, twin)
+
+
+def test_a_retained_graph_that_passes_a_size_is_named_at_its_line():
+    model, x = mlp(4, 64), torch.randn(2048, 64)
+    loss = compiled(lambda x: model(x).square().mean(), budget="16MiB")(x)
+    with pytest.warns(lowtide.UnplannedWarning, match="retain_graph=True") as said:
+        loss.backward(retain_graph=True)
+    assert said[0].filename == __file__
+
+
+@pytest.mark.parametrize("kind", [optim.AdamW, optim.SGD])
+def test_the_update_of_a_transposed_weight_is_counted(kind):
+    model, x = nn.Linear(1024, 1024, bias=False), torch.randn(8, 1024)
+    model.weight.data = model.weight.data.t()
+    twin = copy.deepcopy(model)
+    step = lowtide.train_step(twin, kind(twin.parameters(), lr=0.1), loss=log_sum)
+    optimizer, (peaks, _) = kind(model.parameters(), lr=0.1), measure(lambda: step(x), twin, 2)
+    for _ in range(2):
+        log_sum(model(x)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    plan = lowtide.plans()[-1]
+    assert peaks[-1] <= 1.02 * (plan.peak_bytes - plan.library_bytes) <= 2.1 * model.weight.nbytes
+    torch.testing.assert_close(twin.weight, model.weight, atol=2e-3, rtol=0)

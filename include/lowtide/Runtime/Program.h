@@ -101,6 +101,9 @@ struct Argument {
 
 /// A call of a library operator, by its name.
 struct Call {
+  /// The operator that copies its second argument into its first.
+  static constexpr const char *kCopy = "aten::copy_";
+
   std::string name, overload;
   std::vector<Argument> arguments;
   /// Whether the results are passed as trailing `out=` arguments. Otherwise

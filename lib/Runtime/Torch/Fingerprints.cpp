@@ -136,6 +136,11 @@ bool Fingerprints::areInPlace(const Tensors &tensors) const {
   });
 }
 
+bool Fingerprints::hasChangedOnHost(uint32_t key, const at::Tensor &tensor) const {
+  auto found = hashes.find(key);
+  return found != hashes.end() && found->second != Fingerprints({{key, tensor}}, {}).hashes[key];
+}
+
 void Fingerprints::check(const Tensors &tensors,
                          const std::function<std::string(uint32_t)> &describe,
                          std::string_view anyOfThem, std::string_view advice) const {

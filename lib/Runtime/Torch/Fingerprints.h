@@ -28,6 +28,9 @@ public:
   /// further `tensors` are ignored.
   bool areInPlace(const Tensors &tensors) const;
 
+  /// Whether `tensor`, which has `key`, is on the host and has other values now.
+  bool hasChangedOnHost(uint32_t key, const at::Tensor &tensor) const;
+
   /// Fails if a tensor now has other values. On the host the message is `describe` of its key and
   /// then `advice`. On the device it is an assertion, which cannot tell the tensors apart.
   void check(const Tensors &tensors, const std::function<std::string(uint32_t)> &describe,

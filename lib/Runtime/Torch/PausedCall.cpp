@@ -85,6 +85,7 @@ PausedCall::PausedCall(std::shared_ptr<const LoadedProgram> loaded, Frame frame,
     bool isWeight = differentiation.weights.contains(saved->rerunInputs.size());
     saved->rerunInputs.emplace_back(std::move(input), /*showsToHooks=*/!isWeight);
   }
+  saved->ofRerunInputs = unsaved.getOfOtherInputs();
   for (const at::Tensor &output : outputs)
     saved->outputs.push_back(output.storage().getWeakStorageImpl());
   if (differentiation.pause)

@@ -156,7 +156,10 @@ bool Pause::evict(const std::vector<uint32_t> &changeable) const {
   std::scoped_lock lock(saved->mutex);
   if (saved->evicted)
     return true;
-  if (!saved->canRerun())
+  auto hasChanged = [&](uint32_t index) {
+    return saved->ofRerunInputs.hasChangedOnHost(index, saved->rerunInputs.at(index).unpack());
+  };
+  if (!saved->canRerun() || std::ranges::any_of(changeable, hasChanged))
     return false;
   saved->evict();
   at::NoGradGuard noGrad;

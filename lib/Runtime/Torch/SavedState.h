@@ -3,6 +3,7 @@
 #ifndef LOWTIDE_RUNTIME_TORCH_SAVEDSTATE_H
 #define LOWTIDE_RUNTIME_TORCH_SAVEDSTATE_H
 
+#include "Fingerprints.h"
 #include "lowtide/Runtime/Executor.h"
 
 #include <torch/csrc/autograd/saved_variable.h>
@@ -75,6 +76,7 @@ public:
 
   std::map<uint32_t, SavedTensor> blocks;
   std::vector<SavedTensor> rerunInputs;
+  Fingerprints ofRerunInputs;
   /// By block. No hook sees these, since it would read them while copies are still queued.
   Pinned pinned;
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> outputs;

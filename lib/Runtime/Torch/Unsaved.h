@@ -32,6 +32,8 @@ public:
   void check(Frame &frame) const;
   /// Fails if a rerun would.
   void check(const std::vector<at::Tensor> &rerunInputs) const;
+  /// Those of the inputs that only a rerun would read.
+  const Fingerprints &getOfOtherInputs() const { return ofOtherInputs; }
 
 private:
   Fingerprints::Tensors findInputs(Frame &frame) const;

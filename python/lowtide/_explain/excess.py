@@ -11,7 +11,7 @@ def of_eager_code(size: int, is_lower: bool) -> str:
     found = (
         f"At least {describe_bytes(size)} of that was held by eager code, outside Lowtide's plans."
     )
-    found += " Later steps leave more room for it." if is_lower else ""
+    found += " Later steps leave as much room for it as the plans can." if is_lower else ""
     if not tracer.breaks:
         return f"{found} Compile the model together with its loss, or use lowtide.train_step."
     latest = list(tracer.breaks)[-3:]
@@ -26,6 +26,13 @@ def of_update(size: int) -> str:
     return (
         f"The optimizer's update takes {describe_bytes(size)} for temporaries. Leave that much "
         "room, or take an optimizer that needs none, such as AdamW or SGD with fused=True."
+    )
+
+
+def of_retained(size: int) -> str:
+    return (
+        f"With retain_graph=True, backward works on a copy of the {describe_bytes(size)} that were "
+        "saved. Leave that much room, or sum the losses and call backward() once."
     )
 
 
@@ -48,7 +55,8 @@ def of_plan(plan: Plan, least: int) -> str:
     largest = max(report.live_at(report.peak_step), key=lambda block: block.bytes)
     origin = report.steps[largest.value_at(report.peak_step).first].origin
     return (
-        "The budget was accepted for an earlier batch, but this one has no smaller plan. Its "
+        "The budget was accepted for an earlier batch, but this one needs another plan, as padding "
+        "or a change of shape may. That plan's "
         f"largest tensor takes {describe_bytes(largest.bytes)}{_place(origin)}. "
         f"Set budget={spell_budget(least)}, or take smaller batches."
     )

@@ -131,9 +131,8 @@ def _step_in_slices(optimizer: optim.Optimizer, group: Group, weight: Tensor, le
 
 def _can_fuse(weight: Tensor, *others: Tensor | None) -> bool:
     """PyTorch's fused updates need no temporary, but walk all their tensors in memory order."""
-    is_dense = weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)
     return (
-        is_dense
+        weight.permute(weight.dim_order()).is_contiguous()
         and weight.is_floating_point()
         and (weight.is_cpu or weight.is_cuda)
         and all(other is None or other.stride() == weight.stride() for other in others)

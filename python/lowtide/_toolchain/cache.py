@@ -51,11 +51,15 @@ def write(key: str, kind: str, content: bytes) -> None:
         warnings.warn(f"Lowtide compiles without its cache {_folder()}: {reason}", stacklevel=2)
 
 
-def trim() -> None:
-    """It looks at every entry, so it is for after a compile."""
+def find_size() -> int:
     given = os.environ.get("LOWTIDE_CACHE_SIZE") or _USUAL_SIZE
-    if (room := parse_size(given)) is None:
+    if (size := parse_size(given)) is None:
         raise ValueError(f"invalid LOWTIDE_CACHE_SIZE {given!r}; give a size such as {_USUAL_SIZE}")
+    return size
+
+
+def trim(room: int) -> None:
+    """It looks at every entry, so it is for after a compile."""
     entries = []
     with contextlib.suppress(OSError):
         for path in _locate("", "").parent.iterdir():

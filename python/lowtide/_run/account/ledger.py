@@ -167,12 +167,13 @@ class Ledger:
         first, added = calls[0], max(c.compiled.kept_bytes + c.compiled.update_bytes for c in calls)
         if self._bytes is not None and least and not first.is_overstated:
             largest = max(calls, key=lambda call: min(choice.peak for choice in call.choices))
-            if least - added > self._bytes and not covers(first.record.settled, first.shapes):
+            is_known = any(covers(call.record.settled, first.shapes) for call in calls)
+            if least - added > self._bytes and not is_known:
                 error = BudgetError(self._bytes, least, graphs=len(calls))
                 raise largest.compiled.plan._require_source().explained(error)
             self.watcher.blame_plan(largest, least)
-        if self._bytes is not None:
-            first.record.settled |= first.shapes
+        for call in calls if self._bytes is not None else ():
+            call.record.settled |= first.shapes
         self._last = calls
         for call, choice, size in zip(calls, choices, beside, strict=True):
             call.beside, self._planned[call.place] = size, choice

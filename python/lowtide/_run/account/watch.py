@@ -5,7 +5,6 @@ before, between and after the graphs. Under a size every step is measured. A nam
 no figure of the user's own, so it is only for a graph's first step, and for those at larger sizes.
 """
 
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lowtide import _native
-from lowtide._errors import UnplannedWarning, describe_bytes
+from lowtide._errors import UnplannedWarning, describe_bytes, warn_at_user
 from lowtide._explain import excess
 from lowtide._run.account.calls import Call, Record
 from lowtide._torch import autograd, distributed, tracer
@@ -61,13 +60,14 @@ class Watch:
     """
 
     def __init__(self, device: torch.device, args: Sequence[Any]) -> None:
-        self._gauge = _CudaGauge(device) if device.type == "cuda" else _native.runtime().Gauge()
+        self._is_on_gpu = device.type == "cuda"
+        self._gauge = _CudaGauge(device) if self._is_on_gpu else _native.runtime().Gauge()
         for storage in autograd.list_made_and_saved(args):
             if storage.device == device:
                 self._gauge.adopt(storage)
         self.calls: list[Call] = []
         self.causes: list[tuple[int, Callable[[], str]]] = []  # Each with its bytes.
-        self.at_least = 0  # What the step is known to hold, whatever the gauge sees.
+        self.at_least = 0  # What the step is known to hold, which a GPU's gauge may miss.
         self.is_in_backward = self.awaits_update = False
         self._after_call = self._peak_in_call = self._between = self._most_between = 0
         self._planned = self._saved = self._left = 0
@@ -101,13 +101,18 @@ class Watch:
 
     def finish(self, has_updated: bool) -> tuple[int, int, int]:
         """The step's peak, and the parts of it that eager code and the optimizer's step held."""
+        retained = sum(
+            call.saved for call in self.calls if call.is_prepared and call.pause.is_held()
+        )
+        self.causes += [(2 * retained, lambda: excess.of_retained(retained))] if retained else []
         # What stays, such as an optimizer's new state, is no part of a step.
-        stays = max(self._gauge.held - (0 if has_updated else self._left), 0)
+        stays = max(self._gauge.held - (0 if has_updated else self._left + retained), 0)
         peak, (before, held) = self._gauge.peak, self._at_end
         del self._gauge
         outside = max(self._most_between, before - stays - self._planned)
         update = peak - stays - held if peak > before else 0
-        return max(peak - stays, self.at_least), min(outside, peak - stays), update
+        unseen = self.at_least if self._is_on_gpu else 0
+        return max(peak - stays, unseen), min(outside, peak - stays), update
 
 
 class Watcher:
@@ -187,11 +192,13 @@ class Watcher:
 
     def blame_plan(self, call: Call, peak: int) -> None:
         """No plan is within the size, and the step goes on with `peak` bytes."""
-        compiled, over = call.compiled, peak - (self._size or 0)
+        compiled, held = call.compiled, peak - call.compiled.plan.library_bytes
+        if (over := held - (self._size or 0)) <= 0:  # The rest is an allowance, and not measured.
+            return
         if compiled.update_bytes >= over:
-            self._blame(call, peak, over, lambda: excess.of_update(compiled.update_bytes))
+            self._blame(call, held, over, lambda: excess.of_update(compiled.update_bytes))
         else:
-            self._blame(call, peak, over, lambda: excess.of_plan(compiled.plan, peak))
+            self._blame(call, held, over, lambda: excess.of_plan(compiled.plan, peak))
 
     def find_limit(self, call: Call, program: "Program") -> "Limit | None":
         """Asks the executor to measure each library call, in a program's first and largest runs."""
@@ -238,4 +245,4 @@ def _warn(records: list[Record], held: int, budget: int | None, explain: Callabl
         record.has_warned = True
     beyond = "" if budget is None else f", and passed its budget of {describe_bytes(budget)}"
     message = f"A step held {describe_bytes(held)}{beyond}. {explain()}"
-    warnings.warn(message, UnplannedWarning, stacklevel=2)
+    warn_at_user(message, UnplannedWarning)

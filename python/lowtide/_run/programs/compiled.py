@@ -15,7 +15,7 @@ from lowtide._emit.eager import EagerStep, predict_eager
 from lowtide._emit.importer import find_generated, write_graph
 from lowtide._errors import BudgetError
 from lowtide._explain.plan import Plan, describe_plan, record_plan
-from lowtide._explain.source import Source, attempt
+from lowtide._explain.source import Source
 from lowtide._ir.sizes import Size, at_bounds
 from lowtide._ops import operators
 from lowtide._options import parse_size
@@ -52,7 +52,7 @@ class Compiled:
         self.changeable = [i for i, t in self.graph.inputs.items() if t in self.graph.transient]
         self.is_loss = all(tangent.rank == 0 for tangent in self.graph.tangents.values())
         self._eager: dict[frozenset[int], EagerStep] = {}
-        self._forms, self._retained = self._write(values)
+        self._source, self._retained = self._write(values)
         self._made: dict[str, tuple[Any, Plan]] = {}
         self._listed: set[str] = set()
         self._least = 0  # The smallest size that can be met, once a smaller one has been asked for.
@@ -121,7 +121,7 @@ class Compiled:
             return None
         if self._least - self.kept_bytes - self.update_bytes <= int(self._asked):
             return None
-        return self._forms[-1].explained(BudgetError(int(self._asked), self._least))
+        return self._source.explained(BudgetError(int(self._asked), self._least))
 
     def lower(self, missing: int) -> bool:
         """Take a plan that is smaller by `missing` bytes, and fits now. Say if it is smaller."""
@@ -152,7 +152,7 @@ class Compiled:
         with self.family.lock:
             if budget not in self._made and not (budget.isdigit() and int(budget) < self._least):
                 try:
-                    self._made[budget] = attempt(self._forms, budget, self._make)
+                    self._made[budget] = self._make(self._source.at(budget))
                 except BudgetError as error:
                     self._least = error.smallest_bytes
             return budget in self._made
@@ -177,8 +177,8 @@ class Compiled:
         plan = describe_plan(summary, self.family.options.budget, source, self._retained, setting)
         return replace(plan, keeps_gradients=self.graph.why_kept if self.graph.gradients else None)
 
-    def _write(self, values: list[int] | None) -> tuple[list[Source], int]:
-        """The forms of the graph file, and the bytes that libraries keep beside its plan."""
+    def _write(self, values: list[int] | None) -> tuple[Source, int]:
+        """The graph file, and the bytes that libraries keep beside its plan."""
         graph, bounds, target = self.graph, self.bounds, self.family.target
         options = replace(self.family.options, host_budget=self.family.find_host_room())
         if (rows := self.rewritten.most_kept_rows) is not None:
@@ -187,9 +187,9 @@ class Compiled:
         largest = operators.largest_product(graph.forward + graph.backward, bounds)
         retained = blas.retained_bytes(largest, target, options.cuda_graphs)
         eager = self.predict_eager()
-        forms = write_graph(self.rewritten, eager, bounds, values, options, target, retained)
+        text = write_graph(self.rewritten, eager, bounds, values, options, target, retained)
         is_gpu = target.device.type == "cuda" and target.is_present
         if is_gpu and not torch.cuda.is_current_stream_capturing():
             # Or the plan would split the ordinary segments that trials and eager code have left.
             torch.cuda.empty_cache()
-        return list(map(Source.of, forms)), retained
+        return Source.of(text), retained

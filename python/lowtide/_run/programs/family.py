@@ -81,12 +81,7 @@ class Programs:
             if self._refusal is not None:
                 raise UnplannableError(self._refusal)
             options = self.options
-            graph = rewrite(
-                make_request(),
-                self.target,
-                lambda node: is_generated(node, options),
-                may_reorder=options.rng == "counter",
-            )
+            graph = rewrite(make_request(), self.target, values, lambda n: is_generated(n, options))
             trained = (args[index] for index in graph.as_eager.gradients)
             self._trained = [weakref.ref(tensor) for tensor in trained if tensor.is_leaf]
             self._terms = terms or self._terms
