@@ -43,9 +43,11 @@ add_library(LowtideDialect STATIC
   Dialect/LoopVerifier.cpp
   Dialect/Outcome.cpp
   Dialect/Reach.cpp
+  Dialect/Rule.cpp
   Dialect/StreamOp.cpp
   Dialect/TideDialect.cpp
-  Dialect/TideOps.cpp)
+  Dialect/TideOps.cpp
+  Dialect/Upgrade.cpp)
 target_link_libraries(LowtideDialect PUBLIC LowtideMLIR LowtideSupport)
 
 add_library(LowtideNest STATIC
@@ -72,17 +74,22 @@ add_library(LowtideTransforms STATIC
   Transforms/Pipeline.cpp
   Transforms/Remarks.cpp
   Transforms/Rewrite/AccumulateProducts.cpp
+  Transforms/Rewrite/DelayWaits.cpp
   Transforms/Rewrite/HoistComparisons.cpp
+  Transforms/Rewrite/Linearity.cpp
   Transforms/Rewrite/NarrowSaved.cpp
+  Transforms/Rewrite/SequenceSteps.cpp
   Transforms/Rewrite/Streaming/Advance.cpp
   Transforms/Rewrite/Streaming/Cut.cpp
   Transforms/Rewrite/Streaming/Inflated.cpp
   Transforms/Rewrite/Streaming/JoinRows.cpp
   Transforms/Rewrite/Streaming/Large.cpp
   Transforms/Rewrite/Streaming/Outline.cpp
+  Transforms/Rewrite/Streaming/PlanTiles.cpp
+  Transforms/Rewrite/Streaming/Preparations.cpp
   Transforms/Rewrite/Streaming/Rows.cpp
-  Transforms/Rewrite/Streaming/Stream.cpp
   Transforms/Rewrite/Streaming/Ties.cpp
+  Transforms/Rewrite/Streaming/Tile.cpp
   Transforms/Rewrite/Streaming/Tiling.cpp
   Transforms/Rewrite/Streaming/WidenRows.cpp
   Transforms/Schedule/MergeRecomputation.cpp

@@ -81,28 +81,26 @@ planning::Work tide::getWork(GraphOp graph, const Nest &nest, const planning::De
   return work;
 }
 
-static planning::Algorithm getAlgorithm(StringRef callee) {
+static planning::Algorithm getAlgorithm(RuleAttr rule) {
   using enum planning::Algorithm;
-  return llvm::StringSwitch<planning::Algorithm>(callee)
-      .Cases({"aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm"}, Product)
-      .StartsWith("aten::convolution", Product)
-      .StartsWith("aten::_scaled_dot_product_cudnn", CudnnAttention)
-      .StartsWith("aten::_scaled_dot_product_flash", FlashAttention)
-      .StartsWith("aten::_scaled_dot_product_efficient", EfficientAttention)
-      .StartsWith("lowtide::cudnn", CudnnAttention)
-      .StartsWith("lowtide::flash", FlashAttention)
-      .StartsWith("lowtide::efficient", EfficientAttention)
-      .Default(Other);
+  if (rule.getKind() != CallKind::Attention)
+    return rule.getKind() == CallKind::Other ? Other : Product;
+  if (rule.has(CallTraits::Cudnn))
+    return CudnnAttention;
+  if (rule.has(CallTraits::Flash))
+    return FlashAttention;
+  return rule.has(CallTraits::Efficient) ? EfficientAttention : Other;
 }
 
 /// Says how a GPU's library works through `call`, if that is known.
 static void describeTiles(GraphOp graph, CallOp call, planning::Work &work) {
-  planning::Algorithm algorithm = getAlgorithm(call.getCallee());
+  RuleAttr rule = call.describe();
+  planning::Algorithm algorithm = getAlgorithm(rule);
   if (algorithm == planning::Algorithm::Other || work.matrixFlops == 0 ||
       call.getInputs().empty() || call.getResults().empty())
     return;
   // A backward call starts with the gradient of its forward's result, which has that shape.
-  bool isBackward = call.getCallee().ends_with("_backward");
+  bool isBackward = rule.has(CallTraits::Backward);
   Value result = isBackward ? call.getInputs().front() : Value(call.getResults().front());
   auto sizes = llvm::map_to_vector(getLayout(result).sizes, [&](const Size &size) {
     return static_cast<double>(graph.bound(size));
@@ -111,7 +109,7 @@ static void describeTiles(GraphOp graph, CallOp call, planning::Work &work) {
   if (sizes.size() < 2 || elements <= 0)
     return;
   // A convolution is one product, with a row for each position and a column for each channel.
-  bool isConvolution = call.getCallee().starts_with("aten::convolution");
+  bool isConvolution = rule.getKind() == CallKind::Convolution;
   work.algorithm = algorithm;
   work.columns = isConvolution ? sizes[1] : sizes.back();
   work.rows = isConvolution ? elements / work.columns : sizes[sizes.size() - 2];
@@ -128,9 +126,10 @@ planning::Work tide::getWork(GraphOp graph, Operation *op, const planning::Devic
   planning::Work work{.launches = 2,
                       .bytes = 2 * getAmount(graph, call.getWorkspaceAttr()),
                       .matrixFlops = getAmount(graph, call.getFlopsAttr())};
-  if (call.getRate() == "scalar_ops")
+  RuleAttr rule = call.describe();
+  if (rule.getKind() == CallKind::Other)
     std::swap(work.scalarOps, work.matrixFlops);
-  if (call.getRate() == "tf32_flops")
+  if (rule.has(CallTraits::Tf32))
     work.precision = planning::Precision::TensorFloat;
   bool hasFastBf16 = !device.isGpu || device.architecture >= 80;
   for (ValueRange tensors : {ValueRange(call.getInputs()), ValueRange(call.getResults())}) {
@@ -142,10 +141,9 @@ planning::Work tide::getWork(GraphOp graph, Operation *op, const planning::Devic
         work.precision = planning::Precision::Half;
     }
   }
-  double rate = llvm::StringSwitch<double>(call.getRate().value_or(""))
-                    .Case("convolution_flops", device.convolutionFlopsPerSecond)
-                    .Case("attention_flops", device.attentionFlopsPerSecond)
-                    .Default(0);
+  double rate = rule.getKind() == CallKind::Convolution ? device.convolutionFlopsPerSecond
+                : rule.getKind() == CallKind::Attention ? device.attentionFlopsPerSecond
+                                                        : 0;
   if (rate > 0 && work.precision == planning::Precision::Full)
     work.matrixFlops *= device.flopsPerSecond / rate;
   describeTiles(graph, call, work);

@@ -7,13 +7,13 @@
 //===----------------------------------------------------------------------===//
 
 #include "lowtide/Dialect/GraphFile.h"
+#include "lowtide/Support/Text.h"
 
 #include "mlir/Bytecode/BytecodeReader.h"
 #include "mlir/IR/Diagnostics.h"
 #include "mlir/Support/FileUtilities.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringMap.h"
-#include "llvm/Support/ConvertUTF.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
@@ -126,13 +126,8 @@ std::unique_ptr<llvm::MemoryBuffer> tide::openGraphFile(StringRef path, std::str
     error = (name + " is a program file; give the graph file it was compiled from").str();
     return nullptr;
   }
-  if (text.consume_front("\xEF\xBB\xBF"))
-    return llvm::MemoryBuffer::getMemBufferCopy(text, name);
-  ArrayRef<char> bytes(text.begin(), text.end());
-  if (!llvm::hasUTF16ByteOrderMark(bytes))
-    return file;
-  if (std::string converted; llvm::convertUTF16ToUTF8String(bytes, converted))
-    return llvm::MemoryBuffer::getMemBufferCopy(converted, name);
+  if (std::optional<std::string> decoded = decodeText(text))
+    return llvm::MemoryBuffer::getMemBufferCopy(*decoded, name);
   error = (name + " starts as UTF-16, but is not valid as such; save it as UTF-8").str();
   return nullptr;
 }

@@ -21,8 +21,8 @@ void collectSizes(Attribute attribute, SmallVectorImpl<const Size *> &sizes) {
   auto add = [&](const Sizes &list) { llvm::append_range(sizes, llvm::make_pointer_range(list)); };
   if (auto size = dyn_cast<SizeAttr>(attribute)) {
     sizes.push_back(&size.getValue());
-  } else if (auto piece = dyn_cast<PieceAttr>(attribute)) {
-    sizes.append({&piece.getFlops().getValue(), &piece.getWorkspace().getValue()});
+  } else if (auto rule = dyn_cast<RuleAttr>(attribute)) {
+    rule.walk([&](SizeAttr size) { sizes.push_back(&size.getValue()); });
   } else if (auto list = dyn_cast<SizesAttr>(attribute)) {
     add(list.getValue());
   } else if (auto linear = dyn_cast<LinearAttr>(attribute)) {
@@ -248,7 +248,7 @@ private:
         .Case([&](EndStageOp end) {
           return phase == Phase::Backward ? success() : end.emitOpError("must be in backward");
         })
-        .Case([&](CallOp call) { return verifyCallLoops(call); })
+        .Case([&](CallOp call) { return verifyRule(call); })
         .Case([&](CopyOp copy) { return verifyCopy(copy); })
         .Case([&](WaitOp wait) { return verifyWait(wait); })
         .Case([&](WriteOp write) { return verifyWrite(write); })

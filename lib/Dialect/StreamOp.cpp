@@ -78,38 +78,3 @@ LogicalResult tide::verifyStream(GraphOp graph, StreamOp stream) {
   }
   return success();
 }
-
-LogicalResult tide::verifyCallLoops(CallOp call) {
-  if ((call.getAdding() || call.getInPlace()) &&
-      (!call.getOut() || call.getNumResults() != 1 || call.getInputs().empty()))
-    return call.emitOpError("needs an operand, one result and an `out` overload to add in place");
-  size_t loops = call.getLoops() ? call.getLoopsAttr().size() : 0;
-  if (call.getFixedWorkspaceAttr() && call.getFixedWorkspaceAttr().size() != loops)
-    return call.emitOpError("needs a fixed workspace for each loop");
-  if (call.getPiece() && (loops == 0 || !call.getArguments() || call.getOut()))
-    return call.emitOpError("needs a loop and arguments, and no `out` overload, to have a piece");
-  for (int32_t operand : call.getDense().value_or(ArrayRef<int32_t>()))
-    if (operand < 0 || operand >= std::ssize(call.getInputs()))
-      return call.emitOpError("lists an operand as dense that it does not have");
-  if (loops == 0)
-    return success();
-  auto tensors = llvm::to_vector(llvm::concat<Value>(call.getInputs(), call.getResults()));
-  for (auto dims : call.getLoopsAttr().getAsRange<DenseI32ArrayAttr>()) {
-    if (dims.size() != std::ssize(tensors) || call.getNumResults() == 0)
-      return call.emitOpError("needs a result, and in each loop a dimension for each tensor");
-    Sizes extents;
-    for (auto [tensor, dim] : llvm::zip_equal(tensors, dims.asArrayRef())) {
-      const Sizes &sizes = getLayout(tensor).sizes;
-      if (dim < -1 || dim >= std::ssize(sizes))
-        return call.emitOpError("has a loop whose dimensions are missing or differ in size");
-      if (dim >= 0 && !llvm::is_contained(extents, sizes[dim]))
-        extents.push_back(sizes[dim]);
-    }
-    bool isGrouped = call.getFlopsAttr() && extents.size() == 2 &&
-                     !llvm::is_contained(extents, Size(0)) &&
-                     (extents[0].divideExactly(extents[1]) || extents[1].divideExactly(extents[0]));
-    if (extents.size() > 1 && !isGrouped)
-      return call.emitOpError("has a loop whose dimensions are missing or differ in size");
-  }
-  return success();
-}

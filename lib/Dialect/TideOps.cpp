@@ -1,5 +1,6 @@
 //===- TideOps.cpp - The ops of the tide dialect --------------------------===//
 
+#include "Upgrade.h"
 #include "lowtide/Dialect/Outcome.h"
 #include "lowtide/Dialect/Tide.h"
 
@@ -17,24 +18,51 @@ using namespace lowtide::tide;
 
 static InFlightDiagnostic describeVersion(InFlightDiagnostic diagnostic, int64_t version) {
   return std::move(diagnostic) << "has format version " << version
-                               << ", and this release reads version " << kGraphVersion;
+                               << ", and this release reads up to version " << kGraphVersion;
 }
 
 // The version is checked before the body is parsed, since a later format may
 // hold ops whose errors would hide the cause.
-static ParseResult parseVersion(OpAsmParser &parser, IntegerAttr &version) {
-  SMLoc loc = parser.getCurrentLocation();
-  int32_t number = 0;
-  if (parser.parseInteger(number))
+ParseResult GraphOp::parse(OpAsmParser &parser, OperationState &state) {
+  int64_t version = 0;
+  if (parser.parseKeyword("version"))
     return failure();
-  if (number != kGraphVersion)
-    return describeVersion(parser.emitError(loc), number);
-  version = parser.getBuilder().getI32IntegerAttr(number);
-  return success();
+  SMLoc loc = parser.getCurrentLocation();
+  if (parser.parseInteger(version))
+    return failure();
+  if (version < 1 || version > kGraphVersion)
+    return describeVersion(parser.emitError(loc), version);
+  Properties &properties = state.getOrAddProperties<Properties>();
+  properties.version = parser.getBuilder().getI32IntegerAttr(kGraphVersion);
+  if (succeeded(parser.parseOptionalKeyword("bounds")) &&
+      parser.parseCustomAttributeWithFallback(properties.bounds))
+    return failure();
+  loc = parser.getCurrentLocation();
+  auto complain = [&] { return parser.emitError(loc) << "'" << getOperationName() << "' op "; };
+  Region &body = *state.addRegion();
+  if (parser.parseOptionalAttrDictWithKeyword(state.attributes) ||
+      failed(verifyInherentAttrs(state.name, state.attributes, complain)) ||
+      parser.parseRegion(body))
+    return failure();
+  if (body.empty())
+    body.emplaceBlock();
+  return version == 1 ? upgradeFromVersion1(body.front()) : success();
 }
 
-static void printVersion(OpAsmPrinter &printer, Operation *, IntegerAttr version) {
-  printer << version.getInt();
+void GraphOp::print(OpAsmPrinter &printer) {
+  printer << " version " << getVersion();
+  if (!getBounds().empty()) {
+    printer << " bounds ";
+    printer.printStrippedAttrOrType(getBoundsAttr());
+  }
+  SmallVector<StringRef> elided = {"version", "bounds"};
+  if (getDevice() == "host")
+    elided.push_back("device");
+  if (getLibraryBytes() == 0)
+    elided.push_back("library_bytes");
+  printer.printOptionalAttrDictWithKeyword((*this)->getAttrs(), elided);
+  printer << ' ';
+  printer.printRegion(getRegion());
 }
 
 /// Whether `text` starts with the results of an op, as in `%a, %b:2 =`. Like
@@ -102,11 +130,6 @@ static LogicalResult verifyArgument(CallOp call, Attribute argument) {
 }
 
 LogicalResult CallOp::verify() {
-  constexpr StringRef kRates[] = {"convolution_flops", "attention_flops", "tf32_flops",
-                                  "scalar_ops"};
-  if (getRate() && !llvm::is_contained(kRates, *getRate()))
-    return emitOpError("has the unknown rate ")
-           << getRateAttr() << "; give one of " << llvm::join(ArrayRef(kRates), ", ");
   if (std::optional<ArrayRef<int32_t>> positions = getPositions()) {
     if (getOut() || positions->size() != getNumResults() ||
         llvm::any_of(*positions,

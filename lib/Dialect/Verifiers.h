@@ -15,7 +15,7 @@ mlir::LogicalResult verifyLoops(GraphOp graph, mlir::Operation *op);
 mlir::LogicalResult verifyStream(GraphOp graph, StreamOp stream);
 
 /// The same for what a call says about running in pieces and in place.
-mlir::LogicalResult verifyCallLoops(CallOp call);
+mlir::LogicalResult verifyRule(CallOp call);
 
 } // namespace lowtide::tide
 

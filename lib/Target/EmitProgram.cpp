@@ -162,7 +162,7 @@ private:
   void emitWrite(WriteOp op) {
     if (getBufferOf(op.getSource()) != getBufferOf(op.getTarget()) ||
         getLayout(op.getSource()) != getLayout(op.getTarget()))
-      addCall({.name = "aten::copy_",
+      addCall({.name = runtime::Call::kCopy,
                .arguments = {passTensor(op.getTarget()), passTensor(op.getSource())}});
   }
 

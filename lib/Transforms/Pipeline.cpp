@@ -1,9 +1,11 @@
 //===- Pipeline.cpp - From an imported graph to a verified plan -----------===//
 //
-// The phases are here in the order that they run. tide-search runs the first
-// three on every variant of the graph, and the last two on the one it picks:
+// After the first phase, tide-search runs the next
+// four on every variant of the graph, and the last two on the one it picks:
 //
-//   streaming      tide-stream, at the variant's limit
+//   simplification rewrites that pay at every budget
+//   forms          rewrites that give other graphs to start from
+//   streaming      loops over tiles, at the variant's limit
 //   preparation    from ops to kernels
 //   alternatives   rewrites that trade time for memory
 //   scheduling     tide-rematerialize, with the schedule that the budget picks
@@ -20,6 +22,29 @@
 using namespace mlir;
 using namespace lowtide;
 using namespace lowtide::tide;
+
+static void buildSimplificationPhase(OpPassManager &graph) {
+  graph.addPass(createDelayWaitsPass());
+  graph.addPass(createAccumulateRowsPass());
+  graph.addPass(createSequenceStepsPass({.drawing = true}));
+}
+
+/// It is faster and mostly leaner. But its backward cannot stream, so the plain form may go lower.
+static void buildSequencedForm(OpPassManager &graph) { graph.addPass(createSequenceStepsPass()); }
+
+void tide::buildStreamingPhase(OpPassManager &graph, int64_t limit) {
+  if (limit != 0) {
+    graph.addPass(createMergeProductsPass({limit}));
+    graph.addPass(createJoinRowsPass({limit}));
+    graph.addPass(createCopyTransientsPass({limit}));
+    graph.addPass(createCopyInflatedPass({limit}));
+    graph.addPass(createAdvanceBackwardPass({limit}));
+    graph.addPass(createTilePass({limit}));
+    graph.addPass(createTileWorkspacesPass({limit}));
+  }
+  graph.addPass(createTileTemporariesPass({limit}));
+  graph.addPass(createPlanTilesPass());
+}
 
 /// Recomputation that is free comes here, while single ops can still be copied
 /// next to their readers. Recomputation that costs time comes after fusion, when
@@ -58,8 +83,10 @@ static OpPassManager makePhase(void (*build)(OpPassManager &)) {
 void tide::buildPlanPipeline(OpPassManager &module, const std::string &budget,
                              int64_t streamLimit) {
   OpPassManager &graph = module.nest<GraphOp>();
+  buildSimplificationPhase(graph);
   graph.addPass(createSearchPass({.budget = budget,
                                   .streamLimit = streamLimit,
+                                  .forms = {makePhase(buildSequencedForm)},
                                   .preparation = {makePhase(buildPreparationPhase)},
                                   .alternatives = {makePhase(buildMergingAlternative)},
                                   .placement = {makePhase(buildPlacementPhase)}}));
@@ -75,6 +102,12 @@ struct PlanOptions : PassPipelineOptions<PlanOptions> {
   Option<int64_t> streamLimit{*this, "stream-limit", llvm::cl::init(-1),
                               llvm::cl::desc("The one limit of tide-stream to search")};
 };
+
+/// The options of `--tide-stream`.
+struct StreamOptions : PassPipelineOptions<StreamOptions> {
+  Option<int64_t> limit{*this, "limit", llvm::cl::init(0),
+                        llvm::cl::desc("Stream values of more elements than this; 0 for none")};
+};
 } // namespace
 
 void tide::registerPlanPipeline() {
@@ -83,6 +116,11 @@ void tide::registerPlanPipeline() {
       [](OpPassManager &module, const PlanOptions &options) {
         buildPlanPipeline(module, options.budget, options.streamLimit);
       });
+  PassPipelineRegistration<StreamOptions>("tide-stream",
+                                          "The phase of tide-plan that runs regions tile by tile",
+                                          [](OpPassManager &graph, const StreamOptions &options) {
+                                            buildStreamingPhase(graph, options.limit);
+                                          });
   PassPipelineRegistration<>("tide-prepare", "The phase of tide-plan that turns ops into kernels",
                              buildPreparationPhase);
   PassPipelineRegistration<>("tide-place", "The phase of tide-plan that gives values their memory",

@@ -4,7 +4,7 @@
 // only when memory is short, and the true peak is known only after placement.
 // So this pass drives the others, and rewrites nothing itself:
 //
-//   graph --streaming, preparation, alternatives--> variants
+//   graph --forms, streaming, preparation, alternatives--> variants
 //         --one search over them all--------------> frontier of peak and time
 //         --the budget----------------------------> a variant and a schedule
 //         --tide-rematerialize, placement---------> plan
@@ -83,8 +83,7 @@ public:
   using Base::Base;
 
   void getDependentDialects(DialectRegistry &registry) const override {
-    streaming.getDependentDialects(registry);
-    for (const auto *phase : {&preparation, &alternatives, &placement})
+    for (const auto *phase : {&forms, &preparation, &alternatives, &placement})
       for (const OpPassManager &pipeline : *phase)
         pipeline.getDependentDialects(registry);
   }
@@ -111,7 +110,7 @@ private:
                       [this](OpPassManager &pipeline, GraphOp variant) {
                         return runPipeline(pipeline, variant);
                       });
-    if (failed(variants.make({streamLimit, streaming, *preparation, *alternatives})))
+    if (failed(variants.make({streamLimit, *forms, *preparation, *alternatives})))
       return failure();
     // Placement may drop the variant that was picked, and the search then starts again without it.
     do {
@@ -204,8 +203,7 @@ private:
     return success();
   }
 
-  /// The two phases that are no options, since the search sets their limit and their schedule.
-  OpPassManager streaming = makePipeline(createStreamPass());
+  /// This phase is no option, since the search gives it its schedule.
   OpPassManager scheduling = makePipeline(createRematerializePass());
 };
 

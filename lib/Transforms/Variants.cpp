@@ -5,6 +5,7 @@
 #include "Rewrite/Streaming/Large.h"
 #include "Utils.h"
 #include "lowtide/Dialect/Outcome.h"
+#include "lowtide/Transforms/Passes.h"
 
 #include "mlir/IR/Threading.h"
 #include "mlir/IR/Verifier.h"
@@ -28,11 +29,14 @@ Variant Variants::nest(GraphOp copy, const Twine &name, int64_t proposedLimit) {
 }
 
 LogicalResult Variants::run(ArrayRef<OpPassManager> pipelines, Variant &variant) {
-  // A pass has state while it runs, so each run takes its own copy of the pipeline.
   return success(llvm::all_of(pipelines, [&](const OpPassManager &pipeline) {
-    OpPassManager copy = pipeline;
-    return succeeded(runner(copy, *variant.graph));
+    return succeeded(runner(copyToRun(pipeline), *variant.graph));
   }));
+}
+
+OpPassManager &Variants::copyToRun(const OpPassManager &pipeline) {
+  std::scoped_lock lock(copiesMutex);
+  return copies.emplace_back(pipeline);
 }
 
 LogicalResult Variants::runOrDrop(Variant &variant, function_ref<LogicalResult()> work) {
@@ -86,17 +90,13 @@ LogicalResult Variants::runOnEach(function_ref<LogicalResult(Variant &)> work) {
 
 LogicalResult Variants::stream(const VariantRecipe &recipe) {
   if (failed(runOnEach([&](Variant &variant) {
-        OpPassManager streaming = recipe.streaming;
-        int64_t limit = std::max(variant.proposedLimit, recipe.streamLimit);
-        auto complain = [&](const Twine &message) { return emitError(original.getLoc(), message); };
-        if (failed(
-                streaming.begin()->initializeOptions("limit=" + std::to_string(limit), complain)))
-          return failure();
+        OpPassManager streaming(GraphOp::getOperationName());
+        buildStreamingPhase(streaming, std::max(variant.proposedLimit, recipe.streamLimit));
         return runner(streaming, *variant.graph);
       })))
     return failure();
   auto repeats = std::ranges::unique(variants, {}, [](const Variant &variant) {
-    SmallVector<uint64_t> tiles;
+    SmallVector<uint64_t> tiles = {variant.form};
     variant.graph.get().walk([&](StreamOp op) { tiles.push_back(op.getTile()); });
     return tiles;
   });
@@ -126,16 +126,37 @@ LogicalResult Variants::addAlternativesAndVerify(ArrayRef<OpPassManager> alterna
   return success();
 }
 
+/// The original's own variants come first, and its plain one is the very first.
+LogicalResult Variants::addForms(const VariantRecipe &recipe) {
+  // All copies are made before any is nested, or the later ones would contain the earlier.
+  SmallVector<GraphOp> copies(recipe.forms.size() + 1);
+  std::ranges::generate(copies, [&] { return original.clone(); });
+  for (auto [form, copy] : llvm::enumerate(copies)) {
+    std::string name = form == 0 ? "plain" : "form " + std::to_string(form);
+    Variant whole = nest(copy, name);
+    if (form > 0) {
+      OperationFingerPrint before(copy);
+      if (failed(run(recipe.forms[form - 1], whole)))
+        return failure();
+      if (OperationFingerPrint(copy) == before)
+        continue;
+    }
+    variants.push_back(std::move(whole));
+    variants.back().form = form;
+    bool proposes = !recipe.preparation.empty() && recipe.streamLimit < 0;
+    for (int64_t limit : proposes ? proposeLimits(copy) : SmallVector<int64_t>()) {
+      std::string prefix = form == 0 ? "" : name + ", ";
+      variants.push_back(nest(copy.clone(), prefix + "streamed above " + Twine(limit), limit));
+      variants.back().form = form;
+    }
+  }
+  return success();
+}
+
 LogicalResult Variants::make(const VariantRecipe &recipe) {
   bool streams = !recipe.preparation.empty();
-  SmallVector<int64_t> limits = {0};
-  if (streams && recipe.streamLimit < 0)
-    limits.append(proposeLimits(original));
-  // All copies are made before any is nested, or the later ones would contain the earlier.
-  auto copies = llvm::map_to_vector(limits, [&](int64_t) { return original.clone(); });
-  for (auto [copy, limit] : llvm::zip_equal(copies, limits))
-    variants.push_back(limit == 0 ? nest(copy, "plain")
-                                  : nest(copy, "streamed above " + Twine(limit), limit));
+  if (failed(addForms(recipe)))
+    return failure();
   if ((streams && failed(stream(recipe))) || failed(runOnEach([&](Variant &variant) {
         if (failed(run(recipe.preparation, variant)) ||
             failed(requireFused(*variant.graph, "tide-rematerialize")))

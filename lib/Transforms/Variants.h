@@ -8,6 +8,7 @@
 //   alternative 1, ...    the plain form after one more pipeline
 //   streamed above N      the graph streamed at the limit N, prepared, and
 //                         then taken through every alternative's pipeline
+//   form 1, ...           the graph after one more pipeline, plain and streamed
 //
 // A pass may run pipelines only on ops that are nested in its own. So while the
 // search lasts, each variant is a tide.graph at the end of the original's body.
@@ -24,14 +25,17 @@
 #include "mlir/Pass/AnalysisManager.h"
 #include "mlir/Pass/PassManager.h"
 
+#include <deque>
+#include <mutex>
+
 namespace lowtide::tide {
 
 /// The phases that make variants from a graph.
 struct VariantRecipe {
   /// The only limit at which to stream. If it is negative, limits are proposed from the graph.
   int64_t streamLimit;
-  /// A pipeline of tide-stream alone. Each variant runs a copy of it, with its own limit.
-  const mlir::OpPassManager &streaming;
+  /// Each gives one more graph to start from, if it changes the original.
+  llvm::ArrayRef<mlir::OpPassManager> forms;
   /// Without a preparation the graph must be fused already, and nothing is streamed.
   llvm::ArrayRef<mlir::OpPassManager> preparation, alternatives;
 };
@@ -41,6 +45,8 @@ struct Variant {
   mlir::OwningOpRef<GraphOp> graph;
   /// The limit that the planner chose to stream it at, or 0. A plan can do without such a variant.
   int64_t proposedLimit = 0;
+  /// The number of the form that it starts from, or 0 for the original.
+  size_t form = 0;
   /// Whether a pass has failed on it. Its graph may then be broken, and must not be read.
   bool isDropped = false;
 
@@ -75,6 +81,10 @@ public:
 
 private:
   Variant nest(GraphOp copy, const llvm::Twine &name, int64_t proposedLimit = 0);
+  /// A pass has state while it runs, so each run takes its own copy of a pipeline. The copies are
+  /// kept, because MLIR's timers tell passes apart by their addresses.
+  mlir::OpPassManager &copyToRun(const mlir::OpPassManager &pipeline);
+  mlir::LogicalResult addForms(const VariantRecipe &recipe);
   mlir::LogicalResult runOnEach(llvm::function_ref<mlir::LogicalResult(Variant &)> work);
   mlir::LogicalResult stream(const VariantRecipe &recipe);
   mlir::LogicalResult addAlternativesAndVerify(llvm::ArrayRef<mlir::OpPassManager> alternatives);
@@ -83,6 +93,8 @@ private:
   mlir::AnalysisManager analyses;
   PipelineRunner runner;
   llvm::SmallVector<Variant> variants;
+  std::mutex copiesMutex;
+  std::deque<mlir::OpPassManager> copies;
 };
 
 } // namespace lowtide::tide

@@ -1,7 +1,6 @@
 """The `lowtide` command."""
 
 import argparse
-import codecs
 import json
 import os
 import re
@@ -13,10 +12,10 @@ from lowtide import _native
 from lowtide._errors import BudgetError, CompilerError
 from lowtide._explain import diagnosis, page
 from lowtide._explain.report import Setting
-from lowtide._explain.source import Source, attempt
+from lowtide._explain.source import Source
 from lowtide._fit import command as fit
 from lowtide._options import Options
-from lowtide._toolchain import targets
+from lowtide._toolchain import compiler, targets
 from lowtide._verify import command as check
 
 
@@ -61,13 +60,7 @@ def main() -> int:
 
 
 def _explain(args: argparse.Namespace) -> str:
-    data = args.graph.read_bytes()
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if is_wide else "utf-8-sig", errors="surrogateescape")
-    if text.startswith("LOWTIDE\0"):
-        raise ValueError(
-            f"{args.graph} is a program file; give the graph file it was compiled from"
-        )
+    text = compiler.read_text(args.graph)
     if args.html and args.html.exists() and args.html.samefile(args.graph):
         raise ValueError(f"--html would overwrite the graph file {args.graph}")
     saved = re.match(r"// lowtide-opt --tide-plan=budget=(\w+)", text)
@@ -75,7 +68,7 @@ def _explain(args: argparse.Namespace) -> str:
     if budget:
         options = Options.parse({"budget": budget})
         budget = options.budget if options.budget_bytes is None else str(options.budget_bytes)
-    report = attempt([Source.of(text)], budget, lambda source: source.report)
+    report = Source.of(text).at(budget).report
     on_gpu = report.device != "host"
     setting = Setting(targets.named_gpu(report.device).memory_bytes if on_gpu else None)
     if args.html:

@@ -1,5 +1,9 @@
 """What Lowtide raises and warns of."""
 
+import inspect
+import itertools
+import traceback
+import warnings
 from collections.abc import Callable
 
 
@@ -66,6 +70,14 @@ class CompilerError(UnplannableError):
             "does not hold. Please report it, with the file that the option save_graphs writes: "
             f"{self.diagnostic}"
         )
+
+
+def warn_at_user(message: str, category: type[Warning]) -> None:
+    """The warning names the innermost line that is neither Lowtide's nor PyTorch's."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames)
+    depth = sum(1 for _ in itertools.takewhile(("lowtide", "torch").__contains__, packages))
+    warnings.warn(message, category, stacklevel=depth + 1)
 
 
 def describe_bytes(size: float) -> str:

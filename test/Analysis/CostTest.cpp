@@ -11,7 +11,7 @@ namespace {
 
 /// A graph that takes the exponential of up to 1,000 floats.
 std::string makeExponential(const std::string &attributes) {
-  return "tide.graph version 1 bounds [1000] attributes {" + attributes + R"(} {
+  return "tide.graph version 2 bounds [1000] attributes {" + attributes + R"(} {
     %x = tide.input 0 <[s0]> : tensor<?xf32>
     %y = tide.kernel(%x) space <[s0]> layouts [#tide.layout<[s0]>]
         : (tensor<?xf32>) -> tensor<?xf32> {
@@ -25,11 +25,11 @@ std::string makeExponential(const std::string &attributes) {
 
 /// A graph whose one call reads a row of 8 halves, repeated 100 times.
 std::string makeCall(const std::string &device) {
-  return "tide.graph version 1 attributes {device = \"" + device + R"("} {
+  return "tide.graph version 2 attributes {device = \"" + device + R"("} {
     %x = tide.input 0 <[8]> : tensor<8xbf16>
     %rows = tide.view %x <[100, 8] strides [0, 1]> : tensor<8xbf16> to tensor<100x8xbf16>
     %y = tide.call pure "test::call"(%rows) layouts [#tide.layout<[100]>]
-        {flops = #tide.size<1600>, workspace = #tide.size<1000>}
+        {flops = #tide.size<1600>, workspace = #tide.size<1000>, rule = #tide.rule<product>}
         : (tensor<100x8xbf16>) -> tensor<100xbf16>
     tide.end_forward %y : tensor<100xbf16>
   })";

@@ -1,7 +1,7 @@
 // RUN: lowtide-opt %s --split-input-file --tide-print-liveness --verify-diagnostics
 
 // A read through a view keeps the whole storage alive, and a view alone does not.
-tide.graph version 1 {
+tide.graph version 2 {
   // expected-remark @+1 {{256 bytes, live [-1, 0]}}
   %x = tide.input 0 <[64]> : tensor<64xf32>
   // expected-remark @+1 {{256 bytes, live [0, 4], saved}}

@@ -18,7 +18,7 @@
 // DUMP: IR Dump After {{.*}}tide-cover-all-numbers
 // DUMP: IR Dump After {{.*}}tide-expand-math
 // DUMP: IR Dump After {{.*}}convert-func-to-llvm
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[4096]> : tensor<4096xf32>
   %y = tide.kernel(%x) space <[4096]> layouts [#tide.layout<[4096]>]
       : (tensor<4096xf32>) -> tensor<4096xf32> {

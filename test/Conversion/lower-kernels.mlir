@@ -9,7 +9,7 @@
 // TARGET: unknown target "tpu"; give host or cuda
 !t = tensor<64xf32>
 #l = #tide.layout<[64]>
-tide.graph version 1 {
+tide.graph version 2 {
   %a = tide.kernel() space <[64]> layouts [#l] : () -> !t {
     %r = tide.random 0 at <[1]>
     tide.store %r to 0 at <[1]> : f32

@@ -1,7 +1,7 @@
 // RUN: lowtide-opt %s --split-input-file --verify-diagnostics
 
 !t = tensor<64xf32>
-tide.graph version 1 {
+tide.graph version 2 {
   %w = tide.input 0 host <[64]> : !t
   %near = tide.copy to_device(%w) layouts [#tide.layout<[64]>] : (!t) -> !t
   // expected-error @+1 {{reads a copy before the wait for it}}
@@ -13,7 +13,7 @@ tide.graph version 1 {
 // -----
 
 !t = tensor<64xf32>
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : !t
   // expected-error @+1 {{is not waited for within its phase}}
   %away = tide.copy to_host(%x) layouts [#tide.layout<[64]>] : (!t) -> !t
@@ -24,7 +24,7 @@ tide.graph version 1 {
 // -----
 
 !t = tensor<64xf32>
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : !t
   %y = tide.input 1 <[64]> : !t
   %away = tide.copy to_host(%x) layouts [#tide.layout<[64]>] : (!t) -> !t
@@ -36,7 +36,7 @@ tide.graph version 1 {
 // -----
 
 !t = tensor<64xf32>
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : !t
   %away = tide.copy to_host(%x) layouts [#tide.layout<[64]>] : (!t) -> !t
   tide.wait %away from %x : !t
@@ -48,7 +48,7 @@ tide.graph version 1 {
 // -----
 
 !t = tensor<64xf32>
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : !t
   // expected-error @+1 {{copies a storage to where it is already}}
   %again = tide.copy to_device(%x) layouts [#tide.layout<[64]>] : (!t) -> !t
@@ -58,7 +58,7 @@ tide.graph version 1 {
 // -----
 
 !t = tensor<64xf32>
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : !t
   %half = tide.view %x <[32]> : !t to tensor<32xf32>
   // expected-error @+1 {{must take one whole storage}}

@@ -1,8 +1,8 @@
 // RUN: lowtide-opt %s | lowtide-opt | FileCheck %s
 // RUN: lowtide-opt %s --mlir-print-op-generic | lowtide-opt | FileCheck %s
 
-// CHECK: tide.graph version 1 bounds [512, 8]
-tide.graph version 1 bounds [512, 8] {
+// CHECK: tide.graph version 2 bounds [512, 8]
+tide.graph version 2 bounds [512, 8] {
   // CHECK: tide.input 0 donated <[s0, 4 * s1]> : tensor<?x?xf32>
   %x = tide.input 0 donated <[s0, s1 * 4] strides [2 * s1 + 2 * s1, 1]> : tensor<?x?xf32>
   // CHECK: tide.view %{{.*}} <[4 * s1, s0 - 1] strides [1, 4 * s1] offset 4 * s1>

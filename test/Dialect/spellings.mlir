@@ -10,7 +10,7 @@
 // The results of the next op are not outputs.
 // CHECK:      tide.end_forward{{$}}
 // CHECK-NEXT: %{{.*}}:2 = tide.call
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[4]> : tensor<4xf32>
   tide.end_forward
   %a, // The second is unused.

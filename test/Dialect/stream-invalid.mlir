@@ -6,7 +6,7 @@
 // RUN: sed 's/dims \[0, 0/dims [0/' %s | not lowtide-opt 2>&1 | FileCheck %s --check-prefix=EDGES
 // RUN: sed '/^ *tide.write/d' %s | not lowtide-opt 2>&1 | FileCheck %s --check-prefix=UNWRITTEN
 // RUN: sed 's/call pure/call random/' %s | not lowtide-opt 2>&1 | FileCheck %s --check-prefix=EFFECT
-// RUN: sed 's/i32: 0, 0/i32: 0, 1/' %s | not lowtide-opt 2>&1 | FileCheck %s --check-prefix=LOOP
+// RUN: sed 's/parallel \[0, 0/parallel [0, 1/' %s | not lowtide-opt 2>&1 | FileCheck %s --check-prefix=LOOP
 
 // UNITS: error: {{.*}} cuts a dimension that its units do not divide
 // BOUNDS: error: {{.*}} needs the outer device and bounds
@@ -15,16 +15,16 @@
 // EDGES: error: {{.*}} needs a dimension and an input for each operand and result
 // UNWRITTEN: error: {{.*}} must be written exactly if it is a result
 // EFFECT: error: {{.*}} cannot be in a stream
-// LOOP: error: {{.*}} has a loop whose dimensions are missing or differ in size
-tide.graph version 1 {
+// LOOP: error: {{.*}} has a factor whose dimensions are missing or differ in size
+tide.graph version 2 {
   %x = tide.input 0 <[64, 8]> : tensor<64x8xf32>
   %y = tide.stream(%x) over <64> by 16 dims [0, 0] layouts [#tide.layout<[64, 8]>]
       : (tensor<64x8xf32>) -> tensor<64x8xf32> {
-    tide.graph version 1 bounds [4, 16] {
+    tide.graph version 2 bounds [4, 16] {
       %from = tide.input 0 <[16, 8]> : tensor<16x8xf32>
       %to = tide.input 1 <[16, 8]> : tensor<16x8xf32>
       %sine = tide.call pure "aten::sin"(%from) layouts [#tide.layout<[16, 8]>]
-          {loops = [array<i32: 0, 0>]} : (tensor<16x8xf32>) -> tensor<16x8xf32>
+          {rule = #tide.rule<other factors [<parallel [0, 0]>]>} : (tensor<16x8xf32>) -> tensor<16x8xf32>
       tide.write %sine to %to : tensor<16x8xf32>
       tide.end_forward
     }

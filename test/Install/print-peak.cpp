@@ -1,4 +1,3 @@
-#include "lowtide/Analysis/Nest.h" // This has moved, and must still be found by its old name.
 #include "lowtide/Transforms/Passes.h"
 
 #include "mlir/IR/BuiltinOps.h"

@@ -22,7 +22,7 @@ protected:
     return nest;
   }
 
-  ParsedGraph parsed{R"(tide.graph version 1 {
+  ParsedGraph parsed{R"(tide.graph version 2 {
     %x = tide.input 0 <[4, 8]> : tensor<4x8xf32>
     %t = tide.view %x <[8, 4] strides [1, 8]> : tensor<4x8xf32> to tensor<8x4xf32>
     %empty = tide.empty <[8]> : tensor<8xf32>

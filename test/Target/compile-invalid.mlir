@@ -12,7 +12,7 @@
 // EMPTY: error: a graph file must hold exactly one tide.graph
 // CUT: <stdin>:{{[0-9]+}}:{{[0-9]+}}: error:
 // DEVICE: unknown device "tpu"; the devices are
-tide.graph version 1 attributes {device = "host"} {
+tide.graph version 2 attributes {device = "host"} {
   %x = tide.input 0 <[64]> : tensor<64xf32>
   %e.out = tide.empty <[64]> : tensor<64xf32>
   %e = linalg.generic {indexing_maps = [#id1, #id1, #id1], iterator_types = ["parallel"]}

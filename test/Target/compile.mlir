@@ -23,7 +23,7 @@
 // CHECK: .entry lowtide_0_exp_rows
 // CHECK: shfl.sync.bfly
 // CHECK: bar.sync
-tide.graph version 1 bounds [64] {
+tide.graph version 2 bounds [64] {
   %x = tide.input 0 <[s0, 1000]> : tensor<?x1000xf32>
   %y = tide.kernel(%x) space <[s0, 1000]> reducing [1] layouts [#tide.layout<[s0, 1000]>]
       : (tensor<?x1000xf32>) -> tensor<?x1000xf32> {

@@ -12,7 +12,7 @@
 // TABLE: lowtide_2_columns,columns,256,1,8650752,8650752
 // TABLE: lowtide_3_map,transpose,256,1,16777216,16777216
 
-tide.graph version 1 attributes {device = "a100-80gb"} {
+tide.graph version 2 attributes {device = "a100-80gb"} {
   %x = tide.input 0 <[8192, 256]> : tensor<8192x256xf32>
   %h = tide.input 1 <[8192, 256]> : tensor<8192x256xbf16>
   %y = tide.input 2 <[8192, 256]> : tensor<8192x256xf32>

@@ -2,7 +2,7 @@
 // RUN: FileCheck %s --check-prefix=TABLE < %t/kernels.csv
 // RUN: lowtide-opt %s --tide-fuse | FileCheck %s
 
-tide.graph version 1 bounds [4096, 8] attributes {device = "h100"} {
+tide.graph version 2 bounds [4096, 8] attributes {device = "h100"} {
   %logits = tide.input 0 <[256, 131072]> : tensor<256x131072xf32>
   %x = tide.input 1 <[s0, 1024]> : tensor<?x1024xf32>
   %y = tide.input 2 <[s1, s0, 4096]> : tensor<?x?x4096xf32>

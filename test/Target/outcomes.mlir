@@ -21,7 +21,7 @@
 // RUN: %{compile} graph.mlir --budget=plenty | FileCheck %s -DKIND=usage
 // RUN: %{compile} missing.mlir | FileCheck %s -DKIND=usage
 // RUN: sed 's/tide.end_forward.*//' graph.mlir | %{compile} | FileCheck %s -DKIND=invalid
-// RUN: sed 's/version 1/& attributes {rates = {typo = 1.0}}/' graph.mlir | %{compile} \
+// RUN: sed 's/version 2/& attributes {rates = {typo = 1.0}}/' graph.mlir | %{compile} \
 // RUN:   | FileCheck %s -DKIND=invalid
 // RUN: sed 's/1024/1000000000000/g' graph.mlir | %{compile} | FileCheck %s -DKIND=limit
 // CHECK: {"outcome":"[[KIND]]"
@@ -29,14 +29,14 @@
 
 //--- graph.mlir
 !c = complex<f32>
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[1024, 1]> : tensor<1024x1x!c>
   %w = tide.input 1 <[1, 1024]> : tensor<1x1024x!c>
   %h = tide.call pure "aten::mm"(%x, %w) layouts [#tide.layout<[1024, 1024]>]
-      {out = "out", loops = [array<i32: 0, -1, 0>]}
+      {out = "out", rule = #tide.rule<other factors [<parallel [0, -1, 0]>]>}
       : (tensor<1024x1x!c>, tensor<1x1024x!c>) -> tensor<1024x1024x!c>
   %y = tide.call pure "aten::mm"(%w, %h) layouts [#tide.layout<[1, 1024]>]
-      {out = "out", loops = [array<i32: 1, 0, -1>]}
+      {out = "out", rule = #tide.rule<other factors [<reduced [1, 0, -1]>]>}
       : (tensor<1x1024x!c>, tensor<1024x1024x!c>) -> tensor<1x1024x!c>
   tide.end_forward %y : tensor<1x1024x!c>
 }

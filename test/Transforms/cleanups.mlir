@@ -5,7 +5,7 @@
 #same = affine_map<(i, j) -> (i, j)>
 #map = {indexing_maps = [#same, #same], iterator_types = ["parallel", "parallel"]}
 !t = tensor<3x2xf32>
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[2, 3]> : tensor<2x3xf32>
   %t = tide.view %x <[3, 2] strides [1, 3]> : tensor<2x3xf32> to !t
   %e = tide.empty <[3, 2]> : !t

@@ -1,10 +1,10 @@
-// RUN: not lowtide-opt %s --tide-rematerialize 2>&1 | FileCheck %s -DPASS=tide-rematerialize -DNEEDS=tide-fuse
+// RUN: not lowtide-opt %s --tide-search 2>&1 | FileCheck %s -DPASS=tide-rematerialize -DNEEDS=tide-fuse
 // RUN: not lowtide-opt %s --tide-assign-buffers 2>&1 | FileCheck %s -DPASS=tide-assign-buffers -DNEEDS=tide-fuse
 // RUN: not lowtide-opt %s --tide-assign-offsets 2>&1 | FileCheck %s -DPASS=tide-assign-offsets -DNEEDS=tide-assign-buffers
 
 #id1 = affine_map<(i) -> (i)>
 // CHECK: error: [[PASS]] must run after [[NEEDS]]
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : tensor<64xf32>
   %e.out = tide.empty <[64]> : tensor<64xf32>
   %e = linalg.generic {indexing_maps = [#id1, #id1], iterator_types = ["parallel"]}

@@ -22,7 +22,9 @@ def list_ops(graph):
 
 
 def convert(function, *args):
-    return channels_last.convert(capture_graph(function, *args), lambda node: True, Forms(Target()))
+    return channels_last.convert(
+        capture_graph(function, *args), (), lambda node: True, Forms(Target())
+    )
 
 
 def cut_at_random(rng, x):
@@ -149,7 +151,7 @@ def test_halves_are_widened_where_that_is_clearly_faster(monkeypatch, name, gain
     monkeypatch.setattr(timings, "time_call", time_call)
     function, shapes = HALF_CALLS[name]
     args = [leaf(*sizes, dtype=torch.bfloat16) for sizes in shapes]
-    graph = widening.convert(capture_graph(function, *args))
+    graph = widening.convert(capture_graph(function, *args), ())
     types = {n.inputs[0].dtype for n in (*graph.forward, *graph.backward) if name in n.op.name()}
     assert types == {torch.float32 if gain == 4 else torch.bfloat16}
     if gain == 4:
@@ -167,4 +169,4 @@ def test_halves_are_widened_where_the_library_pads_them(monkeypatch, workspace, 
     monkeypatch.setattr(workspaces, "count_on_host", count_on_host)
     function, shapes = HALF_CALLS["convolution"]
     graph = capture_graph(function, *(leaf(*sizes, dtype=torch.bfloat16) for sizes in shapes))
-    assert widening.convert(graph).forward[-1].inputs[0].dtype is expected
+    assert widening.convert(graph, ()).forward[-1].inputs[0].dtype is expected

@@ -101,10 +101,10 @@ def test_saved_graphs_reproduce_the_compile(tmp_path, command):
     [
         (None, [], "No such file"),
         (b"", [], "exactly one tide.graph"),
-        (b"tide.graph version 1 { tide.what }", [], "bad.mlir:1:24"),
+        (b"tide.graph version 2 { tide.what }", [], "bad.mlir:1:24"),
         (b"LOWTIDE\0\3\0\0\0\xff", [], "is a program file"),
-        (b"tide.graph version 1 { tide.end_forward }", ["--budget", "ample"], "invalid budget"),
-        (b"tide.graph version 1 { tide.end_forward }", ["--html", "bad.mlir"], "would overwrite"),
+        (b"tide.graph version 2 { tide.end_forward }", ["--budget", "ample"], "invalid budget"),
+        (b"tide.graph version 2 { tide.end_forward }", ["--html", "bad.mlir"], "would overwrite"),
     ],
 )
 def test_bad_input_is_named(content, extra, message, command, tmp_path, monkeypatch):

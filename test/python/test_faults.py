@@ -188,7 +188,7 @@ def test_another_release_of_pytorch_is_named(monkeypatch):
 
 
 def test_a_guarded_load_is_checked_at_each_call():
-    graph = """tide.graph version 1 bounds [8] {
+    graph = """tide.graph version 2 bounds [8] {
       %x = tide.input 0 <[s0]> : tensor<?xf32>
       %first = tide.view %x <[4]> : tensor<?xf32> to tensor<4xf32>
       %y = tide.pad %first low <[1]> in <[6]> : tensor<4xf32> to tensor<6xf32>

@@ -5,14 +5,12 @@ import torch
 import torch.nn.functional as F
 
 from lowtide._emit.importer import is_generated
-from lowtide._ir.graph import Graph, Node, Tensor
-from lowtide._ops import collectives, operators, trials
+from lowtide._ir.graph import Node, Tensor
+from lowtide._ops import operators, trials
 from lowtide._ops.forms import Forms
 from lowtide._options import Options
 from lowtide._rewrite import channels_last, decompose, picks, tangents
 from lowtide._rewrite.masks import Masks
-from lowtide._rewrite.pipeline import Request, rewrite
-from lowtide._rewrite.summed_steps import SummedSteps
 from lowtide._toolchain.targets import Target
 from support import assert_agrees, capture_graph, compiled, leaf
 
@@ -57,9 +55,8 @@ def test_backward_loses_the_work_of_an_output_without_a_tangent():
 )
 def test_a_formula_is_linear_in_the_gradients_that_it_is_said_to_take(function):
     graph = capture_graph(function, leaf(2, 4, 6, 6))
-    [node] = (node for node in graph.backward if operators.list_gradients_taken(node))
-    taken = operators.list_gradients_taken(node)
-    assert tangents.is_linear(node, {tensor.storage for tensor in taken})
+    [node] = (node for node in graph.backward if "backward" in node.op.name())
+    [taken] = operators.list_linear(node)
     values = {tensor: 0.5 + torch.rand(tensor.sizes) for tensor in node.inputs}
 
     def run(scale):
@@ -70,12 +67,11 @@ def test_a_formula_is_linear_in_the_gradients_that_it_is_said_to_take(function):
     torch.testing.assert_close(run(-4), [-4 * result for result in run(1)])
 
 
-def test_a_formula_with_two_gradients_is_zero_only_if_both_are():
+def test_a_formula_with_two_gradients_is_linear_only_in_both_together():
     first, second, other, result = (Tensor.dense(torch.float32, (2, 4)) for _ in range(4))
     op = torch.ops.aten._thnn_fused_lstm_cell_backward_impl.default
     node = Node(op, (first, second, other, other, other, False), [result])
-    assert operators.list_gradients_taken(node) == [first, second]
-    assert not tangents.is_linear(node, {first})
+    assert operators.list_linear(node) == [[first, second]]
 
 
 def test_an_operator_gives_way_to_its_parts():
@@ -141,26 +137,9 @@ def test_a_mask_is_dropped_as_its_flags_say(flags, is_dropped, is_causal):
     assert found == [(is_dropped, is_causal)] * 2
 
 
-def test_summed_steps_get_a_form_that_runs_each_backward_early():
-    def summed(weight, *batches):
-        return sum((batch @ weight).tanh().sum() for batch in batches)
-
-    graph = capture_graph(summed, leaf(4, 4), *(torch.randn(8, 4) for _ in range(3)))
-    steps = SummedSteps(graph)
-    in_sequence, plain = steps.list_forms(generated)
-    order = [name for name in names(in_sequence.forward) if name.startswith("tanh")]
-    assert steps.count == 3 and plain is graph and order == ["tanh", "tanh_backward"] * 3
-    assert "mm" not in names(in_sequence.backward)
-
-
-def test_one_step_has_one_form():
-    graph = capture_graph(lambda w, x: (x @ w).tanh().sum(), leaf(4, 4), torch.randn(8, 4))
-    assert SummedSteps(graph).list_forms(generated) == [graph]
-
-
 def test_convolutions_turn_channels_last_and_outputs_do_not():
     graph = capture_graph(lambda x, w: F.conv2d(x, w).relu(), leaf(4, 8, 9, 9), leaf(8, 8, 3, 3))
-    converted = channels_last.convert(graph, generated, Forms(Target()))
+    converted = channels_last.convert(graph, (), generated, Forms(Target()))
     [call] = (node for node in converted.forward if node.op is torch.ops.aten.convolution.default)
     assert call.args[0].strides[1] == call.outputs[0].strides[1] == 1
     assert converted.outputs[0].is_contiguous
@@ -168,24 +147,9 @@ def test_convolutions_turn_channels_last_and_outputs_do_not():
 
 def test_a_pointwise_convolution_becomes_a_product():
     graph = capture_graph(F.conv2d, leaf(4, 8, 9, 9), leaf(16, 8, 1, 1))
-    converted = channels_last.convert(graph, generated, Forms(Target()))
+    converted = channels_last.convert(graph, (), generated, Forms(Target()))
     found = names(converted.forward + converted.backward)
     assert found.count("mm") == 3 and not any("convolution" in name for name in found)
-
-
-def test_a_wait_moves_down_to_its_first_reader():
-    functional, aten = torch.ops._c10d_functional, torch.ops.aten
-    x, sent, received, other, total = (Tensor.dense(torch.float32, (4,)) for _ in range(5))
-    nodes = [
-        Node(functional.all_reduce.default, (x, "sum", "0"), [sent]),
-        Node(functional.wait_tensor.default, (sent,), [received]),
-        Node(aten.exp.default, (x,), [other]),
-        Node(aten.add.Tensor, (received, other, 1), [total]),
-    ]
-    assert names(collectives.delay_waits(nodes)) == ["all_reduce", "exp", "wait_tensor", "add"]
-    graph = Graph(inputs={0: x}, forward=nodes, outputs=[total])
-    [form] = rewrite(Request(graph), Target(), generated, may_reorder=True).forms
-    assert names(form.forward) == ["all_reduce", "exp", "wait_tensor", "add"]
 
 
 def test_an_activation_is_cast_once_for_all_its_products(tmp_path):

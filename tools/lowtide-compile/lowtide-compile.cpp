@@ -58,6 +58,8 @@ struct Options {
   cl::opt<std::string> report{
       "report", cl::value_desc("file"), cl::Hidden,
       cl::desc("Describe the plan for `lowtide explain`; -o is then optional"), cl::cat(category)};
+  cl::opt<bool> printsText{"print-text", cl::Hidden, cl::desc("Only print the graph file as UTF-8"),
+                           cl::cat(category)};
   cl::opt<bool> printsOutcome{
       "print-outcome", cl::desc("End standard error with a line of JSON that says what happened"),
       cl::cat(category)};
@@ -189,12 +191,16 @@ LogicalResult run(const Options &options, Verdict &verdict) {
                      << "\n";
     return success();
   }
-  if (options.output.empty() && options.report.empty())
+  if (options.output.empty() && options.report.empty() && !options.printsText)
     return fail("give -o and the program file to write");
   std::string error;
   std::unique_ptr<llvm::MemoryBuffer> file = openGraphFile(options.input, error);
   if (!file)
     return fail(error);
+  if (options.printsText) {
+    llvm::outs() << file->getBuffer();
+    return success();
+  }
   if (std::optional<std::string> excess = findExcess(*file)) {
     llvm::errs() << *excess << "\n";
     verdict.record({Outcome::Kind::Limit});

@@ -32,8 +32,8 @@ static void shortenDiagnostics(MLIRContext *context, TideDialect *) {
     context->printOpOnDiagnostic(false);
 }
 
-/// Whether `passes` are those of `--tide-plan`, with any options, and no others.
-static bool isPlanPipeline(const OpPassManager &passes) {
+/// The pipeline as text, without its options.
+static std::string listNames(const OpPassManager &passes) {
   std::string text, names;
   llvm::raw_string_ostream os(text);
   passes.printAsTextualPipeline(os);
@@ -44,7 +44,14 @@ static bool isPlanPipeline(const OpPassManager &passes) {
       names += letter;
     optionDepth -= letter == '}';
   }
-  return names == "builtin.module(tide.graph(tide-search,tide-verify-plan))";
+  return names;
+}
+
+/// Whether `passes` are those of `--tide-plan`, with any options, and no others.
+static bool isPlanPipeline(const OpPassManager &passes) {
+  OpPassManager planning(passes.getOpAnchorName());
+  buildPlanPipeline(planning, "auto");
+  return listNames(passes) == listNames(planning);
 }
 
 /// Verifying every variant after every pass nearly doubles the time of `--tide-plan`, whose search

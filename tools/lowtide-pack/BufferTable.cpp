@@ -1,10 +1,10 @@
 //===- BufferTable.cpp - A packing problem as a CSV file ------------------===//
 
 #include "BufferTable.h"
+#include "lowtide/Support/Text.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringMap.h"
-#include "llvm/Support/ConvertUTF.h"
 #include "llvm/Support/Regex.h"
 
 using namespace llvm;
@@ -168,13 +168,10 @@ private:
 } // namespace
 
 Expected<BufferTable> BufferTable::parse(StringRef bytes) {
-  std::string converted;
-  if (ArrayRef<char> units(bytes.data(), bytes.size()); hasUTF16ByteOrderMark(units)) {
-    if (units.size() % 2 != 0 || !convertUTF16ToUTF8String(units, converted))
-      return createStringError("the file starts as UTF-16 but does not go on so");
-    bytes = converted;
-  }
-  bytes.consume_front("\xEF\xBB\xBF");
+  std::optional<std::string> text = decodeText(bytes);
+  if (!text)
+    return createStringError("the file starts as UTF-16 but does not go on so");
+  bytes = *text;
   if (bytes.contains('\0'))
     return createStringError("the file is not text; save it as CSV in UTF-8");
   Expected<Header> header = findHeader(bytes);

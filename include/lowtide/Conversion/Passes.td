@@ -18,7 +18,7 @@ def LowerKernelsPass : Pass<"tide-lower-kernels", "::mlir::ModuleOp"> {
     ```mlir
     !t = tensor<64xf32>
     #l = #tide.layout<[64]>
-    tide.graph version 1 {
+    tide.graph version 2 {
       %x = tide.input 0 <[64]> : !t
       %y = tide.kernel(%x) space <[64]> layouts [#l] : (!t) -> !t {
         %u = tide.load 0 at <[1]> : f32

@@ -24,7 +24,7 @@
 
 namespace lowtide::tide {
 
-constexpr uint32_t kGraphVersion = 1;
+constexpr uint32_t kGraphVersion = 2;
 
 /// The most dimensions that a tensor or a loop nest has.
 constexpr unsigned kMaxRank = 32;

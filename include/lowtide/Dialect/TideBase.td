@@ -23,6 +23,54 @@ def Tide_Dialect : Dialect {
   let useDefaultTypePrinterParser = 1;
 }
 
+let cppNamespace = "::lowtide::tide" in {
+  def Tide_Effect : I32EnumAttr<"Effect", "what a call does besides computing its results", [
+    I32EnumAttrCase<"Pure", 0, "pure">,
+    I32EnumAttrCase<"Opaque", 1, "opaque">,
+    I32EnumAttrCase<"Random", 2, "random">,
+    I32EnumAttrCase<"Ordered", 3, "ordered">
+  ]>;
+
+  def Tide_CallKind : I32EnumAttr<"CallKind", "what kind of work a call does", [
+    I32EnumAttrCase<"Other", 0, "other">,
+    I32EnumAttrCase<"Product", 1, "product">,
+    I32EnumAttrCase<"Convolution", 2, "convolution">,
+    I32EnumAttrCase<"Attention", 3, "attention">
+  ]>;
+
+  def Tide_CallTraits : I32BitEnumAttr<"CallTraits", "what else decides a call's time", [
+    I32BitEnumAttrCaseNone<"None", "none">,
+    I32BitEnumAttrCaseBit<"Backward", 0, "backward">,
+    I32BitEnumAttrCaseBit<"Tf32", 1, "tf32">,
+    I32BitEnumAttrCaseBit<"Flash", 2, "flash">,
+    I32BitEnumAttrCaseBit<"Efficient", 3, "efficient">,
+    I32BitEnumAttrCaseBit<"Cudnn", 4, "cudnn">
+  ]>;
+
+  def Tide_FactorKind : I32EnumAttr<"FactorKind", "what a piece of a call touches", [
+    I32EnumAttrCase<"Parallel", 0, "parallel">,
+    I32EnumAttrCase<"Reduced", 1, "reduced">,
+    I32EnumAttrCase<"Window", 2, "window">
+  ]>;
+
+  def Tide_Combiner : I32EnumAttr<"Combiner", "how a reduction combines two values", [
+    I32EnumAttrCase<"Add", 0, "add">,
+    I32EnumAttrCase<"Max", 1, "max">,
+    I32EnumAttrCase<"Min", 2, "min">
+  ]>;
+
+  def Tide_Ownership : I32EnumAttr<"Ownership", "who allocates a buffer", [
+    I32EnumAttrCase<"Arena", 0, "arena">,
+    I32EnumAttrCase<"Owned", 1, "owned">,
+    I32EnumAttrCase<"Adopted", 2, "adopted">,
+    I32EnumAttrCase<"Host", 3, "host">
+  ]>;
+  def Tide_Direction : I32EnumAttr<"Direction", "which way a copy goes", [
+    I32EnumAttrCase<"ToHost", 0, "to_host">,
+    I32EnumAttrCase<"ToDevice", 1, "to_device">
+  ]>;
+}
+
 class Tide_ValueAttr<string name, string keyword, string type> : AttrDef<Tide_Dialect, name> {
   let mnemonic = keyword;
   let parameters = (ins AttrParameter<type, "", "const " # type # " &">:$value);
@@ -76,33 +124,71 @@ def Tide_PieceAttr : AttrDef<Tide_Dialect, "Piece"> {
   let assemblyFormat = "`<` struct(params) `>`";
 }
 
-def Tide_LayoutArrayAttr : TypedArrayAttrBase<Tide_LayoutAttr, "a layout for each result">;
+def Tide_FactorAttr : AttrDef<Tide_Dialect, "Factor"> {
+  let mnemonic = "factor";
+  let summary = "One way in which a call may run in pieces";
+  let description = [{
+    For example `<reduced [1, 0, -1]>` is the depth of a matrix product. `dims` gives the dimension
+    to cut in every operand and then in every result, or -1 for one that stays whole. Those
+    dimensions have one size. In a call with `flops` some may have a multiple of that, as the heads
+    that share a key do.
 
-let cppNamespace = "::lowtide::tide" in {
-  def Tide_Effect : I32EnumAttr<"Effect", "what a call does besides computing its results", [
-    I32EnumAttrCase<"Pure", 0, "pure">,
-    I32EnumAttrCase<"Opaque", 1, "opaque">,
-    I32EnumAttrCase<"Random", 2, "random">,
-    I32EnumAttrCase<"Ordered", 3, "ordered">
-  ]>;
+    | Kind | A piece of the call |
+    |---|---|
+    | `parallel` | Writes its own range of every result. |
+    | `reduced` | Adds into each result that stays whole. |
+    | `window` | Reads only a part of what stays whole, as causal attention does. It must know where it lies, so its `piece` stands in for the callee. |
 
-  def Tide_Combiner : I32EnumAttr<"Combiner", "how a reduction combines two values", [
-    I32EnumAttrCase<"Add", 0, "add">,
-    I32EnumAttrCase<"Max", 1, "max">,
-    I32EnumAttrCase<"Min", 2, "min">
-  ]>;
-
-  def Tide_Ownership : I32EnumAttr<"Ownership", "who allocates a buffer", [
-    I32EnumAttrCase<"Arena", 0, "arena">,
-    I32EnumAttrCase<"Owned", 1, "owned">,
-    I32EnumAttrCase<"Adopted", 2, "adopted">,
-    I32EnumAttrCase<"Host", 3, "host">
-  ]>;
-  def Tide_Direction : I32EnumAttr<"Direction", "which way a copy goes", [
-    I32EnumAttrCase<"ToHost", 0, "to_host">,
-    I32EnumAttrCase<"ToDevice", 1, "to_device">
-  ]>;
+    `fixed` is the part of the call's workspace that does not shrink with a piece. By default none does.
+  }];
+  let parameters = (ins EnumParameter<Tide_FactorKind>:$kind, "::mlir::DenseI32ArrayAttr":$dims,
+                        OptionalParameter<"SizeAttr">:$fixed, OptionalParameter<"PieceAttr">:$piece);
+  let assemblyFormat = "`<` $kind ` ` $dims (`fixed` $fixed^)? (`piece` $piece^)? `>`";
 }
+
+def Tide_RuleAttr : AttrDef<Tide_Dialect, "Rule"> {
+  let mnemonic = "rule";
+  let summary = "All that the passes know of a call's meaning";
+  let description = [{
+    Tiling, running backward early, adding in place and pricing all read this one description. No
+    pass reads a callee's name. A call without a rule is of the kind `other`, and has no parts.
+
+    ```
+    #tide.rule<product factors [<parallel [0, -1, 0]>, <reduced [1, 0, -1]>] linear [[0], [1]] adding "aten::addmm">
+    ```
+
+    | Part | Meaning |
+    |---|---|
+    | The kind | `product`, `convolution`, `attention` or `other`. It picks the rate of the call's `flops`. |
+    | `with` | Any of `backward`, `tf32`, and the attention kernels `flash`, `efficient` and `cudnn`, joined by a bar. A `backward` call starts with the gradient of its forward's result. |
+    | `factors` | The ways in which it may run in pieces. |
+    | `linear` | Groups of operands. Scaling all of one group scales the results alike. |
+    | `dense` | The operands that the callee cannot take with gaps. A loop copies a tile of one if the whole operand is dense and the tile is not. |
+    | `adding` | An operator that takes a sum ahead of the same arguments, and adds the result to it. Its `workspace` is on top of the call's own. |
+  }];
+  let parameters = (ins
+    EnumParameter<Tide_CallKind>:$kind,
+    DefaultValuedParameter<"CallTraits", "CallTraits::None">:$traits,
+    OptionalArrayRefParameter<"FactorAttr">:$factors,
+    OptionalArrayRefParameter<"::mlir::DenseI32ArrayAttr">:$linear,
+    OptionalParameter<"::mlir::DenseI32ArrayAttr">:$dense,
+    OptionalParameter<"::mlir::StringAttr">:$adding,
+    OptionalParameter<"SizeAttr">:$addingWorkspace);
+  let assemblyFormat = [{
+    `<` $kind (`with` $traits^)? (`factors` ` ` `[` $factors^ `]`)? (`linear` ` ` `[` $linear^ `]`)?
+    (`dense` ` ` $dense^)? (`adding` $adding^)? (`workspace` $addingWorkspace^)? `>`
+  }];
+  let extraClassDeclaration = [{
+    bool has(CallTraits trait) const { return bitEnumContainsAll(getTraits(), trait); }
+    /// Whether it is a matrix product that can add to a sum.
+    bool addsProducts() const { return getKind() == CallKind::Product && getAdding(); }
+    RuleAttr withFactors(::llvm::ArrayRef<FactorAttr> factors) const;
+    /// Without all that refers to operands or to other operators.
+    RuleAttr onlyForPricing() const;
+  }];
+}
+
+def Tide_LayoutArrayAttr : TypedArrayAttrBase<Tide_LayoutAttr, "a layout for each result">;
 
 class Tide_HandleType<string name, string keyword> : TypeDef<Tide_Dialect, name> {
   let mnemonic = keyword;

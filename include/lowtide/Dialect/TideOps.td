@@ -25,7 +25,8 @@ def Tide_Scalar : AnyTypeOf<[I1, I8, I16, I32, I64, BF16, F16, F32, F64]>;
 def Tide_GraphOp : Tide_Op<"graph", [IsolatedFromAbove, NoTerminator, SingleBlock, NoRegionArguments]> {
   let summary = "One training step";
   let description = [{
-    `version` is the version of the graph format. `bounds` gives the largest value of each symbol
+    `version` is the version of the graph format. An earlier one is upgraded as it is read.
+    `bounds` gives the largest value of each symbol
     `s0`, `s1`, ...; the least is 1. `device` names the cost model and the target. `rates` replaces
     some of that device's rates by measured ones: `bytes`, `scalar_ops`, `flops`, `half_flops`,
     `convolution_flops`, `attention_flops`, `eager_flops`, `eager_attention_flops`,
@@ -33,6 +34,8 @@ def Tide_GraphOp : Tide_Op<"graph", [IsolatedFromAbove, NoTerminator, SingleBloc
     `library_bytes` is what libraries hold outside the plan. It
     counts against a budget, and is no part of `peak_bytes`. `host_budget` is the pinned memory to
     which a GPU's plan may move values, and `host_bytes` how much of it the plan takes.
+
+    With `free_draws`, the `random` calls may draw in any order.
 
     The `eager_` attributes describe the same step in eager PyTorch: its peak, and the operators,
     bytes and random numbers of all that is not a `tide.call`. The budgets `auto` and `lean` are
@@ -44,7 +47,7 @@ def Tide_GraphOp : Tide_Op<"graph", [IsolatedFromAbove, NoTerminator, SingleBloc
     that each needs, its time, and the bytes that it saves for backward.
 
     ```mlir
-    tide.graph version 1 bounds [512] {
+    tide.graph version 2 bounds [512] {
       %x = tide.input 0 <[s0, 8]> : tensor<?x8xf32>
       tide.end_forward %x : tensor<?x8xf32>
     }
@@ -69,12 +72,11 @@ def Tide_GraphOp : Tide_Op<"graph", [IsolatedFromAbove, NoTerminator, SingleBloc
     OptionalAttr<DenseI64ArrayAttr>:$frontier_bytes,
     OptionalAttr<DenseF64ArrayAttr>:$frontier_seconds,
     OptionalAttr<DenseI64ArrayAttr>:$frontier_saved,
+    UnitAttr:$free_draws,
     OptionalAttr<Tide_Bytes>:$host_budget,
     OptionalAttr<Tide_Bytes>:$host_bytes);
   let regions = (region SizedRegion<1>:$region);
-  let assemblyFormat = [{
-    `version` custom<Version>($version) (`bounds` $bounds^)? attr-dict-with-keyword $region
-  }];
+  let hasCustomAssemblyFormat = 1;
   let hasVerifier = 1;
   let hasRegionVerifier = 1;
   let extraClassDeclaration = [{
@@ -198,18 +200,9 @@ def Tide_CallOp : Tide_GraphLevelOp<"call", [AttrSizedOperandSegments, Tide_Comp
     `positions` places the results among the operator's own, when some of those are not needed.
     An operator that changes its arguments is given copies, which follow its own results.
 
-    `loops` lists the ways in which the call may run in pieces. Each gives the dimension to cut for
-    every operand and then every result. -1 is an operand that all pieces share, or a result that is
-    their sum. The dimensions have one size. In a call with `flops`, some may have a multiple of
-    that, as the heads that share a key do.
-    `fixed_workspace` is, for each loop, the part of the workspace that does not shrink.
-    `dense` lists the operands that the callee cannot take with gaps. A loop copies a tile of one
-    if the whole operand is dense and the tile is not.
-    `piece` stands in for the callee in the last loop, as causal attention needs for its queries.
-    `adding` names an operator that takes a sum ahead of the same operands and adds the result to
-    it. The result of an `in_place` call may take the memory of its first operand.
+    Its `rule` says what kind of work its `flops` are, and how it may run in pieces.
+    The result of an `in_place` call may take the memory of its first operand.
     `index_limit` promises that every element of an i64 result is below it, and not negative.
-    Its `flops` may run at the `rate` `convolution_flops`, `attention_flops`, `tf32_flops` or `scalar_ops`.
 
     A `pending` call, such as a collective, returns before it has finished. Only the `ordered` call
     that waits for it may read its results, and that one keeps its operands alive by taking them too.
@@ -222,7 +215,7 @@ def Tide_CallOp : Tide_GraphLevelOp<"call", [AttrSizedOperandSegments, Tide_Comp
 
     ```mlir
     %c = tide.call pure "aten::mm"(%a, %b) layouts [#tide.layout<[4, 4]>]
-           {out = "out", flops = #tide.size<256>}
+           {out = "out", flops = #tide.size<256>, rule = #tide.rule<product>}
            : (tensor<4x8xf32>, tensor<8x4xf32>) -> tensor<4x4xf32>
     ```
   }];
@@ -237,14 +230,9 @@ def Tide_CallOp : Tide_GraphLevelOp<"call", [AttrSizedOperandSegments, Tide_Comp
     OptionalAttr<StrAttr>:$out,
     OptionalAttr<Tide_SizeAttr>:$flops,
     OptionalAttr<Tide_SizeAttr>:$workspace,
-    OptionalAttr<TypedArrayAttrBase<DenseI32ArrayAttr, "the dimensions of each loop">>:$loops,
-    OptionalAttr<TypedArrayAttrBase<Tide_SizeAttr, "a size for each loop">>:$fixed_workspace,
-    OptionalAttr<DenseI32ArrayAttr>:$dense,
-    OptionalAttr<Tide_PieceAttr>:$piece,
-    OptionalAttr<StrAttr>:$adding,
+    OptionalAttr<Tide_RuleAttr>:$rule,
     UnitAttr:$in_place,
     OptionalAttr<Tide_SizeAttr>:$index_limit,
-    OptionalAttr<StrAttr>:$rate,
     UnitAttr:$pending);
   let results = (outs Variadic<AnyRankedTensor>:$results);
   let assemblyFormat = [{
@@ -255,6 +243,8 @@ def Tide_CallOp : Tide_GraphLevelOp<"call", [AttrSizedOperandSegments, Tide_Comp
   let extraClassDeclaration = [{
     bool isRepeatable() { return getEffect() == Effect::Pure; }
     bool allocatesResults() { return !getOut(); }
+    /// Its rule, or else one that says nothing.
+    RuleAttr describe();
     Size getScratch() { return getWorkspaceAttr() ? getWorkspaceAttr().getValue() : Size(); }
   }];
 }
@@ -313,7 +303,7 @@ def Tide_StreamOp : Tide_GraphLevelOp<"stream", [
     ```mlir
     %y = tide.stream(%x) over <64> by 16 dims [0, 0] layouts [#tide.layout<[64, 8]>]
         : (tensor<64x8xf32>) -> tensor<64x8xf32> {
-      tide.graph version 1 bounds [4, 16] {
+      tide.graph version 2 bounds [4, 16] {
         %from = tide.input 0 <[16, 8]> : tensor<16x8xf32>
         %to = tide.input 1 <[16, 8]> : tensor<16x8xf32>
         tide.write %from to %to : tensor<16x8xf32>

@@ -14,6 +14,9 @@ namespace lowtide::tide {
 #define GEN_PASS_REGISTRATION
 #include "lowtide/Transforms/Passes.h.inc"
 
+/// Adds the passes that put the values of over `limit` elements into loops over tiles.
+void buildStreamingPhase(mlir::OpPassManager &graph, int64_t limit);
+
 /// Adds the passes that take a graph of ops to one of kernels.
 void buildPreparationPhase(mlir::OpPassManager &graph);
 
@@ -25,7 +28,8 @@ void buildPlacementPhase(mlir::OpPassManager &graph);
 void buildPlanPipeline(mlir::OpPassManager &module, const std::string &budget,
                        int64_t streamLimit = -1);
 
-/// Registers that pipeline as `tide-plan`, and the two phases as `tide-prepare` and `tide-place`.
+/// Registers that pipeline as `tide-plan`, and those phases as `tide-stream`, `tide-prepare` and
+/// `tide-place`.
 void registerPlanPipeline();
 
 } // namespace lowtide::tide

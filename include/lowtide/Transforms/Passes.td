@@ -12,20 +12,10 @@ include "mlir/Pass/PassBase.td"
 
 class Tide_Pass<string name> : Pass<name, "::lowtide::tide::GraphOp">;
 
-class Tide_SearchingPass<string name> : Tide_Pass<name> {
+class Tide_StreamingPass<string name> : Tide_Pass<name> {
   let options = [
-    Option<"budget", "budget", "std::string", "\"auto\"",
-           "auto, lean, min, or a size such as 1048576 or 12GiB">,
-    Option<"problemFile", "save-problem", "std::string", "",
-           "Also write the scheduling problem to this file, for the benchmarks">,
-    Option<"streamLimit", "stream-limit", "int64_t", "-1",
-           "The one limit of tide-stream to search, instead of the planner's own">,
-    ListOption<"preparation", "preparation", "::mlir::OpPassManager",
-               "The passes that take a streamed graph to a fused one, as tide.graph(...)">,
-    ListOption<"alternatives", "alternatives", "::mlir::OpPassManager",
-               "Pipelines that may trade time for memory, each as tide.graph(...)">,
-    ListOption<"placement", "placement", "::mlir::OpPassManager",
-               "The passes that place a schedule in memory, as tide.graph(...)">
+    Option<"limit", "limit", "int64_t", "0",
+           "A value of more elements than this is large; 0 for none">
   ];
 }
 
@@ -33,14 +23,15 @@ class Tide_SearchingPass<string name> : Tide_Pass<name> {
 // The driver
 //===----------------------------------------------------------------------===//
 
-def SearchPass : Tide_SearchingPass<"tide-search"> {
+def SearchPass : Tide_Pass<"tide-search"> {
   let summary = "Run the other passes on variants of the graph, and pick a plan by the budget";
   let description = [{
     Streaming and recomputation pay only when memory is short, and the true peak is known only after
-    placement. So this pass drives the others. `--tide-plan` is this pass with every phase filled in.
+    placement. So this pass drives the others. `--tide-plan` runs it with every phase filled in.
 
     1. It copies the graph into variants: the plain one, and with a `preparation` a few that
-       `tide-stream` has streamed at different limits.
+       `--tide-stream` has streamed at different limits. Each of `forms` that changes the graph gives
+       as many more.
     2. It runs `preparation` on each. Each of `alternatives` then gives one more variant of the plain
        graph, and all of them run on the streamed ones.
     3. One search over all the variants finds the frontier of peak against time, and the budget
@@ -56,7 +47,7 @@ def SearchPass : Tide_SearchingPass<"tide-search"> {
     ```mlir
     !t = tensor<64xf32>
     #l = #tide.layout<[64]>
-    tide.graph version 1 {
+    tide.graph version 2 {
       %x = tide.input 0 <[64]> : !t
       %a = tide.call pure "aten::sin"(%x) layouts [#l] {out = "out"} : (!t) -> !t
       %b = tide.call pure "aten::cos"(%a) layouts [#l] {out = "out"} : (!t) -> !t
@@ -71,46 +62,364 @@ def SearchPass : Tide_SearchingPass<"tide-search"> {
 
     ```mlir
     // $ lowtide-opt --tide-search="budget=768 placement=tide.graph(tide-place)"
-    tide.graph version 1 attributes {budget_bytes = 768 : i64, frontier_bytes = array<i64: 1024, 768>, ...
+    tide.graph version 2 attributes {budget_bytes = 768 : i64, frontier_bytes = array<i64: 1024, 768>, ...
     ```
   }];
+  let options = [
+    Option<"budget", "budget", "std::string", "\"auto\"",
+           "auto, lean, min, or a size such as 1048576 or 12GiB">,
+    Option<"problemFile", "save-problem", "std::string", "",
+           "Also write the scheduling problem to this file, for the benchmarks">,
+    Option<"streamLimit", "stream-limit", "int64_t", "-1",
+           "The one limit of tide-stream to search, instead of the planner's own">,
+    ListOption<"forms", "forms", "::mlir::OpPassManager",
+               "Pipelines that each give another graph to start from, as tide.graph(...)">,
+    ListOption<"preparation", "preparation", "::mlir::OpPassManager",
+               "The passes that take a streamed graph to a fused one, as tide.graph(...)">,
+    ListOption<"alternatives", "alternatives", "::mlir::OpPassManager",
+               "Pipelines that may trade time for memory, each as tide.graph(...)">,
+    ListOption<"placement", "placement", "::mlir::OpPassManager",
+               "The passes that place a schedule in memory, as tide.graph(...)">
+  ];
 }
 
 //===----------------------------------------------------------------------===//
 // Rewrite
 //===----------------------------------------------------------------------===//
 
-def StreamPass : Tide_Pass<"tide-stream"> {
+def DelayWaitsPass : Tide_Pass<"tide-delay-waits"> {
+  let summary = "Move the wait for each collective down to its first reader";
+  let description = [{
+    The transfer then overlaps the work in between. At most two are in flight, since each holds its
+    operands and its results. None stays in flight beyond its phase.
+
+    **Needs** a graph without stages, buffers or releases.
+
+    ```mlir
+    !t = tensor<64xf32>
+    #l = #tide.layout<[64]>
+    tide.graph version 2 {
+      %x = tide.input 0 <[64]> : !t
+      %sent = tide.call ordered "c10d::all_reduce"(%x) layouts [#l] {pending} : (!t) -> !t
+      %sum = tide.call ordered "c10d::wait"(%sent, %x) layouts [#l] : (!t, !t) -> !t
+      %a = tide.call pure "aten::sin"(%x) layouts [#l] : (!t) -> !t
+      %y = tide.call pure "aten::mul"(%a, %sum) layouts [#l] : (!t, !t) -> !t
+      tide.end_forward %y : !t
+    }
+    ```
+
+    ```mlir
+    // $ lowtide-opt --tide-delay-waits
+    %a = tide.call pure "aten::sin"(%x) ...
+    %sum = tide.call ordered "c10d::wait"(%sent, %x) ...
+    %y = tide.call pure "aten::mul"(%a, %sum) ...
+    ```
+  }];
+}
+
+def AccumulateRowsPass : Tide_Pass<"tide-accumulate-rows"> {
+  let summary = "Add an embedding's gradient to that of a tied weight, in place";
+  let description = [{
+    An embedding's own gradient is as large as its weight, and nearly all zeros. Where a gradient is the
+    sum of two whole storages, and a call with an `adding` operator and a `workspace` for that makes one
+    of them, the call adds to the other instead. It does so if that workspace is at most a third of the
+    term that it spares, at the bounds.
+
+    **Needs** a graph without stages, buffers or releases.
+
+    ```mlir
+    !t = tensor<1024x8xf32>
+    #l = #tide.layout<[1024, 8]>
+    tide.graph version 2 {
+      %w = tide.input 0 <[1024, 8]> : !t
+      tide.end_forward %w : !t
+      %g = tide.tangent 0 <[1024, 8]> : !t
+      %a = tide.call pure "example::dense"(%g) layouts [#l] : (!t) -> !t
+      %b = tide.call pure "example::rows"(%g) layouts [#l]
+          {rule = #tide.rule<other adding "example::add_rows" workspace <512>>} : (!t) -> !t
+      %dw = tide.kernel(%a, %b) space <[8192]> layouts [#l] : (!t, !t) -> !t {
+        %u = tide.load 0 at <[1]> : f32
+        %v = tide.load 1 at <[1]> : f32
+        %r = arith.addf %u, %v : f32
+        tide.store %r to 0 at <[1]> : f32
+      }
+      tide.gradient 0 is %dw : !t
+    }
+    ```
+
+    ```mlir
+    // $ lowtide-opt --tide-accumulate-rows
+    %sum = tide.view %a ...
+    %dw = tide.call pure "example::add_rows"(%sum, %g) ... {in_place, out = "out", ...workspace = #tide.size<512>} ...
+    ```
+  }];
+}
+
+def SequenceStepsPass : Tide_Pass<"tide-sequence-steps"> {
+  let summary = "Run the steps of a summed loss one after another";
+  let description = [{
+    A sum of losses runs every forward before any backward, so all the steps' activations meet. Steps
+    are the parts of forward that no activation connects, and that multiply by the same weights. If
+    backward is linear in its scalar tangent, each step's backward moves into forward, right after that
+    step. Backward then only scales the gradients. The pass records the count as `training_steps`.
+
+    The last step runs first, so `random` calls would draw in another order. A graph that has any is
+    rewritten only with `drawing`, and only if it has `free_draws`. `--tide-plan` does that ahead of the
+    search, so that every budget gets the same numbers. For any other graph the result is one more form.
+
+    **Needs** a graph without stages, buffers or releases.
+
+    ```mlir
+    !t = tensor<8x8xf32>
+    !s = tensor<f32>
+    #l = #tide.layout<[8, 8]>
+    #n = #tide.layout<[]>
+    #mm = #tide.rule<product linear [[0], [1]]>
+    #sum = #tide.rule<other linear [[0, 1]]>
+    tide.graph version 2 {
+      %w = tide.input 0 <[8, 8]> : !t
+      %x1 = tide.input 1 <[8, 8]> : !t
+      %x2 = tide.input 2 <[8, 8]> : !t
+      %h1 = tide.call pure "aten::mm"(%x1, %w) layouts [#l] {flops = #tide.size<1024>, rule = #mm} : (!t, !t) -> !t
+      %h2 = tide.call pure "aten::mm"(%x2, %w) layouts [#l] {flops = #tide.size<1024>, rule = #mm} : (!t, !t) -> !t
+      %l1 = tide.call pure "example::loss"(%h1) layouts [#n] : (!t) -> !s
+      %l2 = tide.call pure "example::loss"(%h2) layouts [#n] : (!t) -> !s
+      %y = tide.call pure "aten::add"(%l1, %l2) layouts [#n] : (!s, !s) -> !s
+      tide.end_forward %y : !s
+      %g = tide.tangent 0 <[]> : !s
+      %d2 = tide.call pure "example::slope"(%g, %h2) layouts [#l] {rule = #mm} : (!s, !t) -> !t
+      %d1 = tide.call pure "example::slope"(%g, %h1) layouts [#l] {rule = #mm} : (!s, !t) -> !t
+      %dw = tide.call pure "aten::add"(%d2, %d1) layouts [#l] {rule = #sum} : (!t, !t) -> !t
+      tide.gradient 0 is %dw : !t
+    }
+    ```
+
+    ```mlir
+    // $ lowtide-opt --tide-sequence-steps
+    %h2 = tide.call pure "aten::mm"(...
+    %l2 = tide.call pure "example::loss"(%h2) ...
+    %d2 = tide.call pure "example::slope"(%one, %h2) ...
+    %h1 = tide.call pure "aten::mm"(...
+    %l1 = tide.call pure "example::loss"(%h1) ...
+    %d1 = tide.call pure "example::slope"(%one, %h1) ...
+    %unscaled = tide.call pure "aten::add"(%d2, %d1) ...
+    ...
+    %g = tide.tangent 0 ...
+    %dw = tide.kernel(%unscaled, %g) ...
+    ```
+  }];
+  let options = [
+    Option<"drawing", "drawing", "bool", "false",
+           "Rewrite the graphs that have random calls, instead of those that have none">
+  ];
+}
+
+def MergeProductsPass : Tide_StreamingPass<"tide-merge-products"> {
+  let summary = "Keep only the first of two large products that are equal";
+  let description = [{
+    A custom backward may compute a product of forward again, and compare it with what forward picked.
+    In two loops the two could round differently. Merged, they are one value, which `tide-tile` repeats
+    with care.
+
+    **Needs** a graph without stages, buffers or releases.
+
+    ```mlir
+    tide.graph version 2 {
+      %x = tide.input 0 <[64, 8]> : tensor<64x8xf32>
+      %w = tide.input 1 <[8, 256]> : tensor<8x256xf32>
+      %h = tide.call pure "aten::mm"(%x, %w) layouts [#tide.layout<[64, 256]>]
+          {out = "out", flops = #tide.size<262144>, rule = #tide.rule<product factors [<parallel [0, -1, 0]>]>}
+          : (tensor<64x8xf32>, tensor<8x256xf32>) -> tensor<64x256xf32>
+      %again = tide.call pure "aten::mm"(%x, %w) layouts [#tide.layout<[64, 256]>]
+          {out = "out", flops = #tide.size<262144>, rule = #tide.rule<product factors [<parallel [0, -1, 0]>]>}
+          : (tensor<64x8xf32>, tensor<8x256xf32>) -> tensor<64x256xf32>
+      %y = tide.call pure "example::compare"(%h, %again) layouts [#tide.layout<[64]>]
+          : (tensor<64x256xf32>, tensor<64x256xf32>) -> tensor<64xf32>
+      tide.end_forward %y : tensor<64xf32>
+    }
+    ```
+
+    ```mlir
+    // $ lowtide-opt --tide-merge-products=limit=4096
+    %h = tide.call pure "aten::mm"(...
+    %y = tide.call pure "example::compare"(%h, %h) ...
+    ```
+  }];
+}
+
+def JoinRowsPass : Tide_StreamingPass<"tide-join-rows"> {
+  let summary = "Give the ops around a large product one loop over its rows";
+  let description = [{
+    A reshape or a slice of each sample would let a loop go only by samples. So the ops behind a large
+    product work on all its rows, and the slice is taken from their small result.
+
+    **Needs** a graph without stages, buffers or releases.
+
+    ```mlir
+    tide.graph version 2 {
+      %x = tide.input 0 <[64, 8]> : tensor<64x8xf32>
+      %w = tide.input 1 <[8, 256]> : tensor<8x256xf32>
+      %h = tide.call pure "aten::mm"(%x, %w) layouts [#tide.layout<[64, 256]>]
+          {out = "out", flops = #tide.size<262144>, rule = #tide.rule<product factors [<parallel [0, -1, 0]>]>}
+          : (tensor<64x8xf32>, tensor<8x256xf32>) -> tensor<64x256xf32>
+      %y = tide.kernel(%h) space <[2, 31, 256]> reducing [2] layouts [#tide.layout<[2, 31]>]
+          : (tensor<64x256xf32>) -> tensor<2x31xf32> {
+        %u = tide.load 0 at <[8192, 256, 1]> : f32
+        %m = tide.reduce max %u : f32
+        tide.store %m to 0 at <[31, 1, 0]> : f32
+      }
+      tide.end_forward %y : tensor<2x31xf32>
+    }
+    ```
+
+    ```mlir
+    // $ lowtide-opt --tide-join-rows=limit=4096
+    %all = tide.kernel(%h) space <[64, 256]> reducing [1] ...
+    ...
+    %y = tide.kernel(%all) space <[2, 31, 1]> ...
+    ```
+  }];
+}
+
+def CopyTransientsPass : Tide_StreamingPass<"tide-copy-transients"> {
+  let summary = "Copy a small transient input from which backward needs a large value";
+  let description = [{
+    Backward may not read a transient input, so nothing can be made again from one. A teacher's logits
+    would then have to be saved whole. A copy of the input is far less to save.
+
+    **Needs** a graph without stages, buffers or releases.
+
+    ```mlir
+    tide.graph version 2 {
+      %x = tide.input 0 transient <[64, 8]> : tensor<64x8xf32>
+      %w = tide.input 1 <[8, 256]> : tensor<8x256xf32>
+      %h = tide.call pure "aten::mm"(%x, %w) layouts [#tide.layout<[64, 256]>]
+          {out = "out", flops = #tide.size<262144>, rule = #tide.rule<product factors [<parallel [0, -1, 0]>]>}
+          : (tensor<64x8xf32>, tensor<8x256xf32>) -> tensor<64x256xf32>
+      %y = tide.kernel(%h) space <[64, 256]> reducing [1] layouts [#tide.layout<[64]>]
+          : (tensor<64x256xf32>) -> tensor<64xf32> {
+        %u = tide.load 0 at <[256, 1]> : f32
+        %m = tide.reduce max %u : f32
+        tide.store %m to 0 at <[1, 0]> : f32
+      }
+      tide.end_forward %y : tensor<64xf32>
+      %g = tide.tangent 0 <[64]> : tensor<64xf32>
+      %dw = tide.call pure "example::slope"(%g, %h) layouts [#tide.layout<[8, 256]>]
+          : (tensor<64xf32>, tensor<64x256xf32>) -> tensor<8x256xf32>
+      tide.gradient 1 is %dw : tensor<8x256xf32>
+    }
+    ```
+
+    ```mlir
+    // $ lowtide-opt --tide-copy-transients=limit=4096
+    %copy = tide.kernel(%x) space <[512]> ...
+    ...
+    %h = tide.call pure "aten::mm"(%copy, %w) ...
+    ```
+  }];
+}
+
+def CopyInflatedPass : Tide_StreamingPass<"tide-copy-inflated"> {
+  let summary = "Give each reader its own copy of a large value that is made from small ones";
+  let description = [{
+    An attention mask is generated from a few numbers for each token, and every layer reads it. With a
+    copy of its own, each layer's loop can make the mask by tiles. Readers with no product between them
+    share one copy.
+
+    **Needs** a graph without stages, buffers or releases.
+
+    ```mlir
+    !t = tensor<64x256xf32>
+    #l = #tide.layout<[64, 256]>
+    tide.graph version 2 {
+      %v = tide.input 0 <[256]> : tensor<256xf32>
+      %mask = tide.kernel(%v) space <[64, 256]> layouts [#l] : (tensor<256xf32>) -> !t {
+        %u = tide.load 0 at <[0, 1]> : f32
+        tide.store %u to 0 at <[256, 1]> : f32
+      }
+      %a = tide.call pure "example::first"(%mask) layouts [#l]
+          {flops = #tide.size<64>, rule = #tide.rule<attention>} : (!t) -> !t
+      %b = tide.call pure "example::second"(%a, %mask) layouts [#l] : (!t, !t) -> !t
+      tide.end_forward %b : !t
+    }
+    ```
+
+    ```mlir
+    // $ lowtide-opt --tide-copy-inflated=limit=4096
+    %a = tide.call pure "example::first"(%mask) ...
+    %again = tide.kernel(%v) ...
+    ...
+    %b = tide.call pure "example::second"(%a, %again) ...
+    ```
+  }];
+}
+
+def AdvanceBackwardPass : Tide_StreamingPass<"tide-advance-backward"> {
+  let summary = "Run the head of backward within forward";
+  let description = [{
+    Streaming a loss would compute its logits twice, once in each direction. Where the ops around
+    backward's first large values are linear in a scalar tangent, they move into forward and run for a
+    tangent of one. Backward only scales their results. fp16 is left alone, since it needs the scale.
+
+    **Needs** a graph without stages, buffers or releases.
+
+    ```mlir
+    tide.graph version 2 {
+      %x = tide.input 0 <[64, 8]> : tensor<64x8xf32>
+      %w = tide.input 1 <[8, 256]> : tensor<8x256xf32>
+      %h = tide.call pure "aten::mm"(%x, %w) layouts [#tide.layout<[64, 256]>]
+          {out = "out", flops = #tide.size<262144>, rule = #tide.rule<product factors [<parallel [0, -1, 0]>]>}
+          : (tensor<64x8xf32>, tensor<8x256xf32>) -> tensor<64x256xf32>
+      %y = tide.call pure "example::loss"(%h) layouts [#tide.layout<[]>] : (tensor<64x256xf32>) -> tensor<f32>
+      tide.end_forward %y : tensor<f32>
+      %g = tide.tangent 0 <[]> : tensor<f32>
+      %dh = tide.kernel(%h, %g) space <[16384]> layouts [#tide.layout<[64, 256]>]
+          : (tensor<64x256xf32>, tensor<f32>) -> tensor<64x256xf32> {
+        %u = tide.load 0 at <[1]> : f32
+        %t = tide.load 1 at <[0]> : f32
+        %v = arith.mulf %u, %t : f32
+        tide.store %v to 0 at <[1]> : f32
+      }
+      %xt = tide.view %x <[8, 64] strides [1, 8]> : tensor<64x8xf32> to tensor<8x64xf32>
+      %dw = tide.call pure "aten::mm"(%xt, %dh) layouts [#tide.layout<[8, 256]>]
+          {out = "out", rule = #tide.rule<product linear [[0], [1]] adding "aten::addmm">}
+          : (tensor<8x64xf32>, tensor<64x256xf32>) -> tensor<8x256xf32>
+      tide.gradient 1 is %dw : tensor<8x256xf32>
+    }
+    ```
+
+    ```mlir
+    // $ lowtide-opt --tide-advance-backward=limit=4096
+    %unscaled = tide.call pure "aten::mm"(...) -> tensor<8x256xf32>
+    tide.end_forward ...
+    %g = tide.tangent 0 ...
+    %dw = tide.kernel(%unscaled, %g) ...
+    ```
+  }];
+}
+
+def TilePass : Tide_StreamingPass<"tide-tile"> {
   let summary = "Run regions tile by tile, so that their large values are never whole";
   let description = [{
     No schedule peaks below its largest value, unless that value is never whole. Ops that cut the
-    same large storages alike, by their indexing or by a call's `loops`, become a `tide.stream`,
-    whose graph is then planned. Backward's streams make forward's large values again instead of
+    same large storages alike, by their indexing or by a call's factors, become a `tide.stream` with
+    tiles of about `limit` elements. Backward's streams make forward's large values again instead of
     having them saved. Weight gradients are summed over the tiles in place, in fp32 at least. Random
     numbers do not depend on the tiling. An op that needs a finished sum or maximum over the tiles
     waits for a further pass, which makes the same tiles again.
-
-    First, the ops around a large product get one loop over its rows, through reshapes and slices.
-    And a large value that is generated from small ones, as a mask is, is copied for each reader.
 
     A copy may differ from its original in the last bit. Where it meets a value that forward picked
     from the original, such as a maximum, backward picks that value again from the copy. If it
     cannot, the original is saved.
 
-    A call that is left with a workspace of over 1 GiB, and over two bytes for each element of the
-    limit, gets a loop of its own.
-
-    Whatever the limit, a copy that unfolds its source for a call is made 2^22 elements at a time.
-    On the host, halves that are widened for a convolution or attention are made in tiles too.
-
-    **Needs** a graph without stages, buffers or releases. It runs before `tide-fuse`.
+    **Needs** a graph without stages, buffers or releases.
 
     ```mlir
-    tide.graph version 1 {
+    tide.graph version 2 {
       %x = tide.input 0 <[64, 8]> : tensor<64x8xf32>
       %w = tide.input 1 <[8, 256]> : tensor<8x256xf32>
       %h = tide.call pure "aten::mm"(%x, %w) layouts [#tide.layout<[64, 256]>]
-          {out = "out", loops = [array<i32: 0, -1, 0>]}
+          {out = "out", flops = #tide.size<262144>, rule = #tide.rule<product factors [<parallel [0, -1, 0]>]>}
           : (tensor<64x8xf32>, tensor<8x256xf32>) -> tensor<64x256xf32>
       %y = tide.kernel(%h) space <[64, 256]> reducing [1] layouts [#tide.layout<[64]>]
           : (tensor<64x256xf32>) -> tensor<64xf32> {
@@ -123,19 +432,104 @@ def StreamPass : Tide_Pass<"tide-stream"> {
     ```
 
     ```mlir
-    // $ lowtide-opt --tide-stream=limit=4096
+    // $ lowtide-opt --tide-tile=limit=4096
     %y = tide.stream(%x, %w) over <64> by 16 dims [0, -1, 0] ...
-      tide.graph version 1 bounds [4, 16] ...
+      tide.graph version 2 bounds [4, 16] ...
         ...
         %tile = tide.call pure "aten::mm"(...) ... -> tensor<16x256xf32>
         ...
-        %maxima = tide.kernel(%tile) ... space <[16, 256]> reducing [1] ...
+        %maxima = tide.kernel(%tile) space <[16, 256]> reducing [1] ...
     ```
   }];
-  let options = [
-    Option<"limit", "limit", "int64_t", "0",
-           "Stream values of more elements than this, in tiles of about as many; 0 for none">
-  ];
+}
+
+def TileWorkspacesPass : Tide_StreamingPass<"tide-tile-workspaces"> {
+  let summary = "Give a call with a huge workspace a loop of its own";
+  let description = [{
+    A library's workspace can be several times the size of the call's operands. A call gets a loop if its
+    workspace is over 1 GiB, and over two bytes for each element of the limit. The loop follows the
+    parallel factor that shrinks the workspace most.
+
+    **Needs** a graph without stages, buffers or releases.
+
+    ```mlir
+    !t = tensor<64x256xf32>
+    #l = #tide.layout<[64, 256]>
+    tide.graph version 2 {
+      %x = tide.input 0 <[64, 256]> : !t
+      %y = tide.call pure "example::hungry"(%x) layouts [#l]
+          {workspace = #tide.size<4294967296>, rule = #tide.rule<other factors [<parallel [0, 0] fixed <0>>]>}
+          : (!t) -> !t
+      tide.end_forward %y : !t
+    }
+    ```
+
+    ```mlir
+    // $ lowtide-opt --tide-tile-workspaces=limit=4096
+    %y = tide.stream(%x) over <64> by 16 ...
+    ```
+  }];
+}
+
+def TileTemporariesPass : Tide_StreamingPass<"tide-tile-temporaries"> {
+  let summary = "Make in tiles the copies that exist only for one call";
+  let description = [{
+    This pays at any limit. A copy that unfolds its source for a call is made 2^22 elements at a time.
+    On the host, halves that are widened for a convolution or attention are made in tiles too.
+
+    **Needs** a graph without stages, buffers or releases.
+
+    ```mlir
+    tide.graph version 2 {
+      %x = tide.input 0 <[4096, 1024]> : tensor<4096x1024xf32>
+      %patches = tide.kernel(%x) space <[4096, 4, 1024]> layouts [#tide.layout<[4096, 4096]>]
+          : (tensor<4096x1024xf32>) -> tensor<4096x4096xf32> {
+        %u = tide.load 0 at <[1024, 0, 1]> : f32
+        tide.store %u to 0 at <[4096, 1024, 1]> : f32
+      }
+      %y = tide.call pure "example::by_rows"(%patches) layouts [#tide.layout<[4096]>]
+          {rule = #tide.rule<other factors [<parallel [0, 0]>]>} : (tensor<4096x4096xf32>) -> tensor<4096xf32>
+      tide.end_forward %y : tensor<4096xf32>
+    }
+    ```
+
+    ```mlir
+    // $ lowtide-opt --tide-tile-temporaries
+    %y = tide.stream(%x) over <4096> by 1024 ...
+    ```
+  }];
+}
+
+def PlanTilesPass : Tide_Pass<"tide-plan-tiles"> {
+  let summary = "Fuse the body of each loop, and give it its memory";
+  let description = [{
+    The body's peak becomes the loop's `workspace`. A body is not searched: its order is good as it is,
+    and a smaller tile beats recomputing in it.
+
+    **Needs** a graph without stages, buffers or releases.
+
+    ```mlir
+    tide.graph version 2 {
+      %x = tide.input 0 <[64, 8]> : tensor<64x8xf32>
+      %w = tide.input 1 <[8, 256]> : tensor<8x256xf32>
+      %h = tide.call pure "aten::mm"(%x, %w) layouts [#tide.layout<[64, 256]>]
+          {out = "out", flops = #tide.size<262144>, rule = #tide.rule<product factors [<parallel [0, -1, 0]>]>}
+          : (tensor<64x8xf32>, tensor<8x256xf32>) -> tensor<64x256xf32>
+      %y = tide.kernel(%h) space <[64, 256]> reducing [1] layouts [#tide.layout<[64]>]
+          : (tensor<64x256xf32>) -> tensor<64xf32> {
+        %u = tide.load 0 at <[256, 1]> : f32
+        %m = tide.reduce max %u : f32
+        tide.store %m to 0 at <[1, 0]> : f32
+      }
+      tide.end_forward %y : tensor<64xf32>
+    }
+    ```
+
+    ```mlir
+    // $ lowtide-opt --tide-tile=limit=4096 --tide-plan-tiles
+    %y = tide.stream(%x, %w) over <64> by 16 ... {workspace = 16384 : i64} ...
+    ```
+  }];
 }
 
 def AccumulateProductsPass : Tide_Pass<"tide-accumulate-products"> {
@@ -150,14 +544,15 @@ def AccumulateProductsPass : Tide_Pass<"tide-accumulate-products"> {
     ```mlir
     !t = tensor<8x8xf32>
     #l = #tide.layout<[8, 8]>
-    tide.graph version 1 {
+    #mm = #tide.rule<product adding "aten::addmm">
+    tide.graph version 2 {
       %w = tide.input 0 <[8, 8]> : !t
       %x = tide.input 1 <[8, 8]> : !t
       tide.end_forward %w : !t
       %g = tide.tangent 0 <[8, 8]> : !t
-      %a = tide.call pure "aten::mm"(%g, %w) layouts [#l] {out = "out", adding = "aten::addmm"}
+      %a = tide.call pure "aten::mm"(%g, %w) layouts [#l] {out = "out", rule = #mm}
           : (!t, !t) -> !t
-      %b = tide.call pure "aten::mm"(%g, %x) layouts [#l] {out = "out", adding = "aten::addmm"}
+      %b = tide.call pure "aten::mm"(%g, %x) layouts [#l] {out = "out", rule = #mm}
           : (!t, !t) -> !t
       %dw = tide.kernel(%a, %b) space <[64]> layouts [#l] : (!t, !t) -> !t {
         %u = tide.load 0 at <[1]> : f32
@@ -173,7 +568,7 @@ def AccumulateProductsPass : Tide_Pass<"tide-accumulate-products"> {
     // $ lowtide-opt --tide-accumulate-products
     %a = tide.call pure "aten::mm"(%g, %w) ...
     %sum = tide.view %a ...
-    %dw = tide.call pure "aten::addmm"(%sum, %g, %x) ... {in_place, out = "out"} ...
+    %dw = tide.call pure "aten::addmm"(%sum, %g, %x) ... {in_place, out = "out", ...} ...
     ```
   }];
 }
@@ -190,7 +585,7 @@ def HoistComparisonsPass : Tide_Pass<"tide-hoist-comparisons"> {
     ```mlir
     !t = tensor<32768xf32>
     #l = #tide.layout<[32768]>
-    tide.graph version 1 {
+    tide.graph version 2 {
       %x = tide.input 0 <[32768]> : !t
       %h = tide.call pure "aten::sin"(%x) layouts [#l] {out = "out"} : (!t) -> !t
       tide.end_forward %x : !t
@@ -232,7 +627,7 @@ def NarrowSavedPass : Tide_Pass<"tide-narrow-saved"> {
 
     ```mlir
     !mask = tensor<32768xi1>
-    tide.graph version 1 {
+    tide.graph version 2 {
       %mask = tide.call opaque "my::forward"() layouts [#tide.layout<[32768]>] : () -> !mask
       tide.end_forward
       tide.call ordered "my::backward"(%mask) layouts [] : (!mask) -> ()
@@ -270,7 +665,7 @@ def FusePass : Tide_Pass<"tide-fuse"> {
     !t = tensor<64xf32>
     #all = affine_map<(i) -> (i)>
     #one = affine_map<(i) -> ()>
-    tide.graph version 1 {
+    tide.graph version 2 {
       %x = tide.input 0 <[64]> : !t
       %0 = tide.empty <[64]> : !t
       %e = linalg.generic {indexing_maps = [#all, #all], iterator_types = ["parallel"]}
@@ -320,7 +715,7 @@ def RecomputeFusiblePass : Tide_Pass<"tide-recompute-fusible"> {
     ```mlir
     !t = tensor<64xf32>
     #l = #tide.layout<[64]>
-    tide.graph version 1 {
+    tide.graph version 2 {
       %x = tide.input 0 <[64]> : !t
       %e = tide.kernel(%x) space <[64]> layouts [#l] : (!t) -> !t {
         %u = tide.load 0 at <[1]> : f32
@@ -365,7 +760,7 @@ def MergeRecomputationPass : Tide_Pass<"tide-merge-recomputation"> {
     ```mlir
     !t = tensor<64xf32>
     #l = #tide.layout<[64]>
-    tide.graph version 1 {
+    tide.graph version 2 {
       %x = tide.input 0 <[64]> : !t
       %e = tide.kernel(%x) space <[64]> layouts [#l] : (!t) -> !t {
         %u = tide.load 0 at <[1]> : f32
@@ -400,7 +795,7 @@ def MergeRecomputationPass : Tide_Pass<"tide-merge-recomputation"> {
   }];
 }
 
-def RematerializePass : Tide_SearchingPass<"tide-rematerialize"> {
+def RematerializePass : Tide_Pass<"tide-rematerialize"> {
   let summary = "Reorder and recompute until the peak is within a budget";
   let description = [{
     A value that is cheap to make and long to keep is better freed and made again. This pass writes
@@ -408,15 +803,12 @@ def RematerializePass : Tide_SearchingPass<"tide-rematerialize"> {
     kernel is recomputed by the slice of the kernel that it needs. Calls with effects, readers of
     written or transient inputs, and the ops that finish gradients run once and keep their order.
 
-    Within `tide-search` it follows the schedule that the budget picked. By itself it runs
-    `tide-search` with the options that it is given.
-
-    **Needs** a fused graph without stages, buffers or releases. With a `preparation` it need not be fused.
+    **Needs** `tide-search` around it, which gives it the schedule that the budget picked.
 
     ```mlir
     !t = tensor<64xf32>
     #l = #tide.layout<[64]>
-    tide.graph version 1 {
+    tide.graph version 2 {
       %x = tide.input 0 <[64]> : !t
       %a = tide.call pure "aten::sin"(%x) layouts [#l] {out = "out"} : (!t) -> !t
       %b = tide.call pure "aten::cos"(%a) layouts [#l] {out = "out"} : (!t) -> !t
@@ -430,7 +822,7 @@ def RematerializePass : Tide_SearchingPass<"tide-rematerialize"> {
     ```
 
     ```mlir
-    // $ lowtide-opt --tide-rematerialize=budget=768
+    // $ lowtide-opt --tide-search=budget=768
     %g = tide.tangent 0 ...
     %db = tide.call pure "aten::mul"(%g, %b) ...
     %again = tide.call pure "aten::sin"(%x) ...
@@ -451,7 +843,7 @@ def StageBackwardPass : Tide_Pass<"tide-stage-backward"> {
     ```mlir
     !t = tensor<64xf32>
     #l = #tide.layout<[64]>
-    tide.graph version 1 {
+    tide.graph version 2 {
       %x = tide.input 0 <[64]> : !t
       %w = tide.input 1 <[64]> : !t
       tide.end_forward %x : !t
@@ -495,7 +887,7 @@ def AssignBuffersPass : Tide_Pass<"tide-assign-buffers"> {
     ```mlir
     !t = tensor<64xf32>
     #l = #tide.layout<[64]>
-    tide.graph version 1 {
+    tide.graph version 2 {
       %x = tide.input 0 <[64]> : !t
       %a = tide.call pure "aten::sin"(%x) layouts [#l] {out = "out"} : (!t) -> !t
       %b = tide.kernel(%a) space <[64]> layouts [#l] : (!t) -> !t {
@@ -534,7 +926,7 @@ def OverlapCopiesPass : Tide_Pass<"tide-overlap-copies"> {
     ```mlir
     !t = tensor<64xf32>
     #l = #tide.layout<[64]>
-    tide.graph version 1 attributes {device = "t4", tide.ceiling = 1024} {
+    tide.graph version 2 attributes {device = "t4", tide.ceiling = 1024} {
       %x = tide.input 0 <[64]> : !t
       %w = tide.input 1 host <[64]> : !t
       %y = tide.call pure "aten::neg"(%x) layouts [#l] {out = "out"} : (!t) -> !t
@@ -566,7 +958,7 @@ def InsertReleasesPass : Tide_Pass<"tide-insert-releases"> {
     ```mlir
     !t = tensor<64xf32>
     #l = #tide.layout<[64]>
-    tide.graph version 1 {
+    tide.graph version 2 {
       %x = tide.input 0 <[64]> : !t
       %own = tide.buffer owned <256>
       %y = tide.call pure "aten::sin"(%x) into(%own) layouts [#l] {out = "out"} : (!t) -> !t
@@ -597,7 +989,7 @@ def AssignOffsetsPass : Tide_Pass<"tide-assign-offsets"> {
     ```mlir
     !t = tensor<64xf32>
     #l = #tide.layout<[64]>
-    tide.graph version 1 {
+    tide.graph version 2 {
       %x = tide.input 0 <[64]> : !t
       %first = tide.buffer arena <256>
       %a = tide.call pure "aten::sin"(%x) into(%first) layouts [#l] {out = "out"} : (!t) -> !t
@@ -611,7 +1003,7 @@ def AssignOffsetsPass : Tide_Pass<"tide-assign-offsets"> {
 
     ```mlir
     // $ lowtide-opt --tide-assign-offsets
-    tide.graph version 1 attributes {peak_bytes = 512 : i64} {
+    tide.graph version 2 attributes {peak_bytes = 512 : i64} {
       ...
       %segment = tide.segment 512
       %first = tide.slot %segment offset 0 bytes <256>
@@ -636,7 +1028,7 @@ def VerifyPlanPass : Tide_Pass<"tide-verify-plan"> {
     ```mlir
     !t = tensor<64xf32>
     #l = #tide.layout<[64]>
-    tide.graph version 1 {
+    tide.graph version 2 {
       %x = tide.input 0 <[64]> : !t
       %own = tide.buffer owned <256>
       tide.release %x : !t
@@ -664,7 +1056,7 @@ def PrintLivenessPass : Tide_Pass<"tide-print-liveness"> {
     ```mlir
     !t = tensor<64xf32>
     #l = #tide.layout<[64]>
-    tide.graph version 1 {
+    tide.graph version 2 {
       %x = tide.input 0 <[64]> : !t
       %a = tide.call pure "aten::sin"(%x) layouts [#l] {out = "out"} : (!t) -> !t
       tide.end_forward %x : !t

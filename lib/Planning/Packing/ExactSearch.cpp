@@ -23,9 +23,18 @@
 #include "ExactSearch.h"
 
 #include <bit>
+#include <cmath>
 #include <numeric>
 
 using namespace lowtide::planning::packing;
+
+/// Rises with `value` as its binary logarithm does, and is within 0.09 of that.
+/// Unlike `std::log2`, it rounds the same way in every library.
+static double magnitude(int64_t value) {
+  int exponent = 0;
+  double mantissa = std::frexp(static_cast<double>(value), &exponent);
+  return exponent + 2 * (mantissa - 1);
+}
 
 /// The floor beyond an edge that no unplaced item crosses.
 static constexpr int64_t kWall = std::numeric_limits<int64_t>::max();

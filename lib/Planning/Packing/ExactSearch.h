@@ -3,9 +3,9 @@
 #ifndef LOWTIDE_PLANNING_PACKING_EXACTSEARCH_H
 #define LOWTIDE_PLANNING_PACKING_EXACTSEARCH_H
 
+#include "../Random.h"
 #include "Effort.h"
 #include "Instance.h"
-#include "Random.h"
 
 namespace lowtide::planning::packing {
 

@@ -3,8 +3,8 @@
 #ifndef LOWTIDE_PLANNING_PACKING_ORDERSEARCH_H
 #define LOWTIDE_PLANNING_PACKING_ORDERSEARCH_H
 
+#include "../Random.h"
 #include "Greedy.h"
-#include "Random.h"
 
 namespace lowtide::planning::packing {
 

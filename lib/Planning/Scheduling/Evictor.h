@@ -23,7 +23,7 @@
 #ifndef LOWTIDE_PLANNING_SCHEDULING_EVICTOR_H
 #define LOWTIDE_PLANNING_SCHEDULING_EVICTOR_H
 
-#include "Random.h"
+#include "../Random.h"
 #include "Timeline.h"
 
 #include <functional>

@@ -39,29 +39,6 @@ void reportEvictions(const Remarks &remarks, ArrayRef<Rematerializer::Eviction> 
 }
 
 struct RematerializePass : tide::impl::RematerializePassBase<RematerializePass> {
-  using Base::Base;
-
-  void getDependentDialects(DialectRegistry &registry) const override {
-    createSearch()->getDependentDialects(registry);
-  }
-
-  std::unique_ptr<Pass> createSearch() const {
-    return createSearchPass({.budget = budget,
-                             .problemFile = problemFile,
-                             .streamLimit = streamLimit,
-                             .preparation = {preparation.begin(), preparation.end()},
-                             .alternatives = {alternatives.begin(), alternatives.end()},
-                             .placement = {placement.begin(), placement.end()}});
-  }
-
-  LogicalResult search(GraphOp graph) {
-    if (failed(requireValues(graph, getArgument())))
-      return failure();
-    OpPassManager searching(GraphOp::getOperationName());
-    searching.addPass(createSearch());
-    return runPipeline(searching, graph);
-  }
-
   LogicalResult follow(GraphOp graph, const PickedSchedule &picked) {
     Rematerializer &rematerializer = *picked.rematerializer;
     const planning::Schedule &schedule = *picked.schedule;
@@ -81,7 +58,10 @@ struct RematerializePass : tide::impl::RematerializePassBase<RematerializePass> 
 
   void runOnOperation() override {
     auto picked = getCachedAnalysis<PickedSchedule>();
-    if (failed(picked ? follow(getOperation(), *picked) : search(getOperation())))
+    if (!picked)
+      emitError(getOperation().getLoc(),
+                "tide-rematerialize runs only within tide-search, which picks its schedule");
+    if (!picked || failed(follow(getOperation(), *picked)))
       signalPassFailure();
   }
 };

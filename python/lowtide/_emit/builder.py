@@ -10,12 +10,12 @@ import sympy
 import torch
 
 from lowtide._emit import mlir
+from lowtide._emit.rules import spell_rule
 from lowtide._emit.scalars import GENERATED_TYPES, Expr, NotGeneratedError, load, require
 from lowtide._ir.dtypes import ELEMENT_TYPES, FLOATS
 from lowtide._ir.graph import Node, Origin, Tensor
 from lowtide._ir.sizes import Shape, Size, spell
-from lowtide._ops import attention, collectives, contracts, forms, operators, races
-from lowtide._ops.loops import find_loops, find_piece_loop, narrowed
+from lowtide._ops import collectives, forms, operators, races
 
 _COMBINERS = {"add": ("addf", "addi"), "max": ("maximumf", "maxsi"), "min": ("minimumf", "minsi")}
 
@@ -163,10 +163,6 @@ class Builder:
             argument(tensor)
         if collectives.is_start(node):
             attributes.append("pending")
-        if node.in_place and facts.out:
-            attributes.append("in_place")
-        if facts.rate:
-            attributes.append(f'rate = "{facts.rate}"')
         if results and len(results) < len(node.results):
             positions = [str(i) for i, result in enumerate(node.results) if result is not None]
             attributes.append(f"positions = array<i32: {', '.join(positions)}>")
@@ -178,9 +174,15 @@ class Builder:
         if facts.index_limit is not None:
             attributes.append(f"index_limit = {_spell_size(facts.index_limit)}")
         effect = "opaque" if facts.effect == "pure" and races.may_race(node) else facts.effect
-        if effect == "pure" and not node.in_place:
-            tensors = [*operands, *results]
-            attributes += _spell_loops(node, facts, tensors, self.is_in_forward, faulty)
+        if rule := spell_rule(
+            node,
+            facts,
+            [*operands, *results],
+            is_repeatable=effect == "pure",
+            is_in_forward=self.is_in_forward,
+            faulty=faulty,
+        ):
+            attributes.append(f"rule = {rule}")
         layouts = ", ".join(f"#tide.layout{mlir.layout(result)}" for result in results)
         types = [", ".join(map(mlir.tensor_type, tensors)) for tensors in (operands, results)]
         self.emit(
@@ -219,50 +221,6 @@ def _broadcast(sizes: Shape, loops: Shape) -> list[str]:
         require(dim >= 0 and size in (1, loops[dim]))
         indices.append(f"d{dim}" if size == loops[dim] else "0")
     return indices
-
-
-def _spell_loops(
-    node: Node,
-    facts: operators.Facts,
-    tensors: list[Tensor],
-    is_in_forward: bool,
-    faulty: Collection[str],
-) -> list[str]:
-    """Forward never sums a result over tiles. Each part would be rounded, so the outputs would
-    depend on the plan, and so on whether gradients are wanted.
-    """
-    loops = [loop for i, loop in enumerate(find_loops(node)) if forms.name_loop(i) not in faulty]
-    if is_in_forward and operators.is_product(node):
-        loops = [loop for loop in loops if all(result in loop for result in node.outputs)]
-    fixed = [
-        operators.describe(narrowed(node, loop)).workspace for loop in loops if facts.workspace != 0
-    ]
-    attributes = []
-    if forms.PIECES not in faulty and (queries := find_piece_loop(node)):
-        rest = narrowed(node, queries)
-        least = operators.describe(rest).workspace + attention.describe_piece(rest).extra_workspace
-        fixed = [*(fixed or [0] * len(loops)), least]
-        loops.append(queries)
-        attributes.append(_spell_piece(attention.describe_piece(node), facts))
-    if not loops:
-        return []
-    dims = (", ".join(str(loop.get(tensor, -1)) for tensor in tensors) for loop in loops)
-    attributes.append(f"loops = [{', '.join(f'array<i32: {each}>' for each in dims)}]")
-    if dense := dict.fromkeys(map(tensors.index, contracts.list_dense_operands(node))):
-        attributes.append(f"dense = array<i32: {', '.join(map(str, dense))}>")
-    if fixed:
-        attributes.append(f"fixed_workspace = [{', '.join(map(_spell_size, fixed))}]")
-    if facts.adding and len(tensors) == len(node.inputs) + 1:
-        attributes.append(f'adding = "{facts.adding}"')
-    return attributes
-
-
-def _spell_piece(piece: attention.Piece, facts: operators.Facts) -> str:
-    workspace = facts.workspace + piece.extra_workspace
-    return (
-        f'piece = #tide.piece<callee = "{piece.callee}", flops = <{spell(piece.flops)}>, '
-        f"workspace = <{spell(workspace)}>, rounds = {_spell_constant(piece.rounds)}>"
-    )
 
 
 def _spell_size(size: Size) -> str:

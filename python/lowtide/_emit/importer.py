@@ -46,8 +46,8 @@ def write_graph(
     options: Options,
     target: Target,
     library_bytes: int,
-) -> list[str]:
-    """One text for each form of the graph. `values` are the symbols of the call that is waiting."""
+) -> str:
+    """`values` are the symbols of the call that is waiting."""
     graph = rewritten.as_eager
     nodes = graph.forward + graph.backward
     device = f'device = "{target.gpu.name}", ' if target.gpu else ""
@@ -57,22 +57,25 @@ def write_graph(
     has_others = any(t.storage.on_host and t.rank for node in nodes for t in node.outputs)
     if options.host_budget and target.gpu and not has_others:
         device += f"host_budget = {options.host_budget}, "
+    # A rerun in another specialization must see the same masks, and only dropout may differ.
+    draws = [n for n in nodes if operators.effect(n) == "random" and not is_generated(n, options)]
+    if options.rng == "counter" and not graph.has_variants and draws:
+        device += "free_draws, " if all(node.argument("dropout_p") for node in draws) else ""
     head = (
         f"tide.graph version {mlir.GRAPH_VERSION}{f' bounds {list(bounds)}' if bounds else ''} "
         f"attributes {{{device}library_bytes = {library_bytes}, "
         f"eager_peak = #tide.size<{eager.peak}>, "
         f"eager_profile = array<i64: {', '.join(map(str, eager.profile))}>, "
-        f"training_steps = {rewritten.training_steps} : i32, "
         f"eager_launches = {eager.launches}, "
         f"eager_bytes = #tide.size<{eager.traffic}>, "
         f"eager_randoms = #tide.size<{eager.randoms}>}} {{"
     )
     workspaces = Workspaces(target, set(graph.inputs.values()), bounds, values)
-    return [_Importer(form, options, target, workspaces).write(head) for form in rewritten.forms]
+    return _Importer(rewritten.graph, options, target, workspaces).write(head)
 
 
 class _Importer:
-    """Writes one form of a graph, node by node."""
+    """Writes a graph, node by node."""
 
     def __init__(
         self, graph: Graph, options: Options, target: Target, workspaces: Workspaces
@@ -227,6 +230,14 @@ class _Importer:
                 )
         for index, gradient in gradients.items():
             consumed = " consumed" if index in graph.consumed else ""
-            taken = f" {{workspace = {size}}}" if (size := graph.consumed.get(index)) else ""
+            # Autograd copies a gradient that is not laid out as its weight is.
+            is_copied = consumed and gradient.order != graph.inputs[index].order
+            size = graph.consumed.get(index, 0)
+            size = (
+                max(size, gradient.nbytes)
+                if is_copied and isinstance(gradient.nbytes, int)
+                else size
+            )
+            taken = f" {{workspace = {size}}}" if size else ""
             name, kind = builder.name(gradient), mlir.tensor_type(gradient)
             builder.emit(f"tide.gradient {index}{consumed} is {name}{taken} : {kind}")

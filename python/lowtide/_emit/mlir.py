@@ -9,7 +9,7 @@ from lowtide._ir.dtypes import ELEMENT_TYPES
 from lowtide._ir.graph import Origin, Tensor
 from lowtide._ir.sizes import Size, spell
 
-GRAPH_VERSION = 1
+GRAPH_VERSION = 2
 
 
 def string(text: str) -> str:

@@ -1,21 +1,17 @@
 """A graph file and a budget: all that it takes to make a plan again."""
 
-import contextlib
 import functools
 import json
 import re
 import zlib
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 from lowtide._errors import BudgetError
 from lowtide._explain import diagnosis
 from lowtide._explain.report import Report, Setting
 from lowtide._toolchain import compiler
-
-Made = TypeVar("Made")
 
 
 @dataclass(frozen=True)
@@ -45,7 +41,11 @@ class Source:
         """A graph that is planned already has "" for its budget."""
         flags = [f"--budget={self.budget}"] if self.budget else []
         text = self.text
-        found = json.loads(compiler.run(text, [*flags, "--report=-"]))
+        try:
+            found = json.loads(compiler.run(text, [*flags, "--report=-"]))
+        except BudgetError as error:
+            self.explained(error)
+            raise
         return Report.parse(found | {"batch": _find_batch(text)})
 
     def explained(self, error: BudgetError) -> BudgetError:
@@ -64,18 +64,3 @@ def _find_batch(text: str) -> int | None:
     arguments = [(kind != "i64", size) for index, size, kind in inputs if index not in trained]
     size = min(arguments, key=lambda pair: pair[0], default=(0, ""))[1]
     return int(size) if size.isdigit() else None
-
-
-def attempt(forms: Sequence[Source], budget: str, make: Callable[[Source], Made]) -> Made:
-    """Plan the first form of a graph that can meet the budget.
-
-    Steps in sequence are faster, but only the last form's backward can stream, so it goes lowest.
-    """
-    for form in forms[:-1] if budget != "min" else ():
-        with contextlib.suppress(BudgetError):
-            return make(form.at(budget))
-    try:
-        return make(forms[-1].at(budget))
-    except BudgetError as error:
-        forms[-1].explained(error)
-        raise

@@ -153,7 +153,6 @@ class Node:
     formula: int | None = None  # The node of autograd's graph that it is part of, in eager.
     parts: Parts | None = None  # Its decomposition, if Lowtide can generate code for all of that.
     measured_flops: int = 0  # The arithmetic that would take as long as it was seen to.
-    in_place: bool = False  # Whether its result may take the memory of its first operand.
     # If eager runs it in tiles, the elements of one. It then holds no larger value of its own.
     eager_tile: int = 0
     hides_later_keys: bool = False  # Whether an attention's mask hides all that a causal one does.

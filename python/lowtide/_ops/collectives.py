@@ -5,7 +5,6 @@ from lowtide._ir.graph import Node, Tensor
 from lowtide._torch import OpOverload
 
 _WAIT = "_c10d_functional::wait_tensor"
-_MAX_IN_FLIGHT = 2  # Each holds its operands and results.
 
 
 def is_functional(op: OpOverload) -> bool:
@@ -33,18 +32,3 @@ def check(nodes: list[Node]) -> None:
             pending.update(dict.fromkeys(node.outputs, node))
     for node in pending.values():
         raise UnplannableError(f"it leaves the wait for {node.op} to its caller")
-
-
-def delay_waits(nodes: list[Node]) -> list[Node]:
-    """Each wait moves down to the first reader, so that the transfer overlaps the work between."""
-    ordered: list[Node] = []
-    waits: dict[Tensor, Node] = {}
-    for node in nodes:
-        ordered += [waits.pop(t.storage) for t in node.inputs if t.storage in waits]
-        while is_start(node) and len(waits) >= _MAX_IN_FLIGHT:
-            ordered.append(waits.pop(next(iter(waits))))
-        if is_wait(node):
-            waits[node.outputs[0]] = node
-        else:
-            ordered.append(node)
-    return [*ordered, *waits.values()]

@@ -131,7 +131,7 @@ def _has_forms(node: Node) -> bool:
     """A guessed loop has had a trial of its own, and its tiles are ordinary dense tensors."""
     if node.op.namespace != "aten":
         return attention.is_attention(node)
-    is_known = node.in_place or operators.writes_in_place(node.op) or loops.are_stated(node)
+    is_known = operators.writes_in_place(node.op) or loops.are_stated(node)
     is_pure = operators.effect(node) == "pure" and not node.touches_host
     return is_known and is_pure and bool(node.inputs) and all(t.numel != 0 for t in node.inputs)
 
@@ -171,12 +171,10 @@ def _run_piece(tile: Sample, start: int) -> list[Any]:
 
 
 def _run_into(overload: str, wanted: list[Any], sample: Sample) -> list[Any]:
-    """The memory starts with other values, or is the first operand's if the call is in place."""
+    """The memory starts with other values."""
     node, args = sample.node, sample.list_arguments()
     pairs = zip(node.outputs, wanted, strict=True)
     results = [samples.make_like(result, torch.full_like(value, 3)) for result, value in pairs]
-    if node.in_place:
-        args[0] = results[0].copy_(args[0])
     trials.call(getattr(node.op.overloadpacket, overload), [*args, *results])
     return results
 
@@ -206,7 +204,7 @@ def _describe(node: Node, describe_layout: Callable[[Tensor], Any]) -> Hashable:
         return position, value.dtype, describe_layout(value)
 
     leaves = _torch.tree_leaves((node.args, node.results))
-    return node.op, node.in_place, node.hides_later_keys, *map(describe, leaves)
+    return node.op, node.hides_later_keys, *map(describe, leaves)
 
 
 @functools.cache

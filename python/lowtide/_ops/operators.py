@@ -38,6 +38,17 @@ _COPY_STORAGE = {
     aten.as_strided_scatter,
 }
 
+_LINEAR_IN_EACH = {aten.mm, aten.bmm, aten.mv, aten.dot, aten.mul}
+_LINEAR_IN_FIRST = {
+    getattr(aten, name)
+    for name in """
+        neg div sum mean cumsum clone _to_copy flip roll repeat permute_copy tril triu index_select
+        gather
+    """.split()  # noqa: SIM905
+}
+# In the first argument together with this one.
+_LINEAR_IN_TWO = {aten.add: 1, aten.sub: 1, aten.index_add: 3, aten.scatter_add: 3}
+
 _ADDING = {aten.mm.default: "aten::addmm", aten.bmm.default: "aten::baddbmm"}
 
 
@@ -51,7 +62,8 @@ class Facts:
     workspace: Size
     adding: str | None  # The operator that adds the result to a tensor ahead of the same operands.
     index_limit: Size | None  # Above every element of its integer results.
-    rate: str | None  # Of its FLOPs, if not that of matrix products.
+    kind: str  # As a rule names it. It picks the rate of the FLOPs.
+    traits: list[str]  # What else decides its time.
 
 
 def is_view(op: OpOverload) -> bool:
@@ -95,7 +107,29 @@ def acts_outside(node: Node) -> bool:
     return is_ordered or collectives.is_start(node)
 
 
-def list_gradients_taken(node: Node) -> list[Tensor]:
+def list_linear(node: Node) -> list[list[Tensor]]:
+    """Groups of operands. Scaling all of one group scales the results alike."""
+    op, args = node.op.overloadpacket, node.args
+    groups: list[Any] = []
+    if op in _LINEAR_IN_EACH or (op is aten.convolution and args[2] is None):
+        groups = [[tensor] for tensor in node.inputs]
+    elif op in _LINEAR_IN_FIRST or op in attention.BACKWARDS:
+        groups = [args[:1]]
+    elif op in _LINEAR_IN_TWO:
+        groups = [[args[0], args[_LINEAR_IN_TWO[op]]]]
+    elif op is aten.cat:
+        groups = [args[0]]
+    elif op is aten.masked_fill and args[2] == 0:
+        groups = [args[:1]]
+    elif gradients := _list_gradients_taken(node):
+        groups = [gradients]
+    rounds = node.argument("rounding_mode") is not None
+    if rounds or not all(result.dtype.is_floating_point for result in node.outputs):
+        return []
+    return [list(group) for group in groups if all(isinstance(each, Tensor) for each in group)]
+
+
+def _list_gradients_taken(node: Node) -> list[Tensor]:
     """The operands in which one of ATen's derivative formulas is linear, as its schema declares.
 
     Such a formula multiplies them by a Jacobian. Nothing is assumed of a custom operator.
@@ -116,16 +150,18 @@ def describe(node: Node) -> Facts:
     excess = node.excess
     is_cut_away = excess.scaled and node.inputs[excess.operand].sizes[excess.dim] == 0
     workspace += excess.fixed + (0 if is_cut_away else excess.scaled)
-    has_out = node.in_place or writes_in_place(node.op)
-    in_place = has_out and all(t.order for t in node.outputs)
+    in_place = writes_in_place(node.op) and all(t.order for t in node.outputs)
     # Planned memory is the device's, and a CUDA graph would not read a CPU tensor again.
     out = _find_out(node.op) if in_place and not node.touches_host else None
     pools = node.op is aten.max_pool2d_with_indices.default
     limit = product(node.args[0].sizes[-2:]) if pools else None
-    rate = "tf32_flops" if _takes_tf32(node) else _RATES.get(node.op.overloadpacket)
+    kind = _KINDS.get(node.op.overloadpacket, "product" if is_product(node) else "other")
     if node.measured_flops:
-        flops, rate = node.measured_flops, rate or "scalar_ops"
-    return Facts(effect(node), out, flops, workspace, out and _ADDING.get(node.op), limit, rate)
+        flops, kind = node.measured_flops, "other" if kind == "product" else kind
+    names = ("backward", "flash", "efficient", "cudnn") if kind != "other" else ()
+    traits = [name for name in names if name in node.op.name()] + ["tf32"] * _takes_tf32(node)
+    adding = out and _ADDING.get(node.op)
+    return Facts(effect(node), out, flops, workspace, adding, limit, kind, traits)
 
 
 @functools.cache
@@ -222,9 +258,9 @@ def _takes_tf32(node: Node) -> bool:
     return node.inputs[0].dtype is torch.float32 and settings.fp32_precision == "tf32"
 
 
-_RATES = {
-    **dict.fromkeys((aten.convolution, aten.convolution_backward), "convolution_flops"),
-    **dict.fromkeys(attention.FORWARDS | attention.BACKWARDS, "attention_flops"),
+_KINDS = {
+    **dict.fromkeys((aten.convolution, aten.convolution_backward), "convolution"),
+    **dict.fromkeys(attention.FORWARDS | attention.BACKWARDS, "attention"),
 }
 _COSTS: dict[Any, Callable[[Node], tuple[Size, Size]]] = {
     aten.mm: _matrix_product,

@@ -13,7 +13,6 @@ import torch
 
 from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Node, Tensor
-from lowtide._ir.sizes import at_usual_sizes
 from lowtide._ops import attention, operators, trials
 from lowtide._ops.loops import find_loops
 from lowtide._ops.stand_ins import at_sizes, count_bytes, count_units, make_arguments, narrow, span
@@ -41,7 +40,7 @@ def attach(node: Node, whole: Node, sample: Node) -> Node:
 
 
 def time_call(node: Node, loop: int = 0) -> float:
-    """At the usual sizes, and if it is large, in a piece of one loop. Zero if that fails."""
+    """For static sizes. A large call is timed in a piece of one loop. Zero if that fails."""
     piece, share = at_sizes(node), 1.0
     if (rates := calibration.host_rates()) is None or count_bytes(piece) == 0:
         return 0
@@ -61,7 +60,7 @@ def time_product(left: Tensor, right: Tensor, result: Tensor) -> float:
     library = time_call(Node(torch.ops.aten.mm.default, (left, right), [result]), loop=-1)
     if rates is None or not library:
         return 0
-    writing = at_usual_sizes(right.nbytes) / rates.bytes
+    writing = int(right.nbytes) / rates.bytes
     return library * min(rates.eager_flops / rates.flops, 1) + writing
 
 

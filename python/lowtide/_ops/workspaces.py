@@ -85,7 +85,7 @@ class Workspaces:
     def _can_run(self, node: Node) -> bool:
         """BLAS and cuDNN choose by size, so a piece of their calls says nothing of the whole."""
         is_known = node.op.namespace == "aten" or attention.is_attention(node)
-        if not is_known or node.in_place or not self._target.is_present:
+        if not is_known or not self._target.is_present:
             return False
         if self._target.device.type != "cuda":
             return not operators.is_product(node) or "convolution" in node.op.name()
@@ -133,8 +133,8 @@ class Workspaces:
 
 
 def count_on_host(node: Node) -> int:
-    """The call's workspace at the usual sizes, as measured."""
-    measured = Workspaces(Target(), (), (), None).attach(at_sizes(node))
+    """The workspace of a call with static sizes, as measured."""
+    measured = Workspaces(Target(), (), (), None).attach(node)
     return int(operators.describe(measured).workspace)
 
 

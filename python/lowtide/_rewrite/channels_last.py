@@ -5,7 +5,7 @@ activations themselves. Generated code runs in whichever layout it is given, so 
 spreads through it. Every other call, output and gradient still sees the layout that eager gives.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
@@ -17,6 +17,7 @@ from lowtide._ir.sizes import normal
 from lowtide._ir.views import translate
 from lowtide._ops import convolution
 from lowtide._ops.forms import WHOLE, Forms
+from lowtide._ops.stand_ins import at_sizes
 from lowtide._rewrite import convolution_products as products
 from lowtide._torch import OpOverload, tree_map
 
@@ -38,10 +39,12 @@ _POOLS = {
 }
 
 
-def convert(graph: Graph, is_generated: Callable[[Node], bool], forms: Forms) -> Graph:
+def convert(
+    graph: Graph, symbols: Sequence[int], is_generated: Callable[[Node], bool], forms: Forms
+) -> Graph:
     if not any(node.op in _CONVOLUTIONS for node in graph.forward):
         return graph
-    converter = _Converter(graph, is_generated)
+    converter = _Converter(graph, symbols, is_generated)
     forward, backward = converter.run(graph.forward), converter.run(graph.backward)
     relaid = (node for node in forward + backward if node.op in _CONVOLUTIONS or node.op in _POOLS)
     if any(WHOLE in forms.find_faulty(node) for node in relaid):
@@ -60,10 +63,12 @@ def _is_laid_out_as(tensor: Tensor, other: Tensor) -> bool:
 class _Converter:
     """Rewrites nodes in order, and remembers which layouts of each tensor exist."""
 
-    def __init__(self, graph: Graph, is_generated: Callable[[Node], bool]) -> None:
+    def __init__(
+        self, graph: Graph, symbols: Sequence[int], is_generated: Callable[[Node], bool]
+    ) -> None:
         self.escaping = graph.escaping
         self.only_gradients = self.escaping - replace(graph, gradients={}).escaping
-        self.is_generated = is_generated
+        self.symbols, self.is_generated = symbols, is_generated
         self.moved: dict[Tensor, Tensor] = {}  # Where each storage's values now are.
         self.restored: set[Tensor] = set()
         self.copies: dict[tuple[Any, ...], Tensor] = {}
@@ -241,13 +246,13 @@ class _Converter:
         if node.on_gpu:
             return found
         # In a half type, each tile would round its share of the sum.
-        unfolds = products.can_unfold(source, tangent, weight, geometry[1])
+        unfolds = products.can_unfold(source, tangent, weight, geometry[1], self.symbols)
         unfolds &= source.dtype not in HALVES
         if results[1] and unfolds and not is_pointwise:
             alone = replace(
                 node, args=(*args[:10], [False, True, False]), results=[None, results[1], None]
             )
-            unfolds = products.outruns_library(alone)
+            unfolds = products.outruns_library(at_sizes(alone, self.symbols))
         if results[1] and (is_pointwise or unfolds):
             found[1] = products.weight_gradient(self.emit, tangent, source, weight, geometry)
         if results[0] and is_pointwise:

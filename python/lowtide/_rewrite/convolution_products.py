@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from lowtide._ir.graph import Node, Tensor
-from lowtide._ir.sizes import Size, at_usual_sizes, normal, product
+from lowtide._ir.sizes import Size, at_bounds, normal, product
 from lowtide._ops import timings
 from lowtide._torch import OpOverload
 
@@ -30,14 +30,16 @@ def is_pointwise(weight: Tensor, stride: Sequence[Size], padding: Sequence[Size]
     return all(n == 1 for n in (*weight.sizes[2:], *stride)) and not any(padding)
 
 
-def can_unfold(source: Tensor, tangent: Tensor, weight: Tensor, padding: Sequence[Size]) -> bool:
+def can_unfold(
+    source: Tensor, tangent: Tensor, weight: Tensor, padding: Sequence[Size], symbols: Sequence[int]
+) -> bool:
     """A tile is at least one sample's patches, which must not dwarf the convolution's operands."""
     channels = source.sizes[1]
     is_static = isinstance(source.sizes[0], int) and all(isinstance(n, int) for n in padding)
     if not (is_static and isinstance(channels, int) and channels >= _MIN_CHANNELS):
         return False
     patches, operands = (
-        at_usual_sizes(count)
+        at_bounds(count, symbols)
         for count in (
             product((*tangent.sizes[2:], *weight.sizes[1:])),
             source.numel + tangent.numel,

@@ -290,5 +290,7 @@ class _Narrower:
         changes = {"dim": 1} if is_softmax else {"memory_format": None}
         args = tuple(map(convert, node.args_with(changes)))
         nodes.put(node.op, args, *map(self.find_narrow, node.outputs))
-        if tangents.is_linear(node, self.zeros):
+        if any(
+            all(t.storage in self.zeros for t in group) for group in operators.list_linear(node)
+        ):
             self.zeros.update(node.outputs)

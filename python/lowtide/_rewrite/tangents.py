@@ -15,15 +15,6 @@ aten = torch.ops.aten
 # Sets of outputs, each with the inputs whose gradients come from just those.
 Reached = list[tuple[list[int], list[int]]]
 
-# The result is zero if any operand that carries a gradient is, and no other operand carries one.
-_LINEAR = {
-    getattr(aten, name)
-    for name in """
-        mm bmm mv dot mul neg sum mean cumsum clone _to_copy flip roll repeat permute_copy
-        tril triu index_select gather
-    """.split()  # noqa: SIM905
-}
-
 
 def guess(graph: Graph, rank: int = 0) -> frozenset[int]:
     """The outputs likely to be differentiated: a model that returns its loss is trained on it.
@@ -96,9 +87,8 @@ def specialize(graph: Graph, present: Collection[int]) -> Graph:
             node = replace(node, args=tree_map(rename, node.args))
         zeros = [tensor.storage for tensor in node.inputs if tensor.storage in zero]
         is_idle = bool(zeros) and carries.isdisjoint(node.outputs)
-        if is_idle and (
-            _keeps_zero(node, zero) or (node.outputs and node.op is not aten.add.Tensor)
-        ):
+        is_sum = node.op is aten.add.Tensor
+        if is_idle and node.outputs and (not is_sum or len(zeros) == 2):
             zero.update(node.outputs)
         elif (term := _other_term(node, zero)) is not None:
             renamed[node.outputs[0]] = term
@@ -120,30 +110,6 @@ def specialize(graph: Graph, present: Collection[int]) -> Graph:
 def _zeros(storage: Tensor, reader: Node) -> Node:
     args = (list(storage.sizes), storage.dtype, None, "cuda" if reader.on_gpu else None, None)
     return Node(aten.zeros.default, args, [storage], reader.origin, on_gpu=reader.on_gpu)
-
-
-def _keeps_zero(node: Node, zero: Collection[Tensor]) -> bool:
-    op = node.op.overloadpacket
-    if op in (aten.add, aten.sub, aten.cat):
-        terms = node.args[0] if op is aten.cat else node.args[:2]
-        return all(isinstance(term, Tensor) and term.storage in zero for term in terms)
-    if op is aten.div:
-        return isinstance(node.args[0], Tensor) and node.args[0].storage in zero
-    if gradients := operators.list_gradients_taken(node):
-        return all(gradient.storage in zero for gradient in gradients)
-    if op is aten.masked_fill:
-        return node.args[0].storage in zero and node.args[2] == 0
-    return op in _LINEAR
-
-
-def is_linear(node: Node, carries: Collection[Tensor]) -> bool:
-    """Whether scaling every operand that carries a gradient scales the results alike."""
-    op, count = node.op.overloadpacket, sum(t.storage in carries for t in node.inputs)
-    is_sum = op in (aten.add, aten.sub, aten.cat)
-    rounds = node.argument("rounding_mode") is not None or not all(
-        result.dtype.is_floating_point for result in node.outputs
-    )
-    return _keeps_zero(node, carries) and (is_sum or count == 1) and not rounds
 
 
 def _other_term(node: Node, zero: set[Tensor]) -> Tensor | None:

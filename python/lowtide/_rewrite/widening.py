@@ -5,6 +5,7 @@ casts around the call change no operand, and round each result once. The compile
 the wide tensors exist only a tile at a time.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,32 +26,34 @@ _LEAST_GAIN = 1.5  # The casts take time too.
 _MOST_LOSS = 2  # Of time, in a call that is widened to save memory.
 
 
-def convert(graph: Graph) -> Graph:
+def convert(graph: Graph, symbols: Sequence[int]) -> Graph:
     forward, backward = (
-        [part for node in phase for part in _convert(node)]
+        [part for node in phase for part in _convert(node, symbols)]
         for phase in (graph.forward, graph.backward)
     )
     return replace(graph, forward=forward, backward=backward)
 
 
-def _convert(node: Node) -> list[Node]:
+def _convert(node: Node, symbols: Sequence[int]) -> list[Node]:
     is_kind = node.op in _CONVOLUTIONS or attention.is_attention(node)
     if not is_kind or node.on_gpu or node.inputs[0].dtype not in HALVES or not node.outputs:
         return [node]
-    if at_usual_sizes(operators.describe(node).flops) < _LEAST_FLOPS:
+    narrow = at_sizes(node, symbols)
+    if operators.describe(narrow).flops < _LEAST_FLOPS:
         return [node]
     before, wide, after = _widen(node)
-    narrow_seconds = timings.time_call(node)
-    wide_seconds = narrow_seconds and timings.time_call(wide)
+    sized = at_sizes(wide, symbols)
+    narrow_seconds = timings.time_call(narrow)
+    wide_seconds = narrow_seconds and timings.time_call(sized)
     is_faster = _LEAST_GAIN * wide_seconds < narrow_seconds
     is_close = wide_seconds < _MOST_LOSS * narrow_seconds
-    is_better = wide_seconds and (is_faster or (is_close and _is_wasteful(node, wide)))
+    is_better = wide_seconds and (is_faster or (is_close and _is_wasteful(narrow, sized)))
     return [*before, wide, *after] if is_better else [node]
 
 
 def _is_wasteful(narrow: Node, wide: Node) -> bool:
     """Whether the library pads halves so far that the call in fp32 holds much less."""
-    room = 2 * count_bytes(at_sizes(wide))
+    room = 2 * count_bytes(wide)
     taken = workspaces.count_on_host(narrow)
     return taken > room and taken > room + 2 * workspaces.count_on_host(wide)
 

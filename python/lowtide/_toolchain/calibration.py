@@ -27,7 +27,7 @@ _SECONDS = 0.6  # No round starts after this long, unless it is one of the first
 _STREAMED_BYTES = 2**25
 # Arithmetic on operands that stay in the cache. At these rates, its seconds count its operations.
 _KERNEL = """
-tide.graph version 1 attributes {rates = {scalar_ops = 1.0, bytes = 1.0e30}} {
+tide.graph version 2 attributes {rates = {scalar_ops = 1.0, bytes = 1.0e30}} {
   %x = tide.input 0 <[2048]> : tensor<2048xf32>
   %y = tide.kernel(%x) space <[2048, 2048]> reducing [1] layouts [#tide.layout<[2048]>]
       : (tensor<2048xf32>) -> tensor<2048xf32> {
@@ -43,11 +43,11 @@ tide.graph version 1 attributes {rates = {scalar_ops = 1.0, bytes = 1.0e30}} {
 }
 """
 _PRODUCT = """
-tide.graph version 1 attributes {rates = {flops = 1.0, half_flops = 1.0, bytes = 1.0e30}} {
+tide.graph version 2 attributes {rates = {flops = 1.0, half_flops = 1.0, bytes = 1.0e30}} {
   %a = tide.input 0 <[512, 1024]> : tensor<512x1024xf32>
   %b = tide.input 1 <[1024, 512]> : tensor<1024x512xf32>
   %c = tide.call pure "aten::mm"(%a, %b) layouts [#tide.layout<[512, 512]>]
-      {out = "out", flops = #tide.size<536870912>}
+      {out = "out", flops = #tide.size<536870912>, rule = #tide.rule<product>}
       : (tensor<512x1024xf32>, tensor<1024x512xf32>) -> tensor<512x512xf32>
   tide.end_forward %c : tensor<512x512xf32>
 }
@@ -57,10 +57,11 @@ _FLOPS_PER_ELEMENT = 2 * 1024 / 5  # Of operands and result, in each probe of a 
 _ATTENTION_SIZES, _ATTENTION_FLOPS = [1, 4, 512, 64], 6 * 4 * 512 * 64 * 512
 _ATTENTION = f"""
 !heads = tensor<1x4x512x64xf32>
-tide.graph version 1 attributes {{rates = {{flops = 1.0, bytes = 1.0e30}}}} {{
+tide.graph version 2 attributes {{rates = {{flops = 1.0, bytes = 1.0e30}}}} {{
   %x = tide.input 0 <{_ATTENTION_SIZES}> : !heads
   %y = tide.call pure "aten::_scaled_dot_product_flash_attention_for_cpu"(%x, %x, %x)
-      layouts [#tide.layout<{_ATTENTION_SIZES}>] {{flops = #tide.size<{_ATTENTION_FLOPS}>}}
+      layouts [#tide.layout<{_ATTENTION_SIZES}>]
+      {{flops = #tide.size<{_ATTENTION_FLOPS}>, rule = #tide.rule<attention>}}
       : (!heads, !heads, !heads) -> !heads
   tide.end_forward %y : !heads
 }}

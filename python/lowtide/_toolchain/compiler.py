@@ -13,6 +13,7 @@ import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lowtide import _native
@@ -46,12 +47,12 @@ def compile_program(
     flags += [] if stream_limit is None else [f"--stream-limit={stream_limit}"]
     emulator = find_stand_in(target)
     key = f"{_describe_compiler()} {cache.describe_host()}\0{flags}\0{graph}"
-    program = cache.read(key, "program")
+    program, room = cache.read(key, "program"), cache.find_size()
     if program is None:
         program = run(graph, [*flags, "-o", "-"])
         if not isinstance(program, _Diminished):  # Or later runs would not hear of the fault.
             cache.write(key, "program", program)
-        cache.trim()
+        cache.trim(room)
     return _native.runtime().Program(bytes(program), emulator)
 
 
@@ -74,6 +75,16 @@ def run(graph: str, flags: list[str]) -> bytes:
     message = f"Lowtide's plan may be larger or slower than it need be: {faults[0]}"
     warnings.warn(message, RuntimeWarning, stacklevel=2)
     return _Diminished(output)
+
+
+def read_text(path: Path) -> str:
+    """A graph file, however an editor has encoded it."""
+    path.open("rb").close()  # So that a file that cannot be read raises as usual.
+    command = [str(_native.find("lowtide-compile")), "--print-text", "--", str(path)]
+    done = subprocess.run(command, capture_output=True, check=False)
+    if done.returncode != 0:
+        raise ValueError(done.stderr.decode(errors="replace").partition("error: ")[2].strip())
+    return done.stdout.decode(errors="surrogateescape")
 
 
 def _split_verdict(errors: str) -> tuple[str, dict[str, Any]]:

@@ -12,7 +12,6 @@ from torch import fx
 
 from lowtide import _torch
 from lowtide._errors import UnplannableError
-from lowtide._ir.dtypes import ELEMENT_TYPES
 from lowtide._ir.graph import Graph, Node, Number, Origin, Tensor
 from lowtide._ir.sizes import Symbols
 from lowtide._ops import collectives, operators
@@ -20,22 +19,11 @@ from lowtide._ops.enclosed import Enclosed
 from lowtide._torch import aot, higher_order, tracer
 from lowtide._trace import guards
 from lowtide._trace.enclose import read_enclosed
-from lowtide._trace.lazy_signs import LazySigns
 from lowtide._trace.parts import read_parts
+from lowtide._trace.values import Values, fold_conjugate
 
 aten = torch.ops.aten
 
-_PLAIN = (
-    type(None),
-    bool,
-    int,
-    float,
-    str,
-    torch.dtype,
-    torch.device,
-    torch.layout,
-    torch.memory_format,
-)
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
 
@@ -55,11 +43,11 @@ class Captured:
 
 def capture(joint: aot.Joint, is_core: Callable[[_torch.OpOverload], bool]) -> Captured:
     """An operator outside the core is read together with its decomposition into the core."""
-    return Reader(joint, is_core).read()
+    return _Reader(joint, is_core).read()
 
 
-class Reader:
-    """Walks PyTorch's graph once, and keeps the `Tensor` for each of its nodes."""
+class _Reader(Values):
+    """Walks PyTorch's graph once."""
 
     def __init__(self, joint: aot.Joint, is_core: Callable[[_torch.OpOverload], bool]) -> None:
         self.joint, self.is_core = joint, is_core
@@ -67,16 +55,9 @@ class Reader:
         inputs = [node.meta.get("val") for node in self.placeholders[: joint.num_inputs]]
         guards.fix_groups(joint.module.graph)
         guards.equate_sizes(inputs)
-        self.symbols = Symbols(inputs)
-        self.graph = Graph()
-        self.device = _find_device(joint.module.graph)
-        self.extras: list[Any] = []
+        super().__init__(Symbols(inputs), _find_device(joint.module.graph), joint.num_inputs)
         self.enclosed: list[Enclosed] = []
         self.sequences = itertools.count()
-        self.values: dict[fx.Node, Any] = {}
-        # Where each storage starts within the fake one. An input may itself be a view.
-        self.starts: dict[Tensor, Any] = {}
-        self.signs = LazySigns(self.device.type == "cuda")
 
     def read(self) -> Captured:
         joint, graph = self.joint, self.graph
@@ -128,24 +109,6 @@ class Reader:
                 forward.update((node, *node.all_input_nodes))
         return forward
 
-    def new_tensor(self, fake: torch.Tensor, base: Tensor | None = None) -> Tensor:
-        if fake.device not in (self.device, torch.device("cpu")) and not fake.is_meta:
-            raise UnplannableError(f"it has tensors on both {self.device} and {fake.device}")
-        if fake.layout != torch.strided or fake.is_nested:
-            raise UnplannableError("it has a sparse or nested tensor")
-        if fake.dtype not in ELEMENT_TYPES:
-            raise UnplannableError(f"it has a tensor of {fake.dtype}")
-        sizes = tuple(map(self.symbols.convert, fake.shape))
-        tensor = Tensor(fake.dtype, sizes, tuple(map(self.symbols.convert, fake.stride())), 0, base)
-        tensor.on_host = fake.device != self.device
-        self.signs.note(tensor, fake)
-        start = fake.storage_offset() * fake.element_size()
-        if base is None:
-            self.starts[tensor] = start
-        elif tensor.numel != 0:
-            tensor.offset = self.symbols.convert((start - self.starts[base]) // fake.element_size())
-        return tensor
-
     def read_tangent(self, node: fx.Node) -> Tensor:
         tangent = self.new_tensor(node.meta["val"])
         self.values[node] = traced = self.signs.admit(tangent, self.graph.backward)
@@ -157,33 +120,6 @@ class Reader:
         if type(value) in (torch.Tensor, torch.nn.Parameter):
             self.values[node] = self.add_extra(self.new_tensor(value), value)
             node.meta.setdefault("val", value)
-
-    def add_extra(self, tensor: Tensor, value: object) -> Tensor:
-        self.graph.inputs[self.joint.num_inputs + len(self.extras)] = tensor
-        self.extras.append(value)
-        return tensor
-
-    def argument(self, value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [self.argument(item) for item in value]
-        if isinstance(value, Tensor):
-            return value
-        if isinstance(value, fx.Node):
-            if isinstance(self.values.get(value), Tensor):
-                return self.values[value]
-            value = value.meta.get("val")
-        if isinstance(value, torch.SymInt):
-            return self.symbols.convert(value)
-        if isinstance(value, torch.SymFloat):
-            self.symbols.check(value)
-            return self.add_extra(
-                Number(torch.float64, (), (), on_host=True), _torch.expression(value)
-            )
-        if isinstance(value, torch.device) and value.type == "cuda":
-            return torch.device("cuda")  # The executor's own, so that ranks share their programs.
-        if not isinstance(value, _PLAIN):
-            raise UnplannableError(f"an operator takes a {type(value).__name__}")
-        return value
 
     def read_call(self, node: fx.Node, phase: list[Node]) -> None:
         op, fake = node.target, node.meta.get("val")
@@ -204,7 +140,7 @@ class Reader:
             return
         if not isinstance(op, _torch.OpOverload):
             raise UnplannableError(f"it calls {op}, which is not a plain operator")
-        if operators.is_annotation(op) or _fold_conjugate(node) is not node:
+        if operators.is_annotation(op) or fold_conjugate(node) is not node:
             return
         given = dict(zip((a.name for a in _torch.schema(op).arguments), node.args, strict=False))
         args = self.arguments(op, given | node.kwargs, fake)
@@ -236,7 +172,7 @@ class Reader:
             )
         )
         if not self.is_core(op) and not is_lazy:  # Its parts would read the views themselves.
-            phase[-1].parts = read_parts(self, node, phase[-1])
+            phase[-1].parts = read_parts(self, node, phase[-1], self.is_core)
 
     def check_addressing(self, node: fx.Node, op: _torch.OpOverload, args: tuple[Any, ...]) -> None:
         """A program has only the stretch of an input's storage that the input itself covers.
@@ -261,34 +197,6 @@ class Reader:
         if is_absolute:
             self.symbols.offsets[index] = whole.storage_offset()
 
-    def arguments(
-        self, op: _torch.OpOverload, given: dict[str, Any], result: object = None
-    ) -> tuple[Any, ...]:
-        formals = _torch.schema(op).arguments
-        values = (_fold_conjugate(given.get(f.name, operators.default(f))) for f in formals)
-        return tuple(
-            self.read_complex(value, result) if isinstance(value, complex) else self.argument(value)
-            for value in values
-        )
-
-    def read_complex(self, value: complex, result: object) -> Tensor:
-        """A graph file has no complex constants, so it is an input that promotes no result."""
-        is_single = isinstance(result, torch.Tensor) and result.dtype is torch.complex64
-        dtype = torch.complex64 if is_single else torch.complex128
-        with _torch.without_modes():
-            constant = torch.tensor(value, dtype=dtype, device="cpu")
-            return self.add_extra(self.new_tensor(constant), constant)
-
-    def read_results(self, node: fx.Node, base: Tensor | None) -> list[Any]:
-        if isinstance(fake := node.meta.get("val"), torch.Tensor):
-            self.values[node] = self.new_tensor(fake, base)
-            return [self.values[node]]
-        self.values[node] = _torch.tree_map(
-            lambda leaf: self.new_tensor(leaf, base) if isinstance(leaf, torch.Tensor) else None,
-            fake,
-        )
-        return _torch.tree_leaves(self.values[node])
-
     def read_mutation(
         self, node: fx.Node, op: _torch.OpOverload, given: dict[str, Any], phase: list[Node]
     ) -> None:
@@ -298,14 +206,6 @@ class Reader:
         origin = _find_origin(node)
         args = self.signs.resolve_operands(op, self.arguments(op, given), phase, origin)
         phase.append(Node(op, args, results, origin))
-
-
-def _fold_conjugate(value: Any) -> Any:
-    """Backward conjugates a Python number with an operator, whose fake result does not show it."""
-    if isinstance(value, fx.Node) and value.target is aten._conj.default:
-        number = _fold_conjugate(value.args[0])
-        return number.conjugate() if isinstance(number, complex) else value
-    return value
 
 
 def _find_stretch(fake: torch.Tensor) -> tuple[Any, Any]:

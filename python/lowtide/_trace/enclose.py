@@ -1,7 +1,7 @@
 """Reads a call that is no plain operator, such as `torch.cond` or a Triton kernel, as one node."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import fx
@@ -13,14 +13,12 @@ from lowtide._ir.sizes import Size, at_usual_sizes, product
 from lowtide._ops import operators
 from lowtide._ops.enclosed import Enclosed
 from lowtide._torch import higher_order
-
-if TYPE_CHECKING:
-    from lowtide._trace.capture import Reader
+from lowtide._trace.values import Values
 
 _EFFECTS = ("pure", "opaque", "random", "ordered")  # Each allows the planner less than the last.
 
 
-def read_enclosed(reader: "Reader", node: fx.Node, origin: Origin) -> tuple[Node, Enclosed]:
+def read_enclosed(reader: Values, node: fx.Node, origin: Origin) -> tuple[Node, Enclosed]:
     def having(*types: type) -> list[fx.Node]:
         return [each for each in operands if isinstance(find_value(each), types)]
 
@@ -66,7 +64,7 @@ def _list_inner(node: fx.Node) -> Iterator[fx.Node]:
     return (each for module in graphs for each in module.graph.nodes if each.op == "call_function")
 
 
-def _count_held(reader: "Reader", graph: fx.Graph) -> Size:
+def _count_held(reader: Values, graph: fx.Graph) -> Size:
     """The most that `graph` holds beside its results, when it runs operator by operator."""
     positions = {node: index for index, node in enumerate(graph.nodes)}
     ends: dict[fx.Node, int] = {}

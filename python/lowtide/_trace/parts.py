@@ -5,8 +5,9 @@ stream with them, and take no hidden workspace. The operator itself stays in the
 last rewrite, since eager PyTorch does run it, and its name says more than its parts do.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import fx
@@ -17,9 +18,7 @@ from lowtide._ir.graph import Node, Number, Parts, Tensor
 from lowtide._ir.sizes import at_usual_sizes
 from lowtide._ops import operators
 from lowtide._torch import decompositions
-
-if TYPE_CHECKING:
-    from lowtide._trace.capture import Reader
+from lowtide._trace.values import Values
 
 aten = torch.ops.aten
 
@@ -29,7 +28,9 @@ _TYPES = {*HALVES, torch.float32, *INTEGERS, torch.bool}
 _CHECKS_VALUES = aten.binary_cross_entropy.default
 
 
-def read_parts(reader: "Reader", source: fx.Node, whole: Node) -> Parts | None:
+def read_parts(
+    reader: Values, source: fx.Node, whole: Node, is_core: Callable[[_torch.OpOverload], bool]
+) -> Parts | None:
     """`whole` is what `reader` has made of `source`."""
     if not _is_worth_trying(whole):
         return None
@@ -50,7 +51,7 @@ def read_parts(reader: "Reader", source: fx.Node, whole: Node) -> Parts | None:
     with like.fake_mode, torch.no_grad():
         args, kwargs = fx.map_arg((source.args, source.kwargs), fetch)
     found = decompositions.decompose(
-        whole.op, args, kwargs, lambda op: reader.is_core(op) or operators.is_view(op), like
+        whole.op, args, kwargs, lambda op: is_core(op) or operators.is_view(op), like
     )
     if found is None:
         return None

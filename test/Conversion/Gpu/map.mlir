@@ -6,7 +6,7 @@
 // CHECK: scf.for {{.*}} : i32 {
 // CHECK: llvm.load {{.*}} {alignment = 16 : i64} {{.*}} -> vector<4xf32>
 // CHECK: llvm.store {{.*}} {alignment = 16 : i64} : vector<4xf32>
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[1048576]> : tensor<1048576xf32>
   %y = tide.kernel(%x) space <[1048576]> layouts [#tide.layout<[1048576]>]
       : (tensor<1048576xf32>) -> tensor<1048576xf32> {
@@ -25,7 +25,7 @@ tide.graph version 1 {
 // CHECK: llvm.load {{.*}} {alignment = 4 : i64} {{.*}} -> f32
 // CHECK-NOT: llvm.load {{.*}} -> vector
 // CHECK: gpu.return
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[1048577]> : tensor<1048577xf32>
   %y = tide.kernel(%x) space <[1048576]> layouts [#tide.layout<[1048576]>]
       : (tensor<1048577xf32>) -> tensor<1048576xf32> {
@@ -41,7 +41,7 @@ tide.graph version 1 {
 // Indices have 64 bits only where 32 may not hold them.
 // CHECK-LABEL: gpu.func @lowtide_0_map
 // CHECK: scf.for {{.*}} : i64 {
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[4294967296]> : tensor<4294967296xf32>
   %y = tide.kernel(%x) space <[4294967296]> layouts [#tide.layout<[4294967296]>]
       : (tensor<4294967296xf32>) -> tensor<4294967296xf32> {

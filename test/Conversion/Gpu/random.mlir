@@ -7,7 +7,7 @@
 // CHECK: llvm.load %[[SEED]] {{.*}} -> i64
 // CHECK-COUNT-10: arith.constant 3528531795 : i64
 // CHECK-NOT: arith.constant 3528531795 : i64
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[1048576]> : tensor<1048576xf32>
   %y = tide.kernel(%x) space <[1048576]> layouts [#tide.layout<[1048576]>]
       : (tensor<1048576xf32>) -> tensor<1048576xf32> {

@@ -6,7 +6,7 @@
 // CHECK: {{shuffle|shfl}}
 // CHECK-NOT: barrier
 // CHECK: gpu.return
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[8192, 128]> : tensor<8192x128xf32>
   %y = tide.kernel(%x) space <[8192, 128]> reducing [1] layouts [#tide.layout<[8192]>]
       : (tensor<8192x128xf32>) -> tensor<8192xf32> {
@@ -24,7 +24,7 @@ tide.graph version 1 {
 // CHECK-SAME: workgroup(
 // CHECK: {{shuffle|shfl}}
 // CHECK: barrier
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[512, 32768]> : tensor<512x32768xf32>
   %y = tide.kernel(%x) space <[512, 32768]> reducing [1] layouts [#tide.layout<[512]>]
       : (tensor<512x32768xf32>) -> tensor<512xf32> {
@@ -44,7 +44,7 @@ tide.graph version 1 {
 // CHECK: barrier
 // CHECK-NOT: atomic
 // CHECK: gpu.return
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[512, 1024]> : tensor<512x1024xf32>
   %y = tide.kernel(%x) space <[512, 1024]> reducing [0] layouts [#tide.layout<[1024]>]
       : (tensor<512x1024xf32>) -> tensor<1024xf32> {

@@ -8,7 +8,7 @@
 // CHECK: barrier
 // CHECK: memref.load %[[TILE]]
 // CHECK: llvm.store
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[1024, 512]> : tensor<1024x512xf32>
   %y = tide.kernel(%x) space <[512, 1024]> layouts [#tide.layout<[512, 1024]>]
       : (tensor<1024x512xf32>) -> tensor<512x1024xf32> {

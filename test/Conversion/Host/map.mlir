@@ -6,7 +6,7 @@
 // CHECK: arith.negf %{{.*}} : vector<16xf32>
 // CHECK-NOT: masked
 // CHECK: return
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[4096]> : tensor<4096xf32>
   %y = tide.kernel(%x) space <[4096]> layouts [#tide.layout<[4096]>]
       : (tensor<4096xf32>) -> tensor<4096xf32> {
@@ -25,7 +25,7 @@ tide.graph version 1 {
 // CHECK: vector.create_mask
 // CHECK: llvm.intr.masked.load
 // CHECK: llvm.intr.masked.store
-tide.graph version 1 bounds [4096] {
+tide.graph version 2 bounds [4096] {
   %x = tide.input 0 <[s0]> : tensor<?xf32>
   %y = tide.kernel(%x) space <[s0]> layouts [#tide.layout<[s0]>]
       : (tensor<?xf32>) -> tensor<?xf32> {
@@ -43,7 +43,7 @@ tide.graph version 1 bounds [4096] {
 // CHECK: llvm.load {{.*}} -> vector<16xi16>
 // CHECK: arith.bitcast %{{.*}} : vector<16xi16> to vector<16xbf16>
 // CHECK: llvm.store {{.*}} : vector<16xi16>
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[4096]> : tensor<4096xbf16>
   %y = tide.kernel(%x) space <[4096]> layouts [#tide.layout<[4096]>]
       : (tensor<4096xbf16>) -> tensor<4096xbf16> {

@@ -4,7 +4,7 @@
 // CHECK-LABEL: func.func @lowtide_0_random
 // CHECK-COUNT-10: arith.constant dense<3528531795> : vector<{{[0-9]+}}xi64>
 // CHECK: arith.{{[su]}}itofp
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[4096]> : tensor<4096xf32>
   %y = tide.kernel(%x) space <[4096]> layouts [#tide.layout<[4096]>]
       : (tensor<4096xf32>) -> tensor<4096xf32> {

@@ -6,7 +6,7 @@
 // CHECK: scf.for {{.*}} iter_args({{.*}}) -> (vector<16xf32>)
 // CHECK-NOT: f64
 // CHECK: return
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[8, 256]> : tensor<8x256xf32>
   %y = tide.kernel(%x) space <[8, 256]> reducing [1] layouts [#tide.layout<[8]>]
       : (tensor<8x256xf32>) -> tensor<8xf32> {
@@ -23,7 +23,7 @@ tide.graph version 1 {
 // CHECK-LABEL: func.func @lowtide_0_rows
 // CHECK: arith.addf {{.*}} : vector<16xf64>
 // CHECK: arith.truncf %{{.*}} : f64 to f32
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[8, 65536]> : tensor<8x65536xf32>
   %y = tide.kernel(%x) space <[8, 65536]> reducing [1] layouts [#tide.layout<[8]>]
       : (tensor<8x65536xf32>) -> tensor<8xf32> {
@@ -43,7 +43,7 @@ tide.graph version 1 {
 // CHECK: arith.addf {{.*}} : vector<16xf32>
 // CHECK-NOT: gather
 // CHECK: return
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64, 256]> : tensor<64x256xf32>
   %y = tide.kernel(%x) space <[64, 256]> reducing [0] layouts [#tide.layout<[256]>]
       : (tensor<64x256xf32>) -> tensor<256xf32> {

@@ -7,7 +7,7 @@
 // CHECK: math.exp
 // CHECK-NOT: math.exp
 // CHECK: llvm.intr.masked.store
-tide.graph version 1 bounds [64] {
+tide.graph version 2 bounds [64] {
   %x = tide.input 0 <[s0, 1000]> : tensor<?x1000xf32>
   %y = tide.kernel(%x) space <[s0, 1000]> reducing [1] layouts [#tide.layout<[s0, 1000]>]
       : (tensor<?x1000xf32>) -> tensor<?x1000xf32> {

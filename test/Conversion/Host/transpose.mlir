@@ -6,7 +6,7 @@
 // CHECK: vector.shuffle
 // CHECK-NOT: {{gather|scatter}}
 // CHECK: return
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[256, 128]> : tensor<256x128xf32>
   %y = tide.kernel(%x) space <[128, 256]> layouts [#tide.layout<[128, 256]>]
       : (tensor<256x128xf32>) -> tensor<128x256xf32> {
@@ -22,7 +22,7 @@ tide.graph version 1 {
 // An access that is contiguous along no dimension has to be gathered.
 // CHECK-LABEL: func.func @lowtide_0_map
 // CHECK: llvm.intr.masked.gather
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[768]> : tensor<768xf32>
   %y = tide.kernel(%x) space <[256]> layouts [#tide.layout<[256]>]
       : (tensor<768xf32>) -> tensor<256xf32> {

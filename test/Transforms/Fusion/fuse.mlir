@@ -8,7 +8,7 @@
 // CHECK: math.exp
 // CHECK: arith.negf
 // CHECK-NOT: tide.kernel
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[4, 6]> : tensor<4x6xf32>
   %e.out = tide.empty <[4, 6] strides [1, 4]> : tensor<4x6xf32>
   %e = linalg.generic {indexing_maps = [#id2, #id2], iterator_types = ["parallel", "parallel"]}
@@ -39,7 +39,7 @@ tide.graph version 1 {
 // CHECK: tide.reduce add
 // CHECK: math.log
 // CHECK-NOT: tide.kernel
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[4, 6]> : tensor<4x6xf32>
   %e.out = tide.empty <[4, 6]> : tensor<4x6xf32>
   %e = linalg.generic {indexing_maps = [#id2, #id2], iterator_types = ["parallel", "parallel"]}
@@ -73,7 +73,7 @@ tide.graph version 1 {
 // CHECK-LABEL: tide.graph
 // CHECK: tide.kernel(%{{.*}}) space <[64, 64, 256]> reducing [1]
 // CHECK: tide.kernel(%{{.*}}) space <[64, 256]> reducing [0]
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[4096, 256]> : tensor<4096x256xf32>
   %s.out = tide.empty <[256]> : tensor<256xf32>
   %s = linalg.generic {indexing_maps = [#id2, affine_map<(i, j) -> (j)>],
@@ -92,7 +92,7 @@ tide.graph version 1 {
 // An element that another point computes cannot be read in the same kernel.
 // CHECK-LABEL: tide.graph
 // CHECK-COUNT-2: tide.kernel
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[4, 4]> : tensor<4x4xf32>
   %e.out = tide.empty <[4, 4]> : tensor<4x4xf32>
   %e = linalg.generic {indexing_maps = [#id2, #id2], iterator_types = ["parallel", "parallel"]}
@@ -120,7 +120,7 @@ tide.graph version 1 {
 // CHECK: tide.kernel
 // CHECK: "aten::tan"
 // CHECK: tide.kernel
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : tensor<64xf32>
   %a = tide.call pure "aten::sin"(%x) layouts [#tide.layout<[64]>] {out = "out"}
       : (tensor<64xf32>) -> tensor<64xf32>
@@ -152,7 +152,7 @@ tide.graph version 1 {
 // CHECK-LABEL: tide.graph
 // CHECK: tide.load 0 at <[1] offset -3> if
 // CHECK-NEXT: math.exp
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : tensor<64xf32>
   %p = tide.pad %x low <[3]> in <[70]> : tensor<64xf32> to tensor<70xf32>
   %y.out = tide.empty <[70]> : tensor<70xf32>
@@ -178,7 +178,7 @@ tide.graph version 1 {
 // CHECK-NOT: tide.kernel
 // CHECK: tide.reduce add
 // CHECK-NOT: tide.kernel
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[65536, 32]> : tensor<65536x32xf32>
   %a.out = tide.empty <[32]> : tensor<32xf32>
   %a = linalg.generic {indexing_maps = [#id2, #column], iterator_types = ["reduction", "parallel"]}

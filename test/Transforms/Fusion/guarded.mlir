@@ -3,7 +3,7 @@
 // The view fits only if s0 is at least 4, which the caller may know. Its kernel says so.
 // CHECK: tide.kernel{{.*}} {tide.guarded}
 #same = affine_map<(i) -> (i)>
-tide.graph version 1 bounds [8] {
+tide.graph version 2 bounds [8] {
   %x = tide.input 0 <[s0]> : tensor<?xf32>
   %first = tide.view %x <[4]> : tensor<?xf32> to tensor<4xf32>
   %e = tide.empty <[4]> : tensor<4xf32>

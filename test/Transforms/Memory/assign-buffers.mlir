@@ -5,7 +5,7 @@
 // CHECK: %[[B:.*]] = tide.buffer owned <256>
 // CHECK: "aten::sin"(%{{.*}}) into(%[[B]])
 // CHECK: tide.kernel(%{{.*}}) into(%[[B]])
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : tensor<64xf32>
   %a = tide.call pure "aten::sin"(%x) layouts [#tide.layout<[64]>] {out = "out"}
       : (tensor<64xf32>) -> tensor<64xf32>
@@ -27,7 +27,7 @@ tide.graph version 1 {
 // CHECK: tide.buffer adopted
 // CHECK: tide.buffer arena
 // CHECK: tide.buffer owned
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : tensor<64xf32>
   %a = tide.call pure "aten::sin"(%x) layouts [#tide.layout<[64]>]
       : (tensor<64xf32>) -> tensor<64xf32>
@@ -53,7 +53,7 @@ tide.graph version 1 {
 // CHECK: %[[Y:.*]] = tide.input 1
 // CHECK: tide.buffer owned
 // CHECK: tide.donate %[[Y]]
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : tensor<64xf32>
   %y = tide.input 1 donated <[64]> : tensor<64xf32>
   %a = tide.kernel(%x) space <[64]> layouts [#tide.layout<[64]>]
@@ -77,7 +77,7 @@ tide.graph version 1 {
 // CHECK-LABEL: tide.graph
 // CHECK: tide.donate
 // CHECK-NOT: tide.buffer
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : tensor<64xf32>
   %a = tide.kernel(%x) space <[64]> layouts [#tide.layout<[64]>]
       : (tensor<64xf32>) -> tensor<64xf32> {

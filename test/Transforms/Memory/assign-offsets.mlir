@@ -9,7 +9,7 @@
 // CHECK: tide.slot %[[S]] offset [[FIRST]]
 // CHECK: tide.release %[[S]]
 // CHECK-NEXT: tide.end_forward
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : tensor<64xf32>
   %a = tide.call pure "aten::sin"(%x) layouts [#tide.layout<[64]>] {out = "out"}
       : (tensor<64xf32>) -> tensor<64xf32>
@@ -30,7 +30,7 @@ tide.graph version 1 {
 // CHECK: tide.segment 256
 // CHECK: tide.release %[[S]]
 // CHECK: tide.buffer owned <1024>
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : tensor<64xf32>
   %a = tide.call pure "aten::sin"(%x) layouts [#tide.layout<[64]>] {out = "out"}
       : (tensor<64xf32>) -> tensor<64xf32>

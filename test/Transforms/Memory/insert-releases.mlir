@@ -14,7 +14,7 @@
 // CHECK-NEXT: tide.release %[[G]]
 // CHECK-NEXT: aten::mul
 // CHECK-NEXT: tide.release %[[W]]
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : tensor<64xf32>
   %w = tide.input 1 <[64]> : tensor<64xf32>
   %unused = tide.input 2 <[64]> : tensor<64xf32>

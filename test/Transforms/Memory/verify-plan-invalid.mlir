@@ -1,6 +1,6 @@
 // RUN: lowtide-opt %s --split-input-file --tide-verify-plan --verify-diagnostics
 
-tide.graph version 1 {
+tide.graph version 2 {
   %s = tide.segment 512
   // expected-note @+1 {{this one}}
   %p = tide.slot %s offset 0 bytes <300>
@@ -11,7 +11,7 @@ tide.graph version 1 {
 
 // -----
 
-tide.graph version 1 {
+tide.graph version 2 {
   %s = tide.segment 512
   // expected-error @+1 {{is not an aligned range of a live segment}}
   %p = tide.slot %s offset 512 bytes <256>
@@ -20,7 +20,7 @@ tide.graph version 1 {
 
 // -----
 
-tide.graph version 1 {
+tide.graph version 2 {
   %s = tide.segment 512
   %p = tide.slot %s offset 0 bytes <256>
   // expected-error @+1 {{releases a segment that has live slots}}
@@ -30,7 +30,7 @@ tide.graph version 1 {
 
 // -----
 
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : tensor<64xf32>
   %s = tide.segment 512
   %p = tide.slot %s offset 0 bytes <256>
@@ -42,7 +42,7 @@ tide.graph version 1 {
 
 // -----
 
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : tensor<64xf32>
   %s = tide.segment 512
   %p = tide.slot %s offset 0 bytes <128>
@@ -54,7 +54,7 @@ tide.graph version 1 {
 
 // -----
 
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : tensor<64xf32>
   %b = tide.buffer owned <256>
   %a = tide.call pure "aten::sin"(%x) into(%b) layouts [#tide.layout<[64]>] {out = "out"}
@@ -67,7 +67,7 @@ tide.graph version 1 {
 
 // -----
 
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : tensor<64xf32>
   %b = tide.buffer owned <256>
   %a = tide.call pure "aten::sin"(%x) into(%b) layouts [#tide.layout<[64]>] {out = "out"}
@@ -84,7 +84,7 @@ tide.graph version 1 {
 
 // -----
 
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : tensor<64xf32>
   tide.release %x : tensor<64xf32>
   // expected-error @+1 {{reads a value after its release}}
@@ -93,7 +93,7 @@ tide.graph version 1 {
 
 // -----
 
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : tensor<64xf32>
   // expected-error @+1 {{neither a donated nor a written input}}
   %b = tide.donate %x : tensor<64xf32>
@@ -102,7 +102,7 @@ tide.graph version 1 {
 
 // -----
 
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : tensor<64xf32>
   %b = tide.buffer owned <256>
   // expected-error @+1 {{must fill a new adopted buffer}}
@@ -113,7 +113,7 @@ tide.graph version 1 {
 
 // -----
 
-tide.graph version 1 {
+tide.graph version 2 {
   // expected-error @+1 {{is never released}}
   %x = tide.input 0 <[64]> : tensor<64xf32>
   tide.end_forward
@@ -122,7 +122,7 @@ tide.graph version 1 {
 // -----
 
 // expected-error @+1 {{peaks at 256 bytes, over its budget}}
-tide.graph version 1 attributes {budget_bytes = 255} {
+tide.graph version 2 attributes {budget_bytes = 255} {
   %x = tide.input 0 <[64]> : tensor<64xf32>
   %b = tide.buffer owned <256>
   %a = tide.call pure "aten::sin"(%x) into(%b) layouts [#tide.layout<[64]>] {out = "out"}
@@ -136,7 +136,7 @@ tide.graph version 1 attributes {budget_bytes = 255} {
 
 !t = tensor<64xf32>
 #l = #tide.layout<[64]>
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : !t
   %s = tide.segment 256
   %p = tide.slot %s offset 0 bytes <256>
@@ -153,7 +153,7 @@ tide.graph version 1 {
 // -----
 
 !t = tensor<64xf32>
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : !t
   %s = tide.segment 256
   %p = tide.slot %s offset 0 bytes <256>

@@ -9,14 +9,14 @@
 // PLAN-LABEL: tide.graph
 // PLAN: "aten::mm"({{.*}}) into(%[[BUFFER:.*]]) layouts
 // PLAN: "aten::addmm"({{.*}}) into(%[[BUFFER]]) layouts
-tide.graph version 1 {
+tide.graph version 2 {
   %w = tide.input 0 <[8, 8]> : tensor<8x8xf32>
   %x = tide.input 1 <[8, 8]> : tensor<8x8xf32>
   tide.end_forward %w : tensor<8x8xf32>
   %g = tide.tangent 0 <[8, 8]> : tensor<8x8xf32>
-  %a = tide.call pure "aten::mm"(%g, %w) layouts [#tide.layout<[8, 8]>] {out = "out", adding = "aten::addmm"}
+  %a = tide.call pure "aten::mm"(%g, %w) layouts [#tide.layout<[8, 8]>] {out = "out", rule = #tide.rule<product linear [[0], [1]] adding "aten::addmm">}
       : (tensor<8x8xf32>, tensor<8x8xf32>) -> tensor<8x8xf32>
-  %b = tide.call pure "aten::mm"(%g, %x) layouts [#tide.layout<[8, 8]>] {out = "out", adding = "aten::addmm"}
+  %b = tide.call pure "aten::mm"(%g, %x) layouts [#tide.layout<[8, 8]>] {out = "out", rule = #tide.rule<product linear [[0], [1]] adding "aten::addmm">}
       : (tensor<8x8xf32>, tensor<8x8xf32>) -> tensor<8x8xf32>
   %sum = tide.kernel(%a, %b) space <[64]> layouts [#tide.layout<[8, 8]>]
       : (tensor<8x8xf32>, tensor<8x8xf32>) -> tensor<8x8xf32> {
@@ -34,14 +34,14 @@ tide.graph version 1 {
 // CHECK-LABEL: tide.graph
 // CHECK-NOT: aten::addmm"(
 // CHECK: tide.kernel
-tide.graph version 1 {
+tide.graph version 2 {
   %w = tide.input 0 <[8, 8]> : tensor<8x8xf32>
   %x = tide.input 1 <[8, 8]> : tensor<8x8xf32>
   tide.end_forward %w : tensor<8x8xf32>
   %g = tide.tangent 0 <[8, 8]> : tensor<8x8xf32>
-  %a = tide.call pure "aten::mm"(%g, %w) layouts [#tide.layout<[8, 8]>] {out = "out", adding = "aten::addmm"}
+  %a = tide.call pure "aten::mm"(%g, %w) layouts [#tide.layout<[8, 8]>] {out = "out", rule = #tide.rule<product linear [[0], [1]] adding "aten::addmm">}
       : (tensor<8x8xf32>, tensor<8x8xf32>) -> tensor<8x8xf32>
-  %b = tide.call pure "aten::mm"(%g, %x) layouts [#tide.layout<[8, 8]>] {out = "out", adding = "aten::addmm"}
+  %b = tide.call pure "aten::mm"(%g, %x) layouts [#tide.layout<[8, 8]>] {out = "out", rule = #tide.rule<product linear [[0], [1]] adding "aten::addmm">}
       : (tensor<8x8xf32>, tensor<8x8xf32>) -> tensor<8x8xf32>
   %sum = tide.kernel(%a, %b) space <[8, 8]> layouts [#tide.layout<[8, 8]>]
       : (tensor<8x8xf32>, tensor<8x8xf32>) -> tensor<8x8xf32> {

@@ -9,7 +9,7 @@
 // CHECK-NOT:    arith.cmpf
 // CHECK:      tide.kernel(%[[USED]], %{{[0-9]+}})
 // CHECK:        arith.cmpf
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[32768]> : tensor<32768xf32>
   %tested = tide.call opaque "test::tested"() layouts [#tide.layout<[32768]>] : () -> tensor<32768xf32>
   %used = tide.call opaque "test::used"() layouts [#tide.layout<[32768]>] : () -> tensor<32768xf32>

@@ -9,7 +9,7 @@
 // CHECK-NEXT: tide.kernel{{.*}} -> tensor<1024xi32>
 // CHECK:      tide.end_forward
 // CHECK:      "test::backward"(%[[UNKNOWN]],
-tide.graph version 1 attributes {device = "h100"} {
+tide.graph version 2 attributes {device = "h100"} {
   %unknown = tide.call opaque "test::unknown"() layouts [#tide.layout<[32768]>]
       : () -> tensor<32768xi1>
   %written = tide.call opaque "test::written"() layouts [#tide.layout<[32768]>] {out = "out"}

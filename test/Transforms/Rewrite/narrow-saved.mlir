@@ -11,7 +11,7 @@
 // CHECK:      %[[WIDE:.*]] = tide.kernel(%[[SHORT]]) {{.*}} -> tensor<32768xi64>
 // CHECK:        arith.extui
 // CHECK:      "test::backward"(%[[MASK]], %[[ODD]], %[[WIDE]], %[[LONG]])
-tide.graph version 1 {
+tide.graph version 2 {
   %mask = tide.call opaque "test::mask"() layouts [#tide.layout<[32768]>] : () -> tensor<32768xi1>
   %odd = tide.call opaque "test::odd"() layouts [#tide.layout<[32769]>] : () -> tensor<32769xi1>
   %short = tide.call opaque "test::short"() layouts [#tide.layout<[32768]>]

@@ -6,7 +6,7 @@
 // CHECK: peak_bytes = 4194304
 // DROPPED: peak_bytes = 3145728
 // FUSED: peak_bytes = 2097152
-tide.graph version 1 {
+tide.graph version 2 {
   %w = tide.input 0 <[262144]> : tensor<262144xf32>
   %y = tide.call pure "test::y"(%w) layouts [#tide.layout<[262144]>]
       : (tensor<262144xf32>) -> tensor<262144xf32>

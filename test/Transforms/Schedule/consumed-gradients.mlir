@@ -4,7 +4,7 @@
 // Each gradient is 1 MiB, and goes before the next is made if the caller consumes it.
 // CONSUMED: peak_bytes = 1048576
 // KEPT: peak_bytes = 2097152
-tide.graph version 1 {
+tide.graph version 2 {
   %v = tide.input 0 <[262144]> : tensor<262144xf32>
   %w = tide.input 1 <[262144]> : tensor<262144xf32>
   tide.end_forward %v : tensor<262144xf32>

@@ -25,7 +25,7 @@
 // HIDDEN: tide.wait %[[AWAY]] from %[[A]]
 !t = tensor<1048576xf32>
 #l = #tide.layout<[1048576]>
-tide.graph version 1 attributes {device = "t4", host_budget = 67108864} {
+tide.graph version 2 attributes {device = "t4", host_budget = 67108864} {
   %x = tide.input 0 <[1048576]> : !t
   %a = tide.call ordered "test::a"(%x) layouts [#l] {out = "out"} : (!t) -> !t
   %b = tide.call ordered "test::b"(%a) layouts [#l] {out = "out"} : (!t) -> !t

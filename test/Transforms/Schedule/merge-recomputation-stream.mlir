@@ -5,7 +5,7 @@
 // CHECK: tide.tangent
 // CHECK-NOT: :2 = tide.kernel
 // ALONE: :2 = tide.kernel
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[1048576]> : tensor<1048576xf32>
   %y = tide.kernel(%x) space <[1048576]> layouts [#tide.layout<[1048576]>]
       : (tensor<1048576xf32>) -> tensor<1048576xf32> {
@@ -17,7 +17,7 @@ tide.graph version 1 {
   %g = tide.tangent 0 <[1048576]> : tensor<1048576xf32>
   %seen = tide.stream(%y) over <2> by 1 dims [0, 0] layouts [#tide.layout<[1048576]>]
       : (tensor<1048576xf32>) -> tensor<1048576xf32> {
-    tide.graph version 1 bounds [2, 1] {
+    tide.graph version 2 bounds [2, 1] {
       %from = tide.input 0 <[524288]> : tensor<524288xf32>
       %to = tide.input 1 <[524288]> : tensor<524288xf32>
       tide.write %from to %to : tensor<524288xf32>

@@ -27,7 +27,7 @@
 // The pipeline merges only where the budget asks for it.
 // FASTEST-NOT: :2 = tide.kernel
 // TIGHT: :2 = tide.kernel
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[16384]> : tensor<16384xf32>
   %w = tide.input 1 <[16384]> : tensor<16384xf32>
   %h = tide.call opaque "aten::add"(%x, %w) layouts [#tide.layout<[16384]>] {out = "out"}

@@ -7,7 +7,7 @@
 // CHECK: tide.tangent
 // CHECK: math.exp
 // CHECK: arith.mulf
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : tensor<64xf32>
   %e.out = tide.empty <[64]> : tensor<64xf32>
   %e = linalg.generic {indexing_maps = [#id1, #id1], iterator_types = ["parallel"]}
@@ -37,7 +37,7 @@ tide.graph version 1 {
 // CHECK-LABEL: tide.graph
 // CHECK: tide.tangent
 // CHECK-NOT: math.exp
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : tensor<64xf32>
   %e.out = tide.empty <[64]> : tensor<64xf32>
   %e = linalg.generic {indexing_maps = [#id1, #id1], iterator_types = ["parallel"]}
@@ -60,7 +60,7 @@ tide.graph version 1 {
 // CHECK-LABEL: tide.graph
 // CHECK: tide.tangent
 // CHECK-NOT: math.exp
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : tensor<64xf32>
   %e.out = tide.empty <[64]> : tensor<64xf32>
   %e = linalg.generic {indexing_maps = [#id1, #id1], iterator_types = ["parallel"]}

@@ -1,4 +1,4 @@
-// RUN: lowtide-opt %s --tide-rematerialize=budget=1024 | FileCheck %s
+// RUN: lowtide-opt %s --tide-search=budget=1024 | FileCheck %s
 // RUN: lowtide-opt %s --tide-plan=budget=1024 | FileCheck %s --check-prefixes=CHECK,PLACED
 // RUN: not lowtide-opt %s --tide-plan=budget=1023 2>&1 | FileCheck %s --check-prefix=OVER
 // RUN: sed "s/{bytes = /{byte = /" %s | not lowtide-opt --tide-plan 2>&1 | FileCheck %s --check-prefix=RATE
@@ -19,11 +19,11 @@
 
 // OVER: the budget of 1023 bytes cannot be met; the smallest that can is 1024 bytes
 // RATE: invalid rate "byte{{s?}}"; give bytes, scalar_ops,
-tide.graph version 1 attributes {rates = {bytes = 1.0e30, flops = 100.0}, library_bytes = 256} {
+tide.graph version 2 attributes {rates = {bytes = 1.0e30, flops = 100.0}, library_bytes = 256} {
   %x = tide.input 0 <[64]> : tensor<64xf32>
-  %a = tide.call pure "aten::sin"(%x) layouts [#tide.layout<[64]>] {out = "out", flops = #tide.size<200>}
+  %a = tide.call pure "aten::sin"(%x) layouts [#tide.layout<[64]>] {out = "out", flops = #tide.size<200>, rule = #tide.rule<product>}
       : (tensor<64xf32>) -> tensor<64xf32>
-  %b = tide.call pure "aten::cos"(%x) layouts [#tide.layout<[64]>] {out = "out", flops = #tide.size<100>}
+  %b = tide.call pure "aten::cos"(%x) layouts [#tide.layout<[64]>] {out = "out", flops = #tide.size<100>, rule = #tide.rule<product>}
       : (tensor<64xf32>) -> tensor<64xf32>
   %y = tide.call opaque "aten::mul"(%a, %b) layouts [#tide.layout<[64]>] {out = "out"}
       : (tensor<64xf32>, tensor<64xf32>) -> tensor<64xf32>

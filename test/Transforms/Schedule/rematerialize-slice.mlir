@@ -1,4 +1,4 @@
-// RUN: lowtide-opt %s --tide-rematerialize=budget=min | FileCheck %s
+// RUN: lowtide-opt %s --tide-search=budget=min | FileCheck %s
 
 // One result of a kernel is made again from another, without the work before it.
 // CHECK: tide.tangent
@@ -6,7 +6,7 @@
 // CHECK-NEXT: tide.load
 // CHECK-NEXT: arith.negf
 // CHECK-NEXT: tide.store
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : tensor<64xf32>
   %n = tide.call random "aten::randn_like"(%x) layouts [#tide.layout<[64]>] {out = "out"}
       : (tensor<64xf32>) -> tensor<64xf32>

@@ -8,7 +8,7 @@
 // CHECK-NEXT: aten::cos
 // CHECK-NEXT: tide.gradient 0
 // CHECK-NOT: tide.end_stage
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64]> : tensor<64xf32>
   %w = tide.input 1 <[64]> : tensor<64xf32>
   tide.end_forward %x : tensor<64xf32>

@@ -28,7 +28,7 @@ import torch
 
 from bench.gpu.measured_steps import predict_step
 from lowtide import _native
-from lowtide._emit import mlir
+from lowtide._emit import mlir, rules
 from lowtide._ir.graph import Node, Tensor
 from lowtide._ops import operators
 
@@ -84,18 +84,20 @@ def describe_attention(row: Row) -> Call:
 
 def write_graph(call: Call) -> str:
     node, result = call.node, call.node.outputs[0]
+    facts = operators.describe(node)
+    rule = f"#tide.rule<{rules.spell_kind(facts)}>"
     inputs = [
         f"%{i} = tide.input {i} {mlir.layout(tensor)} : {mlir.tensor_type(tensor)}"
         for i, tensor in enumerate(node.inputs)
     ]
     return "\n".join(
         [
-            f'tide.graph version 1 attributes {{device = "{call.gpu}"}} {{',
+            f'tide.graph version 2 attributes {{device = "{call.gpu}"}} {{',
             *inputs,
             f'%result = tide.call pure "{node.op.name()}"'
             f"({', '.join(f'%{i}' for i in range(len(inputs)))})",
             f"layouts [#tide.layout{mlir.layout(result)}]",
-            f"{{flops = #tide.size<{operators.describe(node).flops}>}}",
+            f"{{flops = #tide.size<{facts.flops}>, rule = {rule}}}",
             f": ({', '.join(map(mlir.tensor_type, node.inputs))}) -> {mlir.tensor_type(result)}",
             f"tide.end_forward %result : {mlir.tensor_type(result)}",
             "}",
@@ -105,7 +107,7 @@ def write_graph(call: Call) -> str:
 
 def predict_calls(calls: Sequence[Call]) -> list[float]:
     """Plan each call as a graph of its own."""
-    command = [str(_native.find("lowtide-opt")), "--tide-rematerialize", "--mlir-disable-threading"]
+    command = [str(_native.find("lowtide-opt")), "--tide-search", "--mlir-disable-threading"]
     graphs = "\n".join(map(write_graph, calls))
     planned = subprocess.check_output(command, input=graphs, text=True)
     return [float(seconds) for seconds in re.findall(r" seconds = (\S+)", planned)]

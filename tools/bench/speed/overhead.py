@@ -35,7 +35,7 @@ def time_chain(operator: str) -> float:
     lines = [f"%v{index + 1} = {operator.format(index)}" for index in range(LENGTH)]
     graph = "\n".join(
         [
-            f"tide.graph version 1 {{ %v0 = tide.input 0 <[16]> : {TYPE}",
+            f"tide.graph version 2 {{ %v0 = tide.input 0 <[16]> : {TYPE}",
             *lines,
             f"tide.end_forward %v{LENGTH} : {TYPE} }}",
         ]

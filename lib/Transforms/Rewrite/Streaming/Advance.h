@@ -7,9 +7,9 @@
 
 namespace lowtide::tide {
 
-/// Moves the ops around backward's first `large` values into forward, if they are linear in a
-/// scalar tangent. Updates `large`.
-void advanceBackward(GraphOp graph, llvm::DenseSet<mlir::Value> &large);
+/// Moves the ops around backward's first values of over `limit` elements into forward, if they are
+/// linear in a scalar tangent.
+void advanceBackward(GraphOp graph, int64_t limit);
 
 } // namespace lowtide::tide
 

@@ -108,14 +108,14 @@ static std::optional<Cut> findNestCut(GraphOp graph, Operation *op, Value storag
 }
 
 static std::optional<Cut> findCallCut(CallOp call, Value storage, const Size &period) {
-  if (!call.getLoops() || !call.isRepeatable())
+  if (!call.isRepeatable())
     return std::nullopt;
   auto tensors = llvm::to_vector(llvm::concat<Value>(call.getInputs(), call.getResults()));
   if (llvm::any_of(tensors, isReinterpreted))
     return std::nullopt;
-  for (auto [loop, dims] : llvm::enumerate(call.getLoopsAttr().getAsRange<DenseI32ArrayAttr>())) {
-    Cut cut{.op = call, .loop = static_cast<unsigned>(loop)};
-    for (auto [tensor, dim] : llvm::zip_equal(tensors, dims.asArrayRef())) {
+  for (FactorAttr factor : call.describe().getFactors()) {
+    Cut cut{.op = call, .factor = factor};
+    for (auto [tensor, dim] : llvm::zip_equal(tensors, factor.getDims().asArrayRef())) {
       (tensor.getDefiningOp() == call ? cut.writes : cut.reads)
           .push_back({getStorage(tensor), getLayout(tensor), dim});
       if (dim >= 0)
@@ -123,8 +123,6 @@ static std::optional<Cut> findCallCut(CallOp call, Value storage, const Size &pe
                          ? getLayout(tensor).sizes[dim]
                          : cut.extent;
     }
-    if (loop + 1 == call.getLoopsAttr().size())
-      cut.piece = call.getPieceAttr();
     // What a loop around this one has cut to a single step has the period of the next loop.
     if (cut.extent != 1 && cut.follows(storage, period))
       return cut;

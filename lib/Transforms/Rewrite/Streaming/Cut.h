@@ -41,9 +41,11 @@ struct Cut {
   unsigned loop = 0;
   Size extent;
   std::vector<Access> reads, writes;
-  /// The operator that stands in for a call's own, if its pieces must know where they lie.
-  PieceAttr piece;
+  /// That of a call, in the place of a nest's loop.
+  FactorAttr factor;
 
+  /// The operator that stands in for a call's own, if its pieces must know where they lie.
+  PieceAttr getPiece() const { return factor ? factor.getPiece() : PieceAttr(); }
   /// Whether all its accesses to `storage` cut it by `period`.
   bool follows(mlir::Value storage, const Size &period) const;
 };

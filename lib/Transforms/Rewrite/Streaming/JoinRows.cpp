@@ -186,7 +186,7 @@ private:
       if (pad == storage.getDefiningOp())
         visitPad(pad);
     } else if (auto call = dyn_cast<CallOp>(op)) {
-      if (!isProduct(call) && call.isRepeatable() && call.getLoops())
+      if (!isProduct(call) && call.isRepeatable() && !call.describe().getFactors().empty())
         visitCall(call, storage);
     } else if (Nest::describes(op)) {
       visitNest(op, storage);
@@ -377,7 +377,8 @@ private:
   /// tensor's rows. `loops` gets the call's loops over those rows.
   std::optional<SmallVector<Dims>> findCallDims(CallOp call, ArrayRef<Value> tensors,
                                                 size_t anchored, Dims &loops) {
-    auto all = llvm::to_vector(call.getLoopsAttr().getAsRange<DenseI32ArrayAttr>());
+    auto all = llvm::map_to_vector(call.describe().getFactors(),
+                                   [](FactorAttr factor) { return factor.getDims(); });
     SmallVector<Dims> dims(tensors.size());
     for (unsigned rowDim : findRowDims(getLayout(tensors[anchored]))) {
       auto *loop = llvm::find_if(
@@ -443,16 +444,11 @@ private:
       }
     }
     CallOp joined = cloneCall(builder, call, inputs, layouts);
-    auto keepOthers = [&](ArrayAttr byLoop) {
-      SmallVector<Attribute> kept;
-      for (auto [loop, value] : llvm::enumerate(byLoop))
-        if (loop == loops.back() || !llvm::is_contained(loops, loop))
-          kept.push_back(value);
-      return builder.getArrayAttr(kept);
-    };
-    joined.setLoopsAttr(keepOthers(call.getLoopsAttr()));
-    if (ArrayAttr fixed = call.getFixedWorkspaceAttr())
-      joined.setFixedWorkspaceAttr(keepOthers(fixed));
+    SmallVector<FactorAttr> factors;
+    for (auto [loop, factor] : llvm::enumerate(call.describe().getFactors()))
+      if (loop == loops.back() || !llvm::is_contained(loops, loop))
+        factors.push_back(factor);
+    joined.setRuleAttr(call.describe().withFactors(factors));
     replace(builder, call, joined.getResults());
     llvm::append_range(byRows, joined.getResults());
     record(joined, std::move(found), byRows);

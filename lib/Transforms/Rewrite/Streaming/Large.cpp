@@ -2,6 +2,7 @@
 
 #include "Large.h"
 #include "../../Utils.h"
+#include "lowtide/Analysis/Cost.h"
 #include "lowtide/Analysis/Liveness.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -26,9 +27,17 @@ static constexpr int64_t kAlike = 8;
 /// More equal waists in a row than this are what repeated blocks hand on to each other.
 static constexpr ptrdiff_t kLongPlateau = 6;
 
+LogicalResult tide::requireLimit(GraphOp graph, StringRef pass, int64_t limit) {
+  if (!getDevice(graph) || failed(requireValues(graph, pass)))
+    return failure();
+  if (limit < 0)
+    return emitError(graph.getLoc(), "the limit of ") << pass << " cannot be negative";
+  return success();
+}
+
 bool tide::isProduct(Operation *op) {
   auto call = dyn_cast<CallOp>(op);
-  return call && call.getFlopsAttr() && call.getRate() != "scalar_ops";
+  return call && call.getFlopsAttr() && call.describe().getKind() != CallKind::Other;
 }
 
 int64_t tide::countElements(GraphOp graph, Value storage) {
@@ -63,7 +72,7 @@ static DenseSet<Operation *> findSums(GraphOp graph, ArrayRef<Operation *> steps
     SmallVector<Value> reads = getStoragesRead(op);
     auto call = dyn_cast<CallOp>(op);
     auto isSummed = [&](Value read) {
-      return call ? call.getAdding() &&
+      return call ? call.describe().addsProducts() &&
                         countElements(graph, call.getResult(0)) < countElements(graph, read)
                   : sums.contains(read.getDefiningOp());
     };
@@ -167,7 +176,8 @@ static bool onlyCasts(Operation *op) {
 DenseSet<Value> tide::findWidened(GraphOp graph, int64_t limit) {
   DenseSet<Value> found;
   for (CallOp call : graph.getOps<CallOp>()) {
-    if (call.getRate() != "convolution_flops" && call.getRate() != "attention_flops")
+    if (CallKind kind = call.describe().getKind();
+        kind != CallKind::Convolution && kind != CallKind::Attention)
       continue;
     SmallVector<Value> storages = getStoragesRead(call);
     llvm::erase_if(storages, [](Value read) {

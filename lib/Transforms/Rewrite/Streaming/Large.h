@@ -12,6 +12,12 @@
 
 namespace lowtide::tide {
 
+/// The category of the remarks of all the streaming passes.
+constexpr llvm::StringLiteral kStreaming = "tide-stream";
+
+/// Reports an error unless `pass` can run on `graph` with `limit`.
+mlir::LogicalResult requireLimit(GraphOp graph, llvm::StringRef pass, int64_t limit);
+
 /// The elements of an unfolded copy that are made at a time.
 constexpr int64_t kUnfoldedTile = 1 << 22;
 

@@ -279,29 +279,40 @@ private:
     return SizeAttr::get(graph.getContext(), least + each * tiling.tile);
   }
 
+  /// The rule for one tile of a call, whose pieces do a share of the work.
+  RuleAttr getShare(RuleAttr whole) {
+    return cast<RuleAttr>(whole.replace([&](PieceAttr piece) {
+      return std::pair(PieceAttr::get(graph.getContext(), piece.getCallee(),
+                                      getShare(piece.getFlops(), 0), piece.getWorkspace(),
+                                      piece.getRounds()),
+                       WalkResult::skip());
+    }));
+  }
+
   void usePiece(CallOp call, const Cut &cut) {
     auto arguments = llvm::to_vector(call.getArgumentsAttr());
     arguments.push_back(
         SizeAttr::get(graph.getContext(), start * *cut.extent.divideExactly(tiling.units)));
     call.setArgumentsAttr(inner.getArrayAttr(arguments));
-    call.setCalleeAttr(cut.piece.getCallee());
-    call.setFlopsAttr(cut.piece.getFlops());
-    call.setWorkspaceAttr(cut.piece.getWorkspace());
+    call.setCalleeAttr(cut.getPiece().getCallee());
+    call.setFlopsAttr(cut.getPiece().getFlops());
+    call.setWorkspaceAttr(cut.getPiece().getWorkspace());
   }
 
   void copyCall(const Cut &cut) {
     SmallVector<Value> inputs;
     auto whole = cast<CallOp>(cut.op);
+    RuleAttr rule = whole.describe();
     for (auto [operand, read] : llvm::enumerate(cut.reads)) {
       auto [storage, layout] = locate(read);
-      bool needsDense =
-          whole.getDense() && llvm::is_contained(*whole.getDense(), static_cast<int32_t>(operand));
+      bool needsDense = rule.getDense() && llvm::is_contained(rule.getDense().asArrayRef(),
+                                                              static_cast<int32_t>(operand));
       inputs.push_back(needsDense ? closeGaps(inner, loc, storage, layout, read.layout)
                                   : viewAs(inner, storage, layout));
     }
     const Access &first = cut.writes[0];
     Type element = getElementTypeOrSelf(first.storage);
-    bool addsInPlace = tiling.innerLimit == 0 && whole.getAdding() && first.getPeriod() == 0 &&
+    bool addsInPlace = tiling.innerLimit == 0 && rule.addsProducts() && first.getPeriod() == 0 &&
                        canAddInPlace(element, *getDevice(graph));
     if (addsInPlace)
       inputs.insert(inputs.begin(), addSum(first));
@@ -315,33 +326,23 @@ private:
       made.setType(getTensorType(layout, getElementTypeOrSelf(addsInPlace ? inputs[0] : made)));
     }
     call.setLayoutsAttr(inner.getArrayAttr(layouts));
-    if (cut.piece)
+    if (cut.getPiece())
       usePiece(call, cut);
-    else if (PieceAttr piece = whole.getPieceAttr())
-      call.setPieceAttr(PieceAttr::get(graph.getContext(), piece.getCallee(),
-                                       getShare(piece.getFlops(), 0), piece.getWorkspace(),
-                                       piece.getRounds()));
     if (call.getFlopsAttr())
       call.setFlopsAttr(getShare(call.getFlopsAttr(), 0));
     if (SizeAttr workspace = call.getWorkspaceAttr()) {
-      ArrayAttr fixed = whole.getFixedWorkspaceAttr();
-      call.setWorkspaceAttr(
-          getShare(workspace, (fixed ? cast<SizeAttr>(fixed[cut.loop]) : workspace).getValue()));
+      SizeAttr fixed = cut.factor.getFixed();
+      call.setWorkspaceAttr(getShare(workspace, (fixed ? fixed : workspace).getValue()));
     }
-    // An inner loop needs the call's loops, but a piece would no longer know where it lies.
-    if (tiling.innerLimit == 0 || cut.piece) {
-      call.removeLoopsAttr();
-      call.removeFixedWorkspaceAttr();
-      call.removeDenseAttr();
-      call.removePieceAttr();
-      call.removeAddingAttr();
-    }
+    // An inner loop needs the call's factors, but a piece would no longer know where it lies.
+    call.setRuleAttr(tiling.innerLimit == 0 || cut.getPiece() ? rule.onlyForPricing()
+                                                              : getShare(rule));
     if (!addsInPlace) {
       for (auto [write, made] : llvm::zip_equal(cut.writes, call.getResults()))
         define(write, made);
       return;
     }
-    call.setCalleeAttr(whole.getAddingAttr());
+    call.setCalleeAttr(rule.getAdding());
     call.removeArgumentsAttr();
     call.setInPlace(true);
     writes.emplace_back(call.getResult(0), inputs[0]);

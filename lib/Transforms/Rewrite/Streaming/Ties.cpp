@@ -31,7 +31,8 @@ using Roots = llvm::SparseBitVector<>;
 
 bool canCopy(Operation *op) {
   auto call = dyn_cast<CallOp>(op);
-  return (call ? call.isRepeatable() && call.getLoops() : Nest::describes(op)) &&
+  return (call ? call.isRepeatable() && !call.describe().getFactors().empty()
+               : Nest::describes(op)) &&
          llvm::none_of(getStoragesRead(op), isForwardOnly);
 }
 

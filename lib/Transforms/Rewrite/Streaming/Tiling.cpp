@@ -154,7 +154,8 @@ private:
 
   /// Outputs must not depend on the plan.
   bool changesOutputs(const Cut &cut) {
-    return cut.piece && cut.piece.getRounds() && otherPhase.contains(graph.getEndForward());
+    return cut.getPiece() && cut.getPiece().getRounds() &&
+           otherPhase.contains(graph.getEndForward());
   }
 
   /// Takes in all the ops that touch `storage`, or none.
@@ -357,8 +358,7 @@ std::optional<Tiling> tide::findTiling(GraphOp graph, Value seed, const DenseSet
 }
 
 std::optional<Tiling> tide::findLoneTiling(GraphOp graph, CallOp call, int64_t bytes) {
-  ArrayAttr fixed = call.getFixedWorkspaceAttr();
-  if (!fixed || !call.getWorkspaceAttr() || call.getNumResults() == 0)
+  if (!call.getWorkspaceAttr() || call.getNumResults() == 0)
     return std::nullopt;
   std::optional<Tiling> best;
   int64_t whole = graph.bound(call.getWorkspaceAttr().getValue()), mostTrips = 1;
@@ -366,10 +366,9 @@ std::optional<Tiling> tide::findLoneTiling(GraphOp graph, CallOp call, int64_t b
   for (auto [size, stride] : llvm::zip_equal(layout.sizes, layout.strides)) {
     std::optional<Cut> cut = findCut(graph, call, call.getResult(0), size * stride);
     // A piece or a sum over the tiles would round otherwise than the whole call.
-    if (!cut || cut->piece ||
-        llvm::any_of(cut->writes, [](const Access &write) { return write.getPeriod() == 0; }))
+    if (!cut || cut->factor.getKind() != FactorKind::Parallel || !cut->factor.getFixed())
       continue;
-    int64_t shrinking = whole - graph.bound(cast<SizeAttr>(fixed[cut->loop]).getValue());
+    int64_t shrinking = whole - graph.bound(cut->factor.getFixed().getValue());
     int64_t most = graph.bound(cut->extent);
     int64_t trips = std::min(llvm::divideCeilSigned(shrinking, bytes), most);
     if (trips <= mostTrips)

@@ -15,15 +15,16 @@
 // APART-NOT:   "aten::addmm"
 // APART:       arith.extf
 // APART:       arith.addf
-tide.graph version 1 attributes {device = "h100"} {
+tide.graph version 2 attributes {device = "h100"} {
   %x = tide.input 0 <[64, 8]> : tensor<64x8xbf16>
   %w = tide.input 1 <[8, 256]> : tensor<8x256xbf16>
   %h = tide.call pure "aten::mm"(%x, %w) layouts [#tide.layout<[64, 256]>]
-      {out = "out", loops = [array<i32: 0, -1, 0>]}
+      {out = "out", rule = #tide.rule<other factors [<parallel [0, -1, 0]>]>}
       : (tensor<64x8xbf16>, tensor<8x256xbf16>) -> tensor<64x256xbf16>
   %xt = tide.view %x <[8, 64] strides [1, 8]> : tensor<64x8xbf16> to tensor<8x64xbf16>
   %y = tide.call pure "aten::mm"(%xt, %h) layouts [#tide.layout<[8, 256]>]
-      {out = "out", loops = [array<i32: 1, 0, -1>], adding = "aten::addmm"}
+      {out = "out",
+       rule = #tide.rule<product factors [<reduced [1, 0, -1]>] linear [[0], [1]] adding "aten::addmm">}
       : (tensor<8x64xbf16>, tensor<64x256xbf16>) -> tensor<8x256xbf16>
   tide.end_forward %y : tensor<8x256xbf16>
 }

@@ -16,11 +16,11 @@
 // TWICE: tide.stream
 // TWICE: tide.tangent
 // TWICE: tide.stream
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64, 8]> : tensor<64x8xf32>
   %w = tide.input 1 <[8, 256]> : tensor<8x256xf32>
   %h = tide.call pure "aten::mm"(%x, %w) layouts [#tide.layout<[64, 256]>]
-      {out = "out", loops = [array<i32: 0, -1, 0>]}
+      {out = "out", rule = #tide.rule<other factors [<parallel [0, -1, 0]>]>}
       : (tensor<64x8xf32>, tensor<8x256xf32>) -> tensor<64x256xf32>
   %y = tide.kernel(%h) space <[16384]> reducing [0] layouts [#tide.layout<[]>]
       : (tensor<64x256xf32>) -> tensor<f32> {
@@ -39,7 +39,8 @@ tide.graph version 1 {
   }
   %xt = tide.view %x <[8, 64] strides [1, 8]> : tensor<64x8xf32> to tensor<8x64xf32>
   %dw = tide.call pure "aten::mm"(%xt, %dh) layouts [#tide.layout<[8, 256]>]
-      {out = "out", loops = [array<i32: 1, 0, -1>], adding = "aten::addmm"}
+      {out = "out",
+       rule = #tide.rule<product factors [<reduced [1, 0, -1]>] linear [[0], [1]] adding "aten::addmm">}
       : (tensor<8x64xf32>, tensor<64x256xf32>) -> tensor<8x256xf32>
   tide.gradient 1 is %dw : tensor<8x256xf32>
 }

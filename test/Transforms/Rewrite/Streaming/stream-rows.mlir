@@ -6,11 +6,12 @@
 // CHECK:       %[[ALL:.*]] = tide.stream{{.*}} over <64> by 4
 // CHECK:       %[[KEPT:.*]] = tide.kernel(%[[ALL]]) space <[2, 31, 1]>
 // CHECK:       tide.end_forward %[[KEPT]]
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64, 8]> : tensor<64x8xf32>
   %w = tide.input 1 <[8, 256]> : tensor<8x256xf32>
   %h = tide.call pure "aten::mm"(%x, %w) layouts [#tide.layout<[64, 256]>]
-      {out = "out", flops = #tide.size<262144>, loops = [array<i32: 0, -1, 0>]}
+      {out = "out", flops = #tide.size<262144>,
+       rule = #tide.rule<product factors [<parallel [0, -1, 0]>]>}
       : (tensor<64x8xf32>, tensor<8x256xf32>) -> tensor<64x256xf32>
   %y = tide.kernel(%h) space <[2, 31, 256]> reducing [2] layouts [#tide.layout<[2, 31]>]
       : (tensor<64x256xf32>) -> tensor<2x31xf32> {
@@ -31,11 +32,11 @@ tide.graph version 1 {
 // CHECK:           arith.maximumf
 // CHECK:       tide.stream({{.*}}%[[MAXIMA]]{{.*}}) over <64> by 4
 // CHECK:           "aten::mm"
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64, 8]> : tensor<64x8xf32>
   %w = tide.input 1 <[8, 256]> : tensor<8x256xf32>
   %h = tide.call pure "aten::mm"(%x, %w) layouts [#tide.layout<[64, 256]>]
-      {out = "out", loops = [array<i32: 0, -1, 0>]}
+      {out = "out", rule = #tide.rule<other factors [<parallel [0, -1, 0]>]>}
       : (tensor<64x8xf32>, tensor<8x256xf32>) -> tensor<64x256xf32>
   %top = tide.kernel(%h) space <[64, 256]> reducing [0] layouts [#tide.layout<[256]>]
       : (tensor<64x256xf32>) -> tensor<256xf32> {
@@ -61,7 +62,7 @@ tide.graph version 1 {
 // CHECK-NOT:   tensor<128x128xf32>
 // CHECK-COUNT-2: tide.stream
 // CHECK-NOT:   tensor<128x128xf32>
-tide.graph version 1 {
+tide.graph version 2 {
   %v = tide.input 0 <[128]> : tensor<128xf32>
   %x = tide.input 1 <[128, 2]> : tensor<128x2xf32>
   %mask = tide.kernel(%v) space <[128, 128]> layouts [#tide.layout<[128, 128]>]
@@ -72,10 +73,12 @@ tide.graph version 1 {
     tide.store %d to 0 at <[128, 1]> : f32
   }
   %once = tide.call pure "aten::mm"(%mask, %x) layouts [#tide.layout<[128, 2]>]
-      {out = "out", flops = #tide.size<65536>, loops = [array<i32: 0, -1, 0>]}
+      {out = "out", flops = #tide.size<65536>,
+       rule = #tide.rule<product factors [<parallel [0, -1, 0]>]>}
       : (tensor<128x128xf32>, tensor<128x2xf32>) -> tensor<128x2xf32>
   %twice = tide.call pure "aten::mm"(%mask, %once) layouts [#tide.layout<[128, 2]>]
-      {out = "out", flops = #tide.size<65536>, loops = [array<i32: 0, -1, 0>]}
+      {out = "out", flops = #tide.size<65536>,
+       rule = #tide.rule<product factors [<parallel [0, -1, 0]>]>}
       : (tensor<128x128xf32>, tensor<128x2xf32>) -> tensor<128x2xf32>
   tide.end_forward %twice : tensor<128x2xf32>
 }
@@ -86,12 +89,13 @@ tide.graph version 1 {
 // itself, and must not be copied in turn.
 // CHECK-LABEL: module
 // CHECK:       tide.stream{{.*}} over <64> by
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[64, 8]> : tensor<64x8xf32>
   %w = tide.input 1 <[8, 256]> : tensor<8x256xf32>
   %angles = tide.input 2 <[32, 32]> : tensor<32x32xf32>
   %h = tide.call pure "aten::mm"(%x, %w) layouts [#tide.layout<[64, 256]>]
-      {out = "out", flops = #tide.size<262144>, loops = [array<i32: 0, -1, 0>]}
+      {out = "out", flops = #tide.size<262144>,
+       rule = #tide.rule<product factors [<parallel [0, -1, 0]>]>}
       : (tensor<64x8xf32>, tensor<8x256xf32>) -> tensor<64x256xf32>
   %y = tide.kernel(%h, %angles) space <[2, 32, 8, 32]> reducing [2, 3] layouts [#tide.layout<[2, 32]>]
       : (tensor<64x256xf32>, tensor<32x32xf32>) -> tensor<2x32xf32> {

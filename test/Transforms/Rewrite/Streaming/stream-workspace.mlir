@@ -6,13 +6,15 @@
 // CHECK:   tide.call pure "example::shrinks"{{.*}}workspace = #tide.size<1073741824>
 // CHECK-NOT: tide.stream
 // CHECK: tide.call pure "example::stays"{{.*}}workspace = #tide.size<4294967296>
-tide.graph version 1 {
+tide.graph version 2 {
   %x = tide.input 0 <[8, 16]> : tensor<8x16xf32>
   %h = tide.call pure "example::shrinks"(%x) layouts [#tide.layout<[8, 16]>]
-      {loops = [array<i32: 0, 0>], workspace = #tide.size<4294967296>, fixed_workspace = [#tide.size<0>]}
+      {workspace = #tide.size<4294967296>,
+       rule = #tide.rule<other factors [<parallel [0, 0] fixed <0>>]>}
       : (tensor<8x16xf32>) -> tensor<8x16xf32>
   %y = tide.call pure "example::stays"(%h) layouts [#tide.layout<[8, 16]>]
-      {loops = [array<i32: 0, 0>], workspace = #tide.size<4294967296>, fixed_workspace = [#tide.size<4294967296>]}
+      {workspace = #tide.size<4294967296>,
+       rule = #tide.rule<other factors [<parallel [0, 0] fixed <4294967296>>]>}
       : (tensor<8x16xf32>) -> tensor<8x16xf32>
   tide.end_forward %y : tensor<8x16xf32>
 }

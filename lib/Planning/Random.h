@@ -1,7 +1,7 @@
 //===- Random.h - The same random numbers everywhere ----------------------===//
 
-#ifndef LOWTIDE_PLANNING_SCHEDULING_RANDOM_H
-#define LOWTIDE_PLANNING_SCHEDULING_RANDOM_H
+#ifndef LOWTIDE_PLANNING_RANDOM_H
+#define LOWTIDE_PLANNING_RANDOM_H
 
 #include <cstdint>
 
@@ -26,4 +26,4 @@ private:
 
 } // namespace lowtide::planning
 
-#endif // LOWTIDE_PLANNING_SCHEDULING_RANDOM_H
+#endif // LOWTIDE_PLANNING_RANDOM_H

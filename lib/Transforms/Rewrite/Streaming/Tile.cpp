@@ -1,4 +1,4 @@
-//===- Stream.cpp - Run regions tile by tile ------------------------------===//
+//===- Tile.cpp - Run regions tile by tile --------------------------------===//
 //
 // No schedule peaks below its largest value, such as a language model's logits.
 // A loop that makes and consumes that value tile by tile never holds all of it.
@@ -10,22 +10,17 @@
 //===----------------------------------------------------------------------===//
 
 #include "../../Remarks.h"
-#include "Advance.h"
-#include "Inflated.h"
 #include "Large.h"
-#include "Rows.h"
 #include "Ties.h"
 #include "Tiling.h"
 #include "lowtide/Analysis/Cost.h"
 #include "lowtide/Analysis/Liveness.h"
-#include "lowtide/Runtime/Program.h"
 #include "lowtide/Transforms/Passes.h"
 
-#include "mlir/Dialect/Arith/IR/Arith.h"
-#include "mlir/IR/TypeUtilities.h"
-
 namespace lowtide::tide {
-#define GEN_PASS_DEF_STREAMPASS
+#define GEN_PASS_DEF_TILEPASS
+#define GEN_PASS_DEF_TILETEMPORARIESPASS
+#define GEN_PASS_DEF_TILEWORKSPACESPASS
 #include "lowtide/Transforms/Passes.h.inc"
 } // namespace lowtide::tide
 
@@ -51,10 +46,8 @@ public:
       : graph(graph), large(std::move(large)), limit(limit), remarks(remarks) {}
 
   LogicalResult run(bool recomputes) {
-    if (recomputes) {
-      advanceBackward(graph, large);
+    if (recomputes)
       copyIntoBackward();
-    }
     if (failed(streamPhase(/*backward=*/true)))
       return failure();
     dropUnstreamedCopies();
@@ -158,7 +151,7 @@ private:
         break;
       tiling = std::move(*next);
     }
-    return emitError(graph.getLoc(), "tide-stream found no loop for a further pass over the tiles");
+    return emitError(graph.getLoc(), "tide-tile found no loop for a further pass over the tiles");
   }
 
   /// Gives the waiting ops their own `copies` of the large storages, and takes out of `tiling` what
@@ -198,70 +191,46 @@ private:
   DenseSet<Value> tied; ///< The originals that lie on the way to a tie.
 };
 
-/// A library's workspace can be several times the size of the call's operands.
-void streamWorkspaces(GraphOp graph, int64_t bytes) {
-  for (CallOp call : llvm::to_vector(graph.getOps<CallOp>()))
-    if (std::optional<Tiling> tiling = findLoneTiling(graph, call, bytes))
-      outline(graph, *tiling, [](Value) {});
-}
-
-/// A GPU's kernels need aligned buffers, so the executor copies tiles that are not.
-int64_t countCopiedBytes(StreamOp stream) {
-  GraphOp body = stream.getGraph();
-  int64_t copied = 0;
-  for (InputOp input : body.getOps<InputOp>()) {
-    const Layout &whole = getLayout(stream.getEdge(input.getIndex()));
-    int32_t dim = stream.getDims()[input.getIndex()];
-    Size step = dim < 0 ? 0
-                        : *whole.sizes[dim].divideExactly(stream.getUnits()) * whole.strides[dim] *
-                              static_cast<int64_t>(stream.getTile());
-    auto isAligned = [&](const Size &elements) {
-      return (elements * getElementBytes(getElementTypeOrSelf(input)))
-          .divideExactly(runtime::kVectorBytes);
-    };
-    if (!isAligned(step) || !isAligned(whole.offset))
-      copied += getPlannedBytes(body, input);
-  }
-  return copied;
-}
-
-/// A body is not searched. Its order is good as it is, and a smaller tile beats recomputing in it.
-OpPassManager makeBodyPlanning() {
-  OpPassManager passes(GraphOp::getOperationName());
-  passes.addPass(createFusePass());
-  passes.addPass(createAssignBuffersPass());
-  passes.addPass(createInsertReleasesPass());
-  passes.addPass(createAssignOffsetsPass());
-  return passes;
-}
-
-struct StreamPass : tide::impl::StreamPassBase<StreamPass> {
+struct TilePass : tide::impl::TilePassBase<TilePass> {
   using Base::Base;
 
-  void getDependentDialects(DialectRegistry &registry) const override {
-    registry.insert<arith::ArithDialect>();
+  void runOnOperation() override {
+    GraphOp graph = getOperation();
+    if (failed(requireLimit(graph, getArgument(), limit)))
+      return signalPassFailure();
+    Remarks remarks(graph, kStreaming);
+    if (limit > 0 &&
+        failed(Streamer(graph, findLarge(graph, limit), limit, remarks).run(/*recomputes=*/true)))
+      signalPassFailure();
   }
+};
 
-  LogicalResult stream(GraphOp graph) {
+struct TileWorkspacesPass : tide::impl::TileWorkspacesPassBase<TileWorkspacesPass> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    GraphOp graph = getOperation();
+    if (failed(requireLimit(graph, getArgument(), limit)))
+      return signalPassFailure();
+    int64_t bytes = std::max(2 * std::min<int64_t>(limit, kMaxSize), kLeastWorkspace);
+    for (CallOp call : llvm::to_vector(graph.getOps<CallOp>()))
+      if (std::optional<Tiling> tiling =
+              limit > 0 ? findLoneTiling(graph, call, bytes) : std::nullopt)
+        outline(graph, *tiling, [](Value) {});
+  }
+};
+
+struct TileTemporariesPass : tide::impl::TileTemporariesPassBase<TileTemporariesPass> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    GraphOp graph = getOperation();
     std::optional<planning::Device> device = getCostModel(graph);
-    if (!device || failed(requireValues(graph, getArgument())))
-      return failure();
-    if (limit < 0)
-      return emitError(graph.getLoc(), "the limit of tide-stream cannot be negative");
+    if (!device || failed(requireLimit(graph, getArgument(), limit)))
+      return signalPassFailure();
     eraseDeadOps(graph);
-    Remarks remarks(graph, getArgument());
-    if (limit > 0) {
-      mergeEqualProducts(graph, limit);
-      widenRows(graph, joinRows(graph, limit), limit);
-      eraseDeadOps(graph);
-      keepTransientSources(graph, limit);
-      copyInflatedToReaders(graph, limit);
-      eraseDeadOps(graph);
-      if (failed(Streamer(graph, findLarge(graph, limit), limit, remarks).run(/*recomputes=*/true)))
-        return failure();
-      streamWorkspaces(graph, std::max(2 * limit, kLeastWorkspace));
-    }
-    auto streamAtAnyLimit = [&](DenseSet<Value> found, int64_t tile) {
+    Remarks remarks(graph, kStreaming);
+    auto stream = [&](DenseSet<Value> found, int64_t tile) {
       return found.empty() ||
              succeeded(Streamer(graph, std::move(found), tile, remarks).run(/*recomputes=*/false));
     };
@@ -269,33 +238,10 @@ struct StreamPass : tide::impl::StreamPassBase<StreamPass> {
         std::clamp(device->flopsPerSecond * kWideTileSeconds, kLeastWideTile, kMostWideTile));
     if (limit > 0) // A widened call holds several tiles at once, each of twice the bytes.
       wideTile = std::min<int64_t>(wideTile, (limit - 1) / 4 + 1);
-    if (!streamAtAnyLimit(findUnfolded(graph), kUnfoldedTile) ||
-        (!device->isGpu && !streamAtAnyLimit(findWidened(graph, wideTile), wideTile)))
-      return failure();
-
-    int64_t numTiles = 0;
-    SmallVector<StreamOp> streams; // An inner one comes before the one around it.
-    graph.walk([&](StreamOp stream) { streams.push_back(stream); });
-    for (StreamOp stream : streams) {
-      numTiles +=
-          static_cast<int64_t>(std::ceil(countTiles(stream->getParentOfType<GraphOp>(), stream)));
-      GraphOp body = stream.getGraph();
-      if (body.getPeakBytes())
-        continue;
-      if (failed(runPipeline(bodyPlanning, body)))
-        return failure();
-      stream.setWorkspace(*body.getPeakBytes() + (device->isGpu ? countCopiedBytes(stream) : 0));
-    }
-    remarks.statistics({{"Streams", streams.size()}, {"Tiles", numTiles}});
-    return success();
-  }
-
-  void runOnOperation() override {
-    if (failed(stream(getOperation())))
+    if (!stream(findUnfolded(graph), kUnfoldedTile) ||
+        (!device->isGpu && !stream(findWidened(graph, wideTile), wideTile)))
       signalPassFailure();
   }
-
-  OpPassManager bodyPlanning = makeBodyPlanning();
 };
 
 } // namespace

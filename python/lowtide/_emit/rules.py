@@ -1,0 +1,86 @@
+"""Spells the rule of a library call: all that the compiler's passes may know of its meaning."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+import torch
+
+from lowtide._ir.graph import Node, Tensor
+from lowtide._ir.sizes import spell
+from lowtide._ops import attention, contracts, embeddings, forms, operators
+from lowtide._ops.loops import Loop, find_loops, find_piece_loop, narrowed
+
+
+def spell_rule(
+    node: Node,
+    facts: operators.Facts,
+    tensors: list[Tensor],
+    *,
+    is_repeatable: bool,
+    is_in_forward: bool,
+    faulty: Collection[str],
+) -> str:
+    """`tensors` are its distinct operands and then its results. Empty if nothing is known."""
+    parts = [spell_kind(facts)]
+    factors = (
+        list(_list_factors(node, facts, tensors, is_in_forward, faulty)) if is_repeatable else []
+    )
+    if factors:
+        parts.append(f"factors [{', '.join(factors)}]")
+    # A tensor in two roles is one operand, and the call is not linear in that.
+    groups = [g for g in operators.list_linear(node) if sum(t in g for t in node.inputs) == len(g)]
+    if groups:
+        parts.append(f"linear [{', '.join(_spell_list(map(tensors.index, g)) for g in groups)}]")
+    if factors and (dense := contracts.list_dense_operands(node)):
+        parts.append(f"dense {_spell_list(map(tensors.index, dense))}")
+    is_plain = is_repeatable and len(tensors) == len(node.inputs) + 1 and not node.touches_host
+    if is_plain and facts.adding and factors:
+        parts.append(f'adding "{facts.adding}"')
+    elif is_plain and node.op is torch.ops.aten.embedding_dense_backward.default:
+        parts.append(
+            f'adding "{embeddings.ADDING}" workspace <{spell(embeddings.count_workspace(node))}>'
+        )
+    return "" if parts == ["other"] else f"#tide.rule<{' '.join(parts)}>"
+
+
+def spell_kind(facts: operators.Facts) -> str:
+    traits = "|".join(facts.traits)
+    return f'{facts.kind} with "{traits}"' if traits else facts.kind
+
+
+def _list_factors(
+    node: Node,
+    facts: operators.Facts,
+    tensors: list[Tensor],
+    is_in_forward: bool,
+    faulty: Collection[str],
+) -> Iterator[str]:
+    """Forward never sums a product over tiles. Each part would be rounded, so the outputs would
+    depend on the plan, and so on whether gradients are wanted.
+    """
+
+    def spell_dims(loop: Loop) -> str:
+        return f"[{', '.join(str(loop.get(tensor, -1)) for tensor in tensors)}]"
+
+    for index, loop in enumerate(find_loops(node)):
+        sums = any(result not in loop for result in node.outputs)
+        if forms.name_loop(index) in faulty or (
+            sums and is_in_forward and operators.is_product(node)
+        ):
+            continue
+        least = operators.describe(narrowed(node, loop)).workspace if facts.workspace != 0 else None
+        fixed = "" if least is None else f" fixed <{spell(least)}>"
+        yield f"<{'reduced' if sums else 'parallel'} {spell_dims(loop)}{fixed}>"
+    if forms.PIECES not in faulty and (queries := find_piece_loop(node)):
+        rest, piece = narrowed(node, queries), attention.describe_piece(node)
+        least = operators.describe(rest).workspace + attention.describe_piece(rest).extra_workspace
+        yield (
+            f"<window {spell_dims(queries)} fixed <{spell(least)}> "
+            f'piece <callee = "{piece.callee}", '
+            f"flops = <{spell(piece.flops)}>, "
+            f"workspace = <{spell(facts.workspace + piece.extra_workspace)}>, "
+            f"rounds = {str(piece.rounds).lower()}>>"
+        )
+
+
+def _spell_list(numbers: Iterable[int]) -> str:
+    return str(list(dict.fromkeys(numbers)))
