@@ -5,6 +5,7 @@ import os
 import pty
 import signal
 import sys
+import termios
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -170,6 +171,8 @@ def test_two_threads_make_the_first_call_at_once(budget):
 
 def test_a_long_compile_shows_its_progress_on_a_terminal(cache, stand_in, monkeypatch):
     screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))
+    os.set_blocking(screen, False)
     stand_in('sleep 1.5; exec "$real" "$@"')
     monkeypatch.setattr(compiler, "_QUIET_SECONDS", 1)
     with os.fdopen(terminal, "w") as stream, monkeypatch.context() as patch:

@@ -5,7 +5,6 @@ The compiler is a child process because a second LLVM in a process with Triton's
 
 import functools
 import hashlib
-import itertools
 import json
 import os
 import signal
@@ -15,6 +14,8 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from tqdm import tqdm
 
 from lowtide import _native
 from lowtide._errors import BudgetError, CompilerError
@@ -123,18 +124,17 @@ def _communicate(child: "subprocess.Popen[bytes]", graph: str) -> tuple[bytes, b
     if not (sys.stderr and sys.stderr.isatty()):
         return child.communicate(source)
     count = sum(graph.count(f"{op} ") for op in ("linalg.generic", "tide.call", "tide.pad"))
-    with ThreadPoolExecutor(1) as pool:
+    line = f"Lowtide: planning and compiling {count:,} operators, {{elapsed_s:.0f}} s"
+    with (
+        tqdm(bar_format=line, delay=_QUIET_SECONDS, leave=False) as progress,
+        ThreadPoolExecutor(1) as pool,
+    ):
         done = pool.submit(child.communicate, source)
         try:
-            for seconds in itertools.count(1):
-                if wait([done], timeout=1).done:
-                    break
-                if seconds >= _QUIET_SECONDS:
-                    line = f"Lowtide: planning and compiling {count:,} operators, {seconds} s"
-                    print(f"\r{line}", end="", file=sys.stderr, flush=True)
+            while not wait([done], timeout=1).done:
+                progress.update()
         finally:
             child.kill()
-            print("\r\033[K", end="", file=sys.stderr, flush=True)
         return done.result()
 
 

@@ -23,6 +23,7 @@ import lowtide
 from bench.agreement.agree import errors
 from bench.harness import allocations
 from bench.harness.architectures import ARCHITECTURES
+from bench.harness.tables import Table
 
 TOLERANCE, NUDGES = 1e-3, 16
 
@@ -104,19 +105,16 @@ def main() -> int:
         parser.error(f"no architecture {unknown.pop()}; there are {', '.join(ARCHITECTURES)}")
     warnings.simplefilter("always", lowtide.UnplannedWarning)
 
-    print("| Architecture | Graphs | Planned | Eager, MiB | Lowtide, MiB | Error |")
-    print("|---|" + "--:|" * 5)
+    table = Table("Architecture", "Graphs", "Planned", "Eager, MiB", "Lowtide, MiB", "Error")
     missed = []
     for name in args.names:
         found = compare(name, args.budget)
-        peaks = f"{found.eager_peak / 2**20:.1f} | {found.peak / 2**20:.1f}"
-        row = (
-            f"| {name} | {found.graphs} | {found.planned_share:.1%} | {peaks} | {found.error:.0e} |"
-        )
-        print(row, flush=True)
+        peaks = (f"{peak / 2**20:.1f}" for peak in (found.eager_peak, found.peak))
+        table.add(name, found.graphs, f"{found.planned_share:.1%}", *peaks, f"{found.error:.0e}")
         if found.error > TOLERANCE or found.peak > found.eager_peak:
             missed.append(name)
-    print(f"\nMISSED {', '.join(missed)}" if missed else "\nAll agree, and none peaks higher.")
+    table.print()
+    print(f"MISSED {', '.join(missed)}" if missed else "All agree, and none peaks higher.")
     return int(bool(missed))
 
 

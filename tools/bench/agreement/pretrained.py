@@ -19,6 +19,7 @@ import torch
 import transformers as hf
 
 import lowtide
+from bench.harness.tables import Table
 from lowtide._run.programs import compiled
 from lowtide._toolchain import compiler
 
@@ -75,12 +76,13 @@ def compare(args: argparse.Namespace) -> bool:
     step = lowtide.train_step(model, torch.optim.AdamW(model.parameters(), RATE), **options)
     got = [step(**batch).item() for batch in batches]
 
-    print("| Step | Length | Padding | Eager's loss | Lowtide's |\n|--:|--:|--:|--:|--:|")
+    table = Table("Step", "Length", "Padding", "Eager's loss", "Lowtide's")
     for row, (batch, eager, ours) in enumerate(zip(batches, want, got, strict=True)):
         mask = batch["attention_mask"]
-        print(f"| {row} | {mask.shape[1]} | {int((mask == 0).sum())} | {eager:.5f} | {ours:.5f} |")
+        table.add(row, mask.shape[1], int((mask == 0).sum()), f"{eager:.5f}", f"{ours:.5f}")
+    table.print()
     error = float((torch.tensor(got).double() / torch.tensor(want) - 1).abs().max())
-    print(f"\nThe largest relative difference is {error:.1e}.")
+    print(f"The largest relative difference is {error:.1e}.")
     plans = lowtide.plans()[len(verified.plans) :]
     print(f"The plans pin up to {max(p.host_bytes for p in plans)} bytes.")
     is_planned = verified.is_planned and all(plan.planned_share == 1 for plan in plans)

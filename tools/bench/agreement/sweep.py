@@ -22,6 +22,8 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Any
 
+from bench.harness.tables import Table
+
 _FAULTS = {"differs", "raises", "crashes", "passes it silently"}
 
 Result = dict[str, Any]
@@ -69,10 +71,11 @@ def summarize(results: list[Result]) -> None:
         counts = collections.Counter(
             (result[column], result["case"]["symbolic"]) for result in results if column in result
         )
-        if counts:
-            print(f"\n| {column.capitalize()} | Static | Symbolic |\n|---|---:|---:|")
+        table = Table(column.capitalize(), "Static", "Symbolic")
         for outcome in sorted({outcome for outcome, _ in counts}):
-            print(f"| {outcome} | {counts[outcome, False]} | {counts[outcome, True]} |")
+            table.add(outcome, counts[outcome, False], counts[outcome, True])
+        if counts:
+            table.print()
 
 
 def parse_arguments() -> argparse.Namespace:

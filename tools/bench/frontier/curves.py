@@ -22,6 +22,7 @@ from bench.frontier.baselines import Curves
 from bench.frontier.plot import Panel, draw
 from bench.frontier.worker import Row, beats
 from bench.harness.processes import CACHING_MALLOC, build_meter
+from bench.harness.tables import Table
 from bench.harness.workloads import WORKLOADS, check_names
 
 PEERS = ["eager", "checkpoint", "inductor", "checkpoint+inductor", "inductor@0.2"]
@@ -116,17 +117,14 @@ def collect(log: Path, workload: str, steps: int, budgets: int, meter: str) -> R
     return Results(log, workload)
 
 
-def print_table(head: list[str], rows: list[list[str]]) -> None:
-    for cells in (head, ["---", *["--:"] * (len(head) - 1)], *rows):
-        print("|", " | ".join(cells), "|")
-    print()
-
-
 def report(results: list[Results]) -> None:
     """One table for each question, with one figure in a cell."""
 
     def table(head: list[str], cells: Callable[[Results], Iterable[str]]) -> None:
-        print_table(["Workload", *head], [[found.workload, *cells(found)] for found in results])
+        table = Table("Workload", *head)
+        for found in results:
+            table.add(found.workload, *cells(found))
+        table.print()
 
     def list_runs(found: Results) -> list[Row | None]:
         peers = {peer["contender"]: peer for peer in found.peers}

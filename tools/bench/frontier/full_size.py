@@ -19,6 +19,7 @@ import torch
 
 import lowtide
 from bench.frontier.baselines import Point, Problem, baselines
+from bench.harness.tables import Table
 from bench.harness.workloads import WORKLOADS, check_names
 
 TRANSFORMERS = ["bert_pretrain", "bert_classify", "bert_squad", "pythia", "llama"]
@@ -33,7 +34,7 @@ def count_flops(graph: Path, budget: int) -> int:
     return sum(map(int, re.findall(r"flops = #tide\.size<(\d+)>", plan)))
 
 
-def predict(workload: str, device: str, graph: Path) -> float:
+def predict(workload: str, device: str, graph: Path, table: Table) -> float:
     """Print the workload's row, and return its slowdown."""
     with torch.device("meta"):
         work = WORKLOADS[workload](True)
@@ -59,7 +60,7 @@ def predict(workload: str, device: str, graph: Path) -> float:
     others = baselines(Problem.of_graph(graph, plan.library_bytes), plan.frontier[-1].peak_bytes)
     sizes = (f"{size / GIB:.2f}" for size in (fixed, fastest.peak_bytes, budget))
     ratios = map(percent, (ours, flops, *map(slowdown, others.values())))
-    print("|", " | ".join([workload, *sizes, *ratios]), "|", flush=True)
+    table.add(workload, *sizes, *ratios)
     return ours
 
 
@@ -75,13 +76,15 @@ def main() -> int:
     if args.keep and not args.keep.is_dir():
         parser.error(f"{args.keep} is not a folder")
 
-    print("| Workload | Gradients | Fastest | Budget, GiB | Time | FLOPs | sqrt(n) | Greedy |")
-    print("|---|" + "--:|" * 7)
+    table = Table(
+        "Workload", "Gradients", "Fastest", "Budget, GiB", "Time", "FLOPs", "sqrt(n)", "Greedy"
+    )
     with tempfile.TemporaryDirectory() as scratch:
         found = {
-            name: predict(name, args.device, Path(args.keep or scratch, f"{name}.mlir"))
+            name: predict(name, args.device, Path(args.keep or scratch, f"{name}.mlir"), table)
             for name in args.workloads
         }
+    table.print()
     if not (judged := [found[name] for name in TRANSFORMERS if name in found]):
         return 0
     mean, worst = statistics.geometric_mean(judged), max(judged)

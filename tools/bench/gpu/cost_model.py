@@ -27,6 +27,7 @@ from typing import NamedTuple
 import torch
 
 from bench.gpu.measured_steps import predict_step
+from bench.harness.tables import Table
 from lowtide import _native
 from lowtide._emit import mlir, rules
 from lowtide._ir.graph import Node, Tensor
@@ -118,16 +119,16 @@ def report_calls(title: str, calls: Sequence[Call]) -> float:
     errors: dict[str, list[tuple[float, bool]]] = defaultdict(list)
     for call, seconds in zip(calls, predict_calls(calls), strict=True):
         errors[call.gpu].append((abs(seconds / call.seconds - 1), call.is_held_out))
-    print(f"\n| {title} | Calls | Median error | Median, held out | 90th percentile |")
-    print("|---|--:|--:|--:|--:|")
+    table = Table(f"{title}", "Calls", "Median error", "Median, held out", "90th percentile")
     medians = []
     for gpu, found in errors.items():
         every = sorted(error for error, _ in found)
         median = statistics.median(every)
         unseen = statistics.median([error for error, held_out in found if held_out] or [math.nan])
         tail = every[len(every) * 9 // 10]
-        print(f"| `{gpu}` | {len(every)} | {median:.1%} | {unseen:.1%} | {tail:.0%} |", flush=True)
+        table.add(f"`{gpu}`", len(every), f"{median:.1%}", f"{unseen:.1%}", f"{tail:.0%}")
         medians.append(median)
+    table.print()
     return max(medians, default=0)
 
 
@@ -146,8 +147,9 @@ def report_attention(rows: list[Row]) -> bool:
 
 
 def report_steps(rows: list[Row]) -> bool:
-    print("\n| Model | Tuning | GPU | Batch | Length | Measured, s | Predicted, s | Error |")
-    print("|---|---|---|" + "--:|" * 5)
+    table = Table(
+        "Model", "Tuning", "GPU", "Batch", "Length", "Measured, s", "Predicted, s", "Error"
+    )
     holds = True
     for row in rows:
         if row["kernels"] != "eager":
@@ -160,7 +162,8 @@ def report_steps(rows: list[Row]) -> bool:
             error = seconds / float(row["seconds"]) - 1
             cells += [f"{seconds:.4g}", f"{error:+.1%}"]
             holds &= abs(error) <= MAX_STEP_ERROR
-        print("|", " | ".join(cells), "|", flush=True)
+        table.add(*cells)
+    table.print()
     return holds
 
 

@@ -23,6 +23,7 @@ import transformers as hf
 import lowtide
 from bench.harness import dry_gpu
 from bench.harness.contenders import training_step
+from bench.harness.tables import Table
 from bench.harness.workloads import WORKLOADS, Workload
 
 CARDS = {75: "t4", 80: "a100-80gb", 90: "h100"}
@@ -144,9 +145,19 @@ def main() -> int:
     if unknown := set(args.jobs) - JOBS.keys():
         parser.error(f"there is no {unknown.pop()}; choose from {', '.join(JOBS)}")
 
-    print("| Job | sm | Budget | Predicted, MiB | Plan | Step | Reserved over allocated ", end="")
-    print("| Eager, predicted over run | Attention | Eager's | Missed |")
-    print("|---|--:|---|" + "--:|" * 5 + "---|" * 3)
+    table = Table(
+        "Job",
+        "sm",
+        "Budget",
+        "Predicted, MiB",
+        "Plan",
+        "Step",
+        "Reserved over allocated",
+        "Eager, predicted over run",
+        "Attention",
+        "Eager's",
+        "Missed",
+    )
     holds = True
     for architecture in args.sm:
         for name in args.jobs or JOBS:
@@ -154,20 +165,20 @@ def main() -> int:
             try:
                 found = dry_gpu.ask(architecture, "bench.gpu.dry_runs", question)
             except subprocess.CalledProcessError:
-                print(f"| {name} | {architecture} |{' |' * 8} failed |", flush=True)
+                table.add(name, architecture, *[""] * 8, "failed")
                 holds = False
                 continue
             for budget, result in zip(args.budgets, (Result(**r) for r in found), strict=True):
                 cells = [
-                    f"{name} | {architecture} | {budget}",
                     *(f"{n / MIB:,.0f}" for n in (result.predicted, result.planned, result.step)),
                     f"{result.reserved / result.allocated:.3f}",
                     f"{result.eager_predicted / result.eager_allocated:.3f}",
                     *map(", ".join, (result.attention, result.eager_attention)),
                     ", ".join(result.list_misses()),
                 ]
-                print("|", " | ".join(cells), "|", flush=True)
+                table.add(name, architecture, budget, *cells)
                 holds &= not result.list_misses()
+    table.print()
     return int(not holds)
 
 

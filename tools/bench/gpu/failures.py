@@ -23,6 +23,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import lowtide
 from bench.gpu.dry_runs import repeat
 from bench.harness import dry_gpu
+from bench.harness.tables import Table
 from bench.harness.workloads import WORKLOADS, Workload
 
 GIB = 2**30
@@ -110,8 +111,7 @@ def main() -> int:
     if unknown := set(args.names) - CASES.keys():
         parser.error(f"there is no {unknown.pop()}; choose from {', '.join(CASES)}")
 
-    print("| Case | sm | Eager allocates, GiB | Reserves | `lean` allocates | Reserves | Target |")
-    print("|---|" + "--:|" * 6)
+    table = Table("Case", "sm", "Eager allocates, GiB", "Reserves", "`lean` allocates", "Reserves")
     holds = True
     for name in args.names or CASES:
         case = CASES[name]
@@ -119,9 +119,9 @@ def main() -> int:
             dry_gpu.ask(case.architecture, "bench.gpu.failures", [name, is_planned, args.pages])
             for is_planned in (False, True)
         )
-        cells = " | ".join(f"{size / GIB:.2f}" for size in (*eager, *lean))
-        print(f"| {name} | {case.architecture} | {cells} | {case.target_gib} |", flush=True)
+        table.add(name, case.architecture, *(f"{size / GIB:.2f}" for size in (*eager, *lean)))
         holds &= lean[0] <= case.target_gib * GIB
+    table.print()
     return int(not holds)
 
 

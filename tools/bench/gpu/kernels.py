@@ -25,6 +25,7 @@ from pathlib import Path
 import torch
 
 import lowtide
+from bench.harness.tables import Table
 from bench.harness.workloads import WORKLOADS, check_names
 from lowtide._toolchain.targets import find_libdevice
 
@@ -91,9 +92,9 @@ def compile_kernels(workload: str, architecture: str, budget: str, folder: Path)
         return [assemble(row, folder, architecture) for row in csv.DictReader(table)]
 
 
-def summarize(label: str, architecture: str, kernels: Sequence[Kernel]) -> str:
+def summarize(label: str, architecture: str, kernels: Sequence[Kernel]) -> list[object]:
     moved = sum(kernel.moved_bytes for kernel in kernels)
-    cells = [
+    return [
         label,
         architecture,
         len(kernels),
@@ -103,7 +104,6 @@ def summarize(label: str, architecture: str, kernels: Sequence[Kernel]) -> str:
         f"{moved / 2**30:.1f}",
         f"{moved / max(sum(kernel.least_bytes for kernel in kernels), 1):.2f}",
     ]
-    return f"| {' | '.join(map(str, cells))} |"
 
 
 def main() -> None:
@@ -117,8 +117,9 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="a folder for the graph files and the PTX")
     args = parser.parse_args()
     check_names(parser, args.workloads)
-    print("| Workload | GPU | Kernels | Registers | Spilled | Occupancy | GiB moved | Over least |")
-    print("|---|---|---:|---:|---:|---:|---:|---:|")
+    table = Table(
+        "Workload", "GPU", "Kernels", "Registers", "Spilled", "Occupancy", "GiB moved", "Over least"
+    )
     spills = False
     with tempfile.TemporaryDirectory() as scratch:
         for workload in args.workloads:
@@ -126,10 +127,13 @@ def main() -> None:
                 folder = Path(args.keep or scratch, f"{workload}-{architecture}")
                 folder.mkdir(parents=True, exist_ok=True)
                 kernels = compile_kernels(workload, architecture, args.budget, folder)
-                print(summarize(f"`{workload}`", architecture, kernels), flush=True)
+                table.add(*summarize(f"`{workload}`", architecture, kernels))
                 for kernel in kernels if args.each else ():
-                    print(summarize(f"{kernel.name} ({kernel.family})", architecture, [kernel]))
+                    table.add(
+                        *summarize(f"{kernel.name} ({kernel.family})", architecture, [kernel])
+                    )
                 spills |= any(kernel.spilled_bytes for kernel in kernels)
+    table.print()
     sys.exit(spills)
 
 

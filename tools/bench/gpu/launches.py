@@ -16,6 +16,7 @@ import lowtide
 from bench.gpu.dry_runs import JOBS
 from bench.harness import clock, dry_gpu
 from bench.harness.contenders import training_step
+from bench.harness.tables import Table
 
 
 def measure(name: str) -> list[float]:
@@ -43,14 +44,16 @@ def main() -> int:
     if unknown := set(args.jobs) - JOBS.keys():
         parser.error(f"there is no {unknown.pop()}; choose from {', '.join(JOBS)}")
 
-    print("| Job | Eager's launches | Lowtide's | Eager's host, ms | Lowtide's | The GPU, ms |")
-    print("|---|--:|--:|--:|--:|--:|")
+    table = Table(
+        "Job", "Eager's launches", "Lowtide's", "Eager's host, ms", "Lowtide's", "The GPU, ms"
+    )
     holds = True
     for name in args.jobs or JOBS:
         theirs, eager, ours, host, device = dry_gpu.ask(80, "bench.gpu.launches", name)
-        times = " | ".join(f"{1000 * seconds:.0f}" for seconds in (eager, host, device))
-        print(f"| {name} | {theirs:,} | {ours:,} | {times} |", flush=True)
+        times = (f"{1000 * seconds:.0f}" for seconds in (eager, host, device))
+        table.add(name, f"{theirs:,}", f"{ours:,}", *times)
         holds &= host <= device
+    table.print()
     return int(not holds)
 
 

@@ -16,6 +16,7 @@ import transformers as hf
 
 import lowtide
 from bench.harness import dry_gpu
+from bench.harness.tables import Table
 
 KINDS = ("padded", "packed", "sliding")
 DOCUMENT, WINDOW, MIB = 1000, 1024, 2**20
@@ -83,15 +84,15 @@ def main() -> int:
     if unknown := set(args.kinds) - set(KINDS):
         parser.error(f"there is no {unknown.pop()}; choose from {', '.join(KINDS)}")
 
-    print("| Mask |", " | ".join(f"{length:,}" for length in args.lengths), "|")
-    print("|---|" + "--:|" * len(args.lengths))
+    table = Table("Mask", *(f"{length:,}" for length in args.lengths))
     holds = True
     for kind in args.kinds or KINDS:
         question = [kind, args.lengths, args.batch, args.layers, args.symbolic]
         peaks = dry_gpu.ask(args.sm, "bench.gpu.lengths", question)
-        print(f"| {kind} |", " | ".join(f"{peak / MIB:,.0f}" for peak in peaks), "|", flush=True)
+        table.add(kind, *(f"{peak / MIB:,.0f}" for peak in peaks))
         per_token = [peak / length for peak, length in zip(peaks, args.lengths, strict=True)]
         holds &= all(later <= earlier for earlier, later in itertools.pairwise(per_token))
+    table.print()
     return int(not holds)
 
 

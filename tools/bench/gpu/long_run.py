@@ -17,6 +17,7 @@ import torch.nn.functional as F
 
 import lowtide
 from bench.harness import dry_gpu
+from bench.harness.tables import Table
 from bench.harness.workloads import Conformer
 
 BATCH, SHORTEST, LONGEST, LABELS = 32, 512, 2048, 64
@@ -85,19 +86,22 @@ def main() -> int:
     if args.steps < 12:
         parser.error("--steps must be at least 12")
 
-    print(f"| Run | Segments | Allocated, MiB | Reserved | With {HEADROOM - 1:.0%} to spare |")
-    print("|---|---|--:|--:|---|")
+    table = Table(
+        "Run", "Segments", "Allocated, MiB", "Reserved", f"With {HEADROOM - 1:.0%} to spare"
+    )
     for budget, expands in ((None, False), (None, True), (args.budget, True)):
         settings = {"PYTORCH_ALLOC_CONF": f"expandable_segments:{expands}"} if not budget else {}
         run = Run(**dry_gpu.ask(80, "bench.gpu.long_run", [budget, args.steps], **settings))
         cells = [
             "lowtide" if budget else "eager",
             "expandable" if expands else "ordinary",
-            f"{run.allocated / MIB:,.0f} | {run.reserved / MIB:,.0f}",
+            f"{run.allocated / MIB:,.0f}",
+            f"{run.reserved / MIB:,.0f}",
             "Trains" if run.failed_at is None else f"Runs out at step {run.failed_at:,}",
         ]
-        print("|", " | ".join(cells), "|", flush=True)
-    print(f"\nTraining took {run.compiles} compiles.")
+        table.add(*cells)
+    table.print()
+    print(f"Training took {run.compiles} compiles.")
     print(f"After the longest batch, the peak grew by {run.growth - 1:.2%}.")
     return int(run.compiles > MAX_COMPILES or run.growth > MAX_GROWTH or run.failed_at is not None)
 

@@ -18,6 +18,7 @@ import peft
 import torch
 
 from bench.gpu.measured_steps import CONFIGS
+from bench.harness.tables import Table
 from lowtide._fit import hub
 from lowtide._fit.recipe import Recipe
 
@@ -45,14 +46,14 @@ def main() -> int:
     parser.add_argument("folder", type=Path)
     with (parser.parse_args().folder / "steps.csv").open() as file:
         rows = [r for r in csv.DictReader(file) if r["peak_gib"] and r["kernels"] == "eager"]
-    print("| Model | Tuning | Batch | Measured, GiB | Predicted | Error |")
-    print("|---|---|--:|--:|--:|--:|")
+    table = Table("Model", "Tuning", "Batch", "Measured, GiB", "Predicted", "Error")
     errors = []
     for row in rows:
         predicted = predict_gib(row)
         errors.append(predicted / float(row["peak_gib"]) - 1)
         cells = (row[name] for name in ("model", "tuning", "batch", "peak_gib"))
-        print(f"| {' | '.join(cells)} | {predicted:.2f} | {errors[-1]:+.1%} |", flush=True)
+        table.add(*cells, f"{predicted:.2f}", f"{errors[-1]:+.1%}")
+    table.print()
     return int(max(map(abs, errors)) > MOST_ERROR)
 
 

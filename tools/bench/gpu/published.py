@@ -20,6 +20,7 @@ import torch
 
 from bench.harness import dry_gpu
 from bench.harness.configs import PUBLISHED
+from bench.harness.tables import Table
 from lowtide._fit import hub
 from lowtide._fit.recipe import Recipe
 
@@ -84,8 +85,7 @@ def main() -> int:
         question = [args.architectures or list(PUBLISHED), args.layers]
         return dry_gpu.run(80, "bench.gpu.published", question)
 
-    print("| Architecture | Weights, billions | Lowtide | Eager | With checkpoints |")
-    print("|---|--:|--:|--:|--:|")
+    table = Table("Architecture", "Weights, billions", "Lowtide", "Eager", "With checkpoints")
     holds = True
     for name in args.worker[0]:
         torch.compiler.reset()
@@ -94,12 +94,13 @@ def main() -> int:
             with dry_gpu.capacity(AMPLE), warnings.catch_warnings(action="ignore"):
                 found = compare(name, args.worker[1])
         except Exception as error:
-            print(f"| {name} | {type(error).__name__}: {str(error)[:300]!r} | | | |", flush=True)
+            table.add(name, f"{type(error).__name__}: {str(error)[:300]!r}", "", "", "")
             holds = False
             continue
         cells = [*(f"{ratio:.3f}" for ratio in found["ratios"]), ""][:3]
-        print(f"| {name} | {found['weights'] / 1e9:.2f} | {' | '.join(cells)} |", flush=True)
+        table.add(name, f"{found['weights'] / 1e9:.2f}", *cells)
         holds &= all(abs(ratio - 1) <= MOST_ERROR for ratio in found["ratios"])
+    table.print()
     return int(not holds)
 
 

@@ -20,6 +20,7 @@ import torch
 import lowtide
 from bench.harness import dry_gpu
 from bench.harness.configs import LLAMAS
+from bench.harness.tables import Table
 from lowtide._fit import hub
 from lowtide._run.updates.offload import predict_delay
 
@@ -95,17 +96,17 @@ def main() -> int:
     if unknown := set(args.jobs) - set(JOBS):
         parser.error(f"there is no {unknown.pop()}; choose from {', '.join(JOBS)}")
 
-    print("| Job | Device, GiB | Tokens | Outcome | Reserved, GiB | Host, GiB | Predicted time |")
-    print("|---|--:|--:|---|--:|--:|--:|")
+    table = Table(
+        "Job", "Device, GiB", "Tokens", "Outcome", "Reserved, GiB", "Host, GiB", "Predicted time"
+    )
     holds = True
     for name in args.jobs or JOBS:
         job, found = JOBS[name], dry_gpu.ask(args.sm, "bench.gpu.records", name)
-        print(
-            f"| {name} | {job.gib} | {job.batch * job.tokens:,} | {found['outcome']} "
-            f"| {found['peak'] / GIB:.1f} | {found['host'] / GIB:.1f} | {found['slowdown']:.2f} |",
-            flush=True,
-        )
+        sizes = (f"{found[key] / GIB:.1f}" for key in ("peak", "host"))
+        tokens, slowdown = f"{job.batch * job.tokens:,}", f"{found['slowdown']:.2f}"
+        table.add(name, job.gib, tokens, found["outcome"], *sizes, slowdown)
         holds &= found["outcome"] == "trains" and found["slowdown"] <= MOST_SLOWDOWN
+    table.print()
     return int(not holds)
 
 

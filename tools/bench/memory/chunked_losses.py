@@ -17,6 +17,7 @@ from liger_kernel import chunked_loss as liger
 from torch import Tensor
 
 from bench.harness.losses import Batch, make_batch
+from bench.harness.tables import Table
 from bench.memory.losses import MAX_ERROR, Figures, Loss, compare, measure
 
 
@@ -130,8 +131,7 @@ def main() -> int:
         batch, elements = make_batch("", args.batch, args.tokens, args.width, args.words, False)
         return measure(loss, batch, 4 * elements)
 
-    print("| Loss | The peer's memory | Lowtide's | Time over the peer's | Error |")
-    print("|---|" + "--:|" * 4)
+    table = Table("Loss", "The peer's memory", "Lowtide's", "Time over the peer's", "Error")
     holds = True
     for name in args.losses or peers:
         torch.compiler.reset()
@@ -139,11 +139,9 @@ def main() -> int:
         planned = torch.compile(plain, backend="lowtide", options={"budget": "lean"})
         peer, ours = (run(loss) for loss in (chunked, planned))
         ratio, error = ours.seconds / peer.seconds, compare(ours, peer)
-        print(
-            f"| {name} | {peer.share:.3f} | {ours.share:.3f} | {ratio:.2f} | {error:.0e} |",
-            flush=True,
-        )
+        table.add(name, f"{peer.share:.3f}", f"{ours.share:.3f}", f"{ratio:.2f}", f"{error:.0e}")
         holds &= ours.share <= peer.share and ratio <= 1 and error <= MAX_ERROR
+    table.print()
     return int(not holds)
 
 

@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 
+from bench.harness.tables import Table
 from bench.harness.workloads import WORKLOADS, check_names
 
 CONTENDERS = ["eager", "checkpoint", "inductor", "lowtide", "lowtide@lean"]
@@ -51,13 +52,14 @@ def main() -> int:
     args = parser.parse_args()
     check_names(parser, args.workloads)
 
-    print(f"| workload | contender | {' | '.join(COLUMNS)} |\n|---|---|{'---:|' * len(COLUMNS)}")
+    table = Table("workload", "contender", *COLUMNS)
     results = {}
     for workload in args.workloads or WORKLOADS:
         results[workload] = measure(workload, args.steps)
         for name, row in results[workload].items():
             cells = [f"{row[c]:.{2 * (c == 'step_s')}f}" if c in row else "" for c in COLUMNS]
-            print(f"| {workload} | {name} | {' | '.join(cells)} |", flush=True)
+            table.add(workload, name, *cells)
+    table.print()
 
     missed = [
         f"{name}: {target}"

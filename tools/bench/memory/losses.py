@@ -19,6 +19,7 @@ from torch import Tensor
 from bench.harness import allocations
 from bench.harness.clock import seconds
 from bench.harness.losses import LOSSES, Batch, make_batch
+from bench.harness.tables import Table
 
 MAX_SHARE, MAX_SLOWDOWN, MAX_ERROR = 1 / 8, 1.35, 1e-3
 Loss = Callable[[Batch], Tensor | tuple[Tensor, ...]]
@@ -66,8 +67,7 @@ def main() -> int:
     if unknown := set(args.losses) - LOSSES.keys():
         parser.error(f"there is no {unknown.pop()}; choose from {', '.join(LOSSES)}")
 
-    print("| Loss | Batch | Eager's memory | Lowtide's | Time over eager's | Error |")
-    print("|---|" + "--:|" * 5)
+    table = Table("Loss", "Batch", "Eager's memory", "Lowtide's", "Time over eager's", "Error")
     holds = True
     for name, size in itertools.product(args.losses or LOSSES, args.batches):
         torch.compiler.reset()
@@ -78,9 +78,10 @@ def main() -> int:
         ours = run(torch.compile(LOSSES[name], backend="lowtide", options=options))
         error = compare(ours, eager)
         ratio = ours.seconds / eager.seconds
-        cells = f"{eager.share:.2f} | {ours.share:.3f} | {ratio:.2f} | {error:.0e}"
-        print(f"| {name} | {size} | {cells} |", flush=True)
+        shares = f"{eager.share:.2f}", f"{ours.share:.3f}"
+        table.add(name, size, *shares, f"{ratio:.2f}", f"{error:.0e}")
         holds &= ours.share < MAX_SHARE and ratio <= MAX_SLOWDOWN and error <= MAX_ERROR
+    table.print()
     return int(not holds)
 
 

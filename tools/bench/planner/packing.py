@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from bench.harness.tables import Table
+
 VERDICTS = {2: "proved not to fit", 3: "gave up"}
 
 
@@ -102,8 +104,7 @@ def main() -> None:
     given = {"capacity": args.capacity, "timeout": args.timeout}
     flags = [f"--{name}={value}" for name, value in given.items() if value is not None]
 
-    print("| Problem | Buffers | Most live | Packed | Above | CPU s |")
-    print("|---|--:|--:|--:|--:|--:|")
+    table = Table("Problem", "Buffers", "Most live", "Packed", "Above", "CPU s")
     for path in paths:
         try:
             buffers = [Buffer(*(int(row[name]) for name in Buffer._fields)) for row in read(path)]
@@ -112,7 +113,8 @@ def main() -> None:
         if args.mirror:
             buffers = [Buffer(-upper, -lower, size) for lower, upper, size in buffers]
             random.Random(0).shuffle(buffers)
-        print("|", " | ".join([path.stem, *measure(buffers, flags)]), "|", flush=True)
+        table.add(path.stem, *measure(buffers, flags))
+    table.print()
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 import lowtide
+from bench.harness.tables import Table
 
 BATCH, LENGTH, WIDTH, HEADS = 4, 96, 256, 8
 ALIGNMENT = 256
@@ -261,16 +262,15 @@ def main() -> None:
         if not graph.is_file():
             parser.error(f"{graph} is not a file")
 
-    print("| Graph | Operators | Budget | Segments | Waste | Seconds | CPU s | MiB |")
-    print("|---|--:|---|--:|--:|--:|--:|--:|")
+    table = Table("Graph", "Operators", "Budget", "Segments", "Waste", "Seconds", "CPU s", "MiB")
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.keep or Path(scratch)
         for graph in args.graphs or generate(args.models, args.operators, folder):
             operators = len(OPERATOR.findall(graph.read_text()))
             for budget in args.budgets:
                 cells = measure(graph, budget, Path(scratch, "plan.mlir"))
-                row = [graph.stem, f"{operators:,}", budget, *cells]
-                print("|", " | ".join(row), "|", flush=True)
+                table.add(graph.stem, f"{operators:,}", budget, *cells)
+    table.print()
 
 
 if __name__ == "__main__":

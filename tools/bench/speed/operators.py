@@ -18,6 +18,7 @@ from torch._inductor import config, metrics
 
 import lowtide
 from bench.harness.contenders import forward
+from bench.harness.tables import Table
 from bench.harness.untuned import UNTUNED
 from bench.harness.workloads import WORKLOADS
 from bench.speed.untuned import find_loss
@@ -91,10 +92,11 @@ def main() -> None:
     for column, (times, _) in zip(columns, found.values(), strict=True):
         for name, milliseconds in times.items():
             column[classify(name)] += milliseconds
-    print("| Milliseconds |", " | ".join(found), "|\n|---|" + "--:|" * len(found))
+    table = Table("Milliseconds", *found)
     for name, _ in sum(columns, Counter[str]()).most_common(ROWS):
-        print(f"| {name} |", " | ".join(str(column[name]) for column in columns), "|")
-    print("| All |", " | ".join(str(column.total()) for column in columns), "|\n")
+        table.add(name, *(column[name] for column in columns))
+    table.add("All", *(column.total() for column in columns))
+    table.print()
     for times, traffic in found.values():
         kernels = [f"{n} {ms}" for n, ms in times.most_common() if re.match(r"lowtide_\d", n)]
         print(traffic, *kernels[:6], sep="\n  ", end="\n" if traffic else "")

@@ -17,6 +17,7 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from bench.harness.processes import CACHING_MALLOC, WORKLOADS_MODULE, Worker, timings
+from bench.harness.tables import Table
 from bench.harness.workloads import WORKLOADS, check_names
 
 MEAN_RATIO, COLD_RATIO, WARM_SECONDS = 0.85, 0.5, 1.0
@@ -65,17 +66,16 @@ def main() -> int:
     if args.steps < 1:
         parser.error("--steps must be at least 1")
 
-    print("| Workload | eager | inductor | lowtide | Ratio | Cold inductor | Cold lowtide | Warm |")
-    print("|---|" + "--:|" * 7)
+    table = Table(
+        "Workload", "eager", "inductor", "lowtide", "Ratio", "Cold inductor", "Cold lowtide", "Warm"
+    )
     ratios, missed = [], []
     for workload in args.workloads or WORKLOADS:
         with tempfile.TemporaryDirectory() as caches:
             t = measure(workload, args.steps, caches)
-        print(
-            f"| {workload} | {t.eager:.2f} | {t.inductor:.2f} | {t.lowtide:.2f} | {t.ratio:.2f} | "
-            f"{t.cold_inductor:.1f} | {t.cold_lowtide:.1f} | {t.warm_extra:.2f} |",
-            flush=True,
-        )
+        steps = (f"{x:.2f}" for x in (t.eager, t.inductor, t.lowtide, t.ratio))
+        starts = f"{t.cold_inductor:.1f}", f"{t.cold_lowtide:.1f}", f"{t.warm_extra:.2f}"
+        table.add(workload, *steps, *starts)
         ratios.append(t.ratio)
         verdicts = {
             "the step is no slower than a peer's": t.ratio <= 1,
@@ -83,8 +83,9 @@ def main() -> int:
             f"a warm start adds under {WARM_SECONDS} s": t.warm_extra < WARM_SECONDS,
         }
         missed += [f"{workload}: {target}" for target, holds in verdicts.items() if not holds]
+    table.print()
     mean = statistics.geometric_mean(ratios)
-    print(f"\nThe geometric mean of the ratio is {mean:.2f}.")
+    print(f"The geometric mean of the ratio is {mean:.2f}.")
     if mean > MEAN_RATIO:
         missed.append(f"the mean ratio is at most {MEAN_RATIO}")
     print("\n".join(f"MISSED {target}" for target in missed) or "Every target holds.")

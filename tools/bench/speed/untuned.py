@@ -24,6 +24,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import lowtide
+from bench.harness.tables import Table
 from bench.harness.untuned import UNTUNED
 from lowtide import _native
 
@@ -108,10 +109,6 @@ def measure(name: str, args: argparse.Namespace) -> tuple[dict[str, float], dict
     return seconds, figures
 
 
-def print_row(*cells: str) -> None:
-    print("|", " | ".join(cells), "|", flush=True)
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("architectures", nargs="*", help=f"by default, {', '.join(UNTUNED)}")
@@ -131,15 +128,15 @@ def main() -> int:
     for name in args.architectures or UNTUNED:
         seconds, figures = measure(name, args)
         if not rows:
-            print_row("Architecture", *(f"{each.title()}, s" for each in seconds), *figures)
-            print_row("---", *["--:"] * (len(seconds) + len(figures)))
+            table = Table("Architecture", *(f"{each.title()}, s" for each in seconds), *figures)
         rows.append(figures)
         cells = (f"{x:+.0%}" if key == ERROR else f"{x:.2f}" for key, x in figures.items())
-        print_row(name, *(f"{each:.2f}" for each in seconds.values()), *cells)
+        table.add(name, *(f"{each:.2f}" for each in seconds.values()), *cells)
     columns = {key: [abs(row[key]) for row in rows] for key in figures}
     means = {key: statistics.geometric_mean(columns[key]) for key in figures if key != ERROR}
     cells = (f"{means[key]:.2f}" if key in means else "" for key in figures)
-    print_row("Geometric mean", *[""] * len(seconds), *cells)
+    table.add("Geometric mean", *[""] * len(seconds), *cells)
+    table.print()
     is_missed = any(means[key] > most for key, most in MOST_MEANS.items())
     return int(is_missed or any(max(columns.get(k, [0])) > most for k, most in MOST_EACH.items()))
 

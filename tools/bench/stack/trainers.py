@@ -19,6 +19,7 @@ from typing import Any
 import lowtide
 from bench.harness import allocations, trainers
 from bench.harness.processes import CACHING_MALLOC
+from bench.harness.tables import Table
 
 MIB = 2**20
 
@@ -78,20 +79,20 @@ def main() -> int:
     if unknown := set(args.kinds) - set(trainers.KINDS):
         parser.error(f"there is no {unknown.pop()}; choose from {', '.join(trainers.KINDS)}")
 
-    print("| Trainer | TRL, MiB | Lowtide, MiB | Time | Compiles | First loss | Largest gap |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    table = Table(
+        "Trainer", "TRL, MiB", "Lowtide, MiB", "Time", "Compiles", "First loss", "Largest gap"
+    )
     holds = True
     for kind in args.kinds or trainers.KINDS:
         job = args.model, args.steps, args.longest, not args.fp32
         theirs, ours = ask(kind, None, *job), ask(kind, args.budget, *job)
         gap = max(abs(a - b) for a, b in zip(ours["losses"], theirs["losses"], strict=True))
         slowdown = ours["seconds"] / theirs["seconds"]
-        print(
-            f"| {kind} | {theirs['bytes'] / MIB:.0f} | {ours['bytes'] / MIB:.0f} | {slowdown:.2f} "
-            f"| {ours['compiles']} | {ours['losses'][0]:.4f} | {gap:.4f} |",
-            flush=True,
-        )
+        sizes = (f"{run['bytes'] / MIB:.0f}" for run in (theirs, ours))
+        losses = f"{ours['losses'][0]:.4f}", f"{gap:.4f}"
+        table.add(kind, *sizes, f"{slowdown:.2f}", ours["compiles"], *losses)
         holds &= 2 * ours["bytes"] <= theirs["bytes"] and slowdown <= 1 and ours["compiles"] <= 4
+    table.print()
     return int(not holds)
 
 
