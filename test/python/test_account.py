@@ -1,6 +1,7 @@
 """A budget counts all that a step holds, `auto` stays below eager, and any excess is told once."""
 
 import copy
+import functools
 import os
 import re
 import warnings
@@ -159,9 +160,10 @@ def test_an_update_in_slices_is_the_optimizers_own(kind):
 
 @pytest.mark.parametrize(("kind", "fits"), [(optim.RAdam, True), (optim.Adafactor, False)])
 def test_a_budget_counts_the_temporaries_of_the_update(kind, fits):
+    budget = (18 if fits else 15) * MIB
     model, x = make_wide(), torch.randn(8, 64)
     optimizer = kind(model.parameters(), lr=1e-4)
-    step = lowtide.train_step(model, optimizer, loss=log_sum, budget=18 * MIB)
+    step = lowtide.train_step(model, optimizer, loss=log_sum, budget=budget)
     peaks, said = measure(lambda: step(x), model, 7)
     plan = lowtide.plan(
         model,
@@ -169,12 +171,12 @@ def test_a_budget_counts_the_temporaries_of_the_update(kind, fits):
         loss=log_sum,
         optimizer=optimizer,
         train_step=True,
-        budget=18 * MIB,
+        budget=budget,
         device="cpu",
     )
     assert peaks[-1] == pytest.approx(plan.peak_bytes - plan.library_bytes, rel=0.02)
     assert plan.peak_bytes == lowtide.plans()[-1].peak_bytes
-    assert (plan.peak_bytes <= 18 * MIB) == fits
+    assert (plan.peak_bytes <= budget) == fits
     assert ["The optimizer's update takes" in each for each in said] == ([] if fits else [True])
 
 
@@ -337,7 +339,7 @@ def test_a_retained_graph_that_passes_a_size_is_named_at_its_line():
     assert said[0].filename == __file__
 
 
-@pytest.mark.parametrize("kind", [optim.AdamW, optim.SGD])
+@pytest.mark.parametrize("kind", [optim.AdamW, functools.partial(optim.SGD, momentum=0.9)])
 def test_the_update_of_a_transposed_weight_is_counted(kind):
     model, x = nn.Linear(1024, 1024, bias=False), torch.randn(8, 1024)
     model.weight.data = model.weight.data.t()
@@ -349,5 +351,19 @@ def test_the_update_of_a_transposed_weight_is_counted(kind):
         optimizer.step()
         optimizer.zero_grad()
     plan = lowtide.plans()[-1]
-    assert peaks[-1] <= 1.02 * (plan.peak_bytes - plan.library_bytes) <= 2.1 * model.weight.nbytes
+    assert peaks[-1] <= 1.02 * (plan.peak_bytes - plan.library_bytes) <= 1.1 * model.weight.nbytes
     torch.testing.assert_close(twin.weight, model.weight, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("kind", [optim.AdamW, functools.partial(optim.SGD, momentum=0.9)])
+def test_the_state_of_a_permuted_weight_is_the_optimizers_own(kind):
+    start = torch.randn(3, 4, 5, 6).contiguous(memory_format=torch.channels_last)
+    weights = [nn.Parameter(start.clone()) for _ in range(2)]
+    optimizers = [kind([weight], lr=0.1) for weight in weights]
+    for _ in range(3):
+        weights[0].grad = weights[1].grad = torch.randn_like(start)
+        optimizers[0].step()
+        updates.apply(optimizers[1], optimizers[1].param_groups[0], weights[1])
+    torch.testing.assert_close(*weights)
+    states = (each.state_dict()["state"] for each in optimizers)
+    torch.testing.assert_close(*states, check_stride=True)

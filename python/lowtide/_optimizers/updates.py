@@ -129,10 +129,15 @@ def _step_in_slices(optimizer: optim.Optimizer, group: Group, weight: Tensor, le
                 state[name].view(-1)[part] = value
 
 
+def _find_order(weight: Tensor) -> tuple[int, ...]:
+    """Outermost first. On a CPU a fused update copies a tensor whose dimensions are in another."""
+    return tuple(range(weight.dim())) if weight.is_contiguous() else weight.dim_order()
+
+
 def _can_fuse(weight: Tensor, *others: Tensor | None) -> bool:
     """PyTorch's fused updates need no temporary, but walk all their tensors in memory order."""
     return (
-        weight.permute(weight.dim_order()).is_contiguous()
+        weight.permute(_find_order(weight)).is_contiguous()
         and weight.is_floating_point()
         and (weight.is_cpu or weight.is_cuda)
         and all(other is None or other.stride() == weight.stride() for other in others)
@@ -143,16 +148,19 @@ def _sgd(states: dict[Tensor, State], group: Group, weight: Tensor, gradient: Te
     buffers = [states[weight].get("momentum_buffer")] if group["momentum"] != 0 else []
     # On a CPU, the fused form is right only for full precision.
     is_exact = weight.is_cuda or weight.element_size() >= 4
+    fused, order = is_exact and _can_fuse(weight, gradient, *buffers), _find_order(weight)
+    is_new = bool(buffers) and buffers[0] is None
+    buffers = [buffer if buffer is None else buffer.permute(order) for buffer in buffers]
     sgd(
-        [weight],
-        [gradient],
+        [weight.permute(order)],
+        [gradient.permute(order)],
         buffers,
         foreach=False,
-        fused=is_exact and _can_fuse(weight, gradient, *buffers),
+        fused=fused,
         **{name: group[name] for name in _SGD_SETTINGS},
     )
-    if buffers:
-        states[weight]["momentum_buffer"] = buffers[0]
+    if is_new and buffers[0] is not None:
+        states[weight]["momentum_buffer"] = buffers[0].movedim(tuple(range(len(order))), order)
 
 
 def is_adam(optimizer: optim.Optimizer) -> bool:
@@ -185,9 +193,11 @@ def step_adam(states: dict[Tensor, State], group: Group, weight: Tensor, gradien
         # The fused form counts on the device. Filling a tensor there does not wait for it.
         step = torch.full((), step.item(), dtype=torch.float32, device=weight.device)
         state["step"] += 1
+    order = _find_order(weight)
+    moments = [moment.permute(order) for moment in moments]
     adam(
-        [weight],
-        [gradient],
+        [weight.permute(order)],
+        [gradient.permute(order)],
         moments[:1],
         moments[1:2],
         moments[2:],
