@@ -12,7 +12,7 @@ from lowtide._emit.lowerings import has_lowering, lower
 from lowtide._errors import UnplannableError
 from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Graph, Node, Origin, Tensor
-from lowtide._ir.sizes import at_usual_sizes
+from lowtide._ir.sizes import as_traced
 from lowtide._ops import collectives, operators
 from lowtide._ops.forms import Forms
 from lowtide._ops.workspaces import Workspaces
@@ -165,7 +165,7 @@ class _Importer:
             for table in (tensor.storage for tensor in node.inputs)
             if table in unwritten and table.order is not None and not table.on_host
             if isinstance(table.nbytes, int) and 0 < table.nbytes <= _TABLE_BYTES
-            if at_usual_sizes(node.outputs[0].nbytes) >= _TABLE_GROWTH * table.nbytes
+            if as_traced(node.outputs[0].nbytes) >= _TABLE_GROWTH * table.nbytes
         ]
         return list(dict.fromkeys(found))
 

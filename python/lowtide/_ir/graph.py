@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch
 
-from lowtide._ir.sizes import Shape, Size, at_usual_sizes, normal, product
+from lowtide._ir.sizes import Shape, Size, by_growth, normal, product
 from lowtide._torch import OpOverload, schema
 
 
@@ -63,7 +63,7 @@ class Tensor:
     @property
     def usual_order(self) -> list[int]:
         """The dimensions from innermost to outermost, whatever gaps lie between the elements."""
-        steps = list(map(at_usual_sizes, self.strides))
+        steps = list(map(by_growth, self.strides))
         return sorted(range(self.rank), key=lambda dim: (self.sizes[dim] != 1, steps[dim]))
 
     @property

@@ -1,5 +1,6 @@
 """Sizes as polynomials over a graph's symbols, and the symbols' values in a call."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -28,8 +29,23 @@ def normal(size: Size) -> Size:
     return int(size) if size.is_Integer else size
 
 
-def name_symbol(position: int) -> sympy.Symbol:
-    return sympy.Symbol(f"s{position}", integer=True, positive=True)
+class Symbol(sympy.Symbol):  # type: ignore[misc]
+    """A size that may change from call to call. It knows its value in the call that was traced."""
+
+    position: int
+    traced: int
+
+    def __new__(cls, position: int, traced: int) -> "Symbol":
+        # Not through sympy's cache, which would give one object to the symbols of all graphs.
+        symbol: Symbol = cls.__xnew__(cls, f"s{position}", integer=True, positive=True)
+        symbol.position, symbol.traced = position, traced
+        return symbol
+
+    def __getnewargs_ex__(self) -> tuple[tuple[int, int], dict[str, Any]]:
+        return (self.position, self.traced), {}
+
+    def _hashable_content(self) -> tuple[Any, ...]:
+        return self.name, self.traced
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -69,7 +85,7 @@ class Symbols:
 
     def __init__(self, inputs: Sequence[Any]) -> None:
         self._sources: dict[sympy.Expr, _Source] = {}
-        self._symbols: dict[sympy.Expr, sympy.Symbol] = {}
+        self._symbols: dict[sympy.Expr, Symbol] = {}
         self._converted: dict[sympy.Expr, Size] = {}
         self._places: dict[sympy.Expr, list[tuple[int, int]]] = {}  # Arguments, and dimensions.
         self.offsets: dict[int, int] = {}
@@ -122,7 +138,8 @@ class Symbols:
         # Symbols are at least 1, so what can be less gets a shifted one.
         traced = expression.xreplace(_numbers({k: s.traced for k, s in self._sources.items()}))
         shift = max(1 - int(traced), int(isinstance(expression, _torch.REMAINDERS)))
-        return self._symbols.setdefault(expression + shift, name_symbol(len(self._symbols))) - shift
+        symbol = Symbol(len(self._symbols), int(traced) + shift)
+        return self._symbols.setdefault(expression + shift, symbol) - shift
 
     def _evaluate(self, sources: dict[sympy.Expr, int]) -> list[int]:
         numbers = _numbers(sources)
@@ -169,7 +186,7 @@ class Symbols:
 
 
 def expect_growth(tensor: torch.Tensor, bounds: Sequence[int]) -> None:
-    """Say how large the first dimensions of an argument may be in later calls. It binds nobody."""
+    """Say how large an argument's first dimensions may get. A larger call is compiled anew."""
     setattr(tensor, _EXPECTED, tuple(bounds))
 
 
@@ -180,9 +197,31 @@ def _numbers(values: dict[sympy.Expr, int]) -> dict[sympy.Expr, sympy.Expr]:
 def at_bounds(size: Size, bounds: Sequence[int]) -> int:
     if isinstance(size, int):
         return size
-    return int(size.xreplace({s: bounds[int(s.name[1:])] for s in size.free_symbols}))
+    return int(size.xreplace({s: bounds[s.position] for s in size.free_symbols}))
 
 
-def at_usual_sizes(size: Size) -> int:
-    """For a choice that depends only on what kind of tensor it is, and on no bound."""
-    return size if isinstance(size, int) else int(size.subs(dict.fromkeys(size.free_symbols, 64)))
+def as_traced(size: Size) -> int:
+    """Its value in the call that was traced."""
+    if isinstance(size, int):
+        return size
+    return int(size.xreplace({symbol: symbol.traced for symbol in size.free_symbols}))
+
+
+@functools.lru_cache(maxsize=4096)
+def by_growth(size: Size) -> tuple[int, ...]:
+    """A key that sorts sizes as they lie once all the symbols are equal, and large enough.
+
+    Each stride of a dense layout divides the next, so this order of them holds at every size.
+    """
+    if isinstance(size, int):
+        return 0, size
+    same = sympy.Dummy()
+    terms = sympy.Poly(size.xreplace(dict.fromkeys(size.free_symbols, same)), same).all_coeffs()
+    return len(terms) - 1, *map(int, terms)
+
+
+def cover(sizes: Iterable[Size]) -> Size:
+    """A size that is at least each of these, whatever the symbols are."""
+    terms = [sympy.sympify(normal(size)).as_coefficients_dict() for size in sizes]
+    monomials = {monomial for each in terms for monomial in each}
+    return normal(sum(max(each.get(m, 0) for each in terms) * m for m in monomials))

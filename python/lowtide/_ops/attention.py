@@ -10,7 +10,7 @@ import torch
 
 from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Node, Tensor, is_same
-from lowtide._ir.sizes import Size, at_usual_sizes, product
+from lowtide._ir.sizes import Size, product
 from lowtide._ops import attention_layouts, causal_pieces, tiled_attention
 
 aten = torch.ops.aten
@@ -154,7 +154,7 @@ def _count_shared_heads(node: Node) -> Size:
         return 0
     each = product((key.sizes[0], heads, *key.sizes[2:])) * key.dtype.itemsize
     # A sum too large for 32-bit offsets runs in parts, and adds those up in fp32.
-    return 2 * each + (4 * key.numel if at_usual_sizes(each) >= 2**31 else 0)
+    return 2 * each + (0 if isinstance(each, int) and each < 2**31 else 4 * key.numel)
 
 
 def _find_order(tensor: Tensor) -> list[int]:

@@ -11,7 +11,7 @@ import torch
 
 from lowtide import _torch
 from lowtide._ir.graph import Node, Tensor
-from lowtide._ir.sizes import Size, at_usual_sizes
+from lowtide._ir.sizes import Size, as_traced, by_growth
 from lowtide._ops import attention, attention_layouts, trials
 
 Shapes = dict[Tensor, list[int]]
@@ -101,7 +101,7 @@ def _keep_windows(node: Node, shapes: Shapes) -> None:
     if node.argument("groups") > 1:
         for tensor, dim in (source, 1), (weight, 0), (weight, 1), (node.argument("bias"), 0):
             if tensor is not None:
-                shapes[tensor][dim] = at_usual_sizes(tensor.sizes[dim])
+                shapes[tensor][dim] = as_traced(tensor.sizes[dim])
     reach = max(node.argument("dilation")) + max(node.argument("stride"))
     shapes[source][2:] = [reach * size + 1 for size in shapes[weight][2:]]
 
@@ -119,7 +119,10 @@ def _shrink_attention(node: Node) -> Shapes:
         dims = [{query.sizes[0]: 2, 1: 1}, heads, lengths, lengths if tensor is mask else {}]
         dims = dims[-tensor.rank :] if tensor is mask else dims[: tensor.rank]
         pairs = zip(dims, tensor.sizes, strict=True)
-        shapes[tensor] = [known.get(size) or at_usual_sizes(size) for known, size in pairs]
+        shapes[tensor] = [
+            known.get(size) or (size if isinstance(size, int) else _LENGTH - 1)
+            for known, size in pairs
+        ]
     return shapes
 
 
@@ -127,8 +130,8 @@ def make_like(tensor: Tensor, value: torch.Tensor) -> torch.Tensor:
     """`value` with its dimensions in the order of those of `tensor`, and the same ones repeated."""
     repeats = [step == 0 and n != 1 for n, step in zip(tensor.sizes, tensor.strides, strict=True)]
     distinct = value[tuple(slice(1 if is_repeated else None) for is_repeated in repeats)]
-    steps = [at_usual_sizes(step) or math.inf for step in tensor.strides]
-    order = sorted(range(tensor.rank), key=lambda dim: -steps[dim])
+    steps = [(step == 0, by_growth(step)) for step in tensor.strides]
+    order = sorted(range(tensor.rank), key=steps.__getitem__, reverse=True)
     laid = torch.empty_permuted(distinct.shape, order, dtype=tensor.dtype, device=value.device)
     return laid.copy_(distinct).expand(value.shape)
 

@@ -10,15 +10,15 @@ import torch
 
 from lowtide import _torch
 from lowtide._ir.graph import Node, Tensor
-from lowtide._ir.sizes import Size, at_bounds, at_usual_sizes
+from lowtide._ir.sizes import Size, as_traced, at_bounds
 from lowtide._ops.loops import Loop
 
 
 def at_sizes(node: Node, symbols: Sequence[int] | None = None) -> Node:
-    """`node` with numbers for its sizes, by default the usual, on tensors of its own."""
+    """`node` with numbers for its sizes, by default the traced, on tensors of its own."""
 
     def number(size: Size) -> int:
-        return at_usual_sizes(size) if symbols is None else at_bounds(size, symbols)
+        return as_traced(size) if symbols is None else at_bounds(size, symbols)
 
     def numbers(sizes: Sequence[Size]) -> tuple[int, ...]:
         return tuple(map(number, sizes))

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend
 
 from lowtide import _torch
 from lowtide._ir.graph import Graph, Node, Tensor, is_same
-from lowtide._ir.sizes import Size, at_usual_sizes
+from lowtide._ir.sizes import Size, as_traced, by_growth
 from lowtide._ops import attention, operators
 from lowtide._toolchain.targets import Target
 from lowtide._trace.attention_rules import choose_kernel
@@ -169,7 +169,7 @@ class _Rewriter:
 def _find_order(tensor: Tensor) -> list[int]:
     """The dimensions that are longer than 1, from innermost to outermost."""
     dims = [dim for dim in reversed(range(tensor.rank)) if tensor.sizes[dim] != 1]
-    return sorted(dims, key=lambda dim: at_usual_sizes(tensor.strides[dim]) or float("inf"))
+    return sorted(dims, key=lambda dim: (tensor.strides[dim] == 0, by_growth(tensor.strides[dim])))
 
 
 def _like(tensor: Tensor, layout: Tensor) -> Tensor:
@@ -212,7 +212,7 @@ def _choose(
     with _torch.without_modes(), torch.enable_grad():
         rows = (torch.empty(t.sizes[-1], dtype=query.dtype, device=device) for t in operands)
         q, k, v = (
-            row.requires_grad_(backward is not None).expand(*map(at_usual_sizes, tensor.sizes))
+            row.requires_grad_(backward is not None).expand(*map(as_traced, tensor.sizes))
             for row, tensor in zip(rows, operands, strict=True)
         )
         dropout, is_grouped = forward.argument("dropout_p"), query.sizes[1] != key.sizes[1]

@@ -10,11 +10,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import sympy
 import torch
 
 from lowtide._ir.graph import Graph, Node, Tensor, is_same
-from lowtide._ir.sizes import Size, at_usual_sizes, product
+from lowtide._ir.sizes import Size, Symbol, as_traced, product
 from lowtide._ops import operators
 from lowtide._rewrite import decompose, tangents
 from lowtide._torch import OpOverload
@@ -47,7 +46,7 @@ class Skip:
     """The head is to run on `kept` rows, which are no fewer than count."""
 
     labels: Labels
-    kept: sympy.Symbol
+    kept: Symbol
 
 
 class _NotByRowsError(Exception):
@@ -59,7 +58,7 @@ def find_labels(graph: Graph) -> Labels | None:
     losses = [n for n in graph.forward if n.op is _LOSSES[0] and n.args[0].rank == 2]
     if not losses:
         return None
-    loss = max(losses, key=lambda node: at_usual_sizes(node.args[0].numel))
+    loss = max(losses, key=lambda node: as_traced(node.args[0].numel))
     tensor, ignored, nodes = loss.args[1], loss.args[4], _Nodes(loss)
     count = nodes.add(
         aten.sum.default, (nodes.mark(tensor, aten.eq, ignored), None), torch.int64, ()
@@ -75,7 +74,7 @@ def find_labels(graph: Graph) -> Labels | None:
         return None
     labels = Labels(tensor, ignored, loss.args[0].sizes[1], replace(probe, inputs=inputs))
     likely = decompose.expand(tangents.specialize(graph, tangents.guess(graph)))
-    return None if convert(likely, Skip(labels, sympy.Symbol("s0"))) is likely else labels
+    return None if convert(likely, Skip(labels, Symbol(-1, 1))) is likely else labels
 
 
 def convert(graph: Graph, skip: Skip) -> Graph:

@@ -13,7 +13,7 @@ import torch
 
 from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Graph, Node, Tensor
-from lowtide._ir.sizes import at_usual_sizes
+from lowtide._ir.sizes import by_growth
 from lowtide._ops import attention, operators, timings, workspaces
 from lowtide._ops.stand_ins import at_sizes, count_bytes
 from lowtide._torch import tree_map
@@ -60,7 +60,7 @@ def _is_wasteful(narrow: Node, wide: Node) -> bool:
 
 def _in_float32(tensor: Tensor) -> Tensor:
     """A library tells a layout by its strides, even by those of dimensions of size 1."""
-    steps = list(map(at_usual_sizes, tensor.strides))
+    steps = list(map(by_growth, tensor.strides))
     order = sorted(range(tensor.rank), key=lambda dim: (steps[dim], tensor.sizes[dim] != 1))
     return Tensor.dense(torch.float32, tensor.sizes, order)
 

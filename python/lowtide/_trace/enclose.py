@@ -9,7 +9,7 @@ from torch import fx
 from lowtide import _torch
 from lowtide._errors import UnplannableError
 from lowtide._ir.graph import Node, Origin
-from lowtide._ir.sizes import Size, at_usual_sizes, product
+from lowtide._ir.sizes import Size, cover, product
 from lowtide._ops import operators
 from lowtide._ops.enclosed import Enclosed
 from lowtide._torch import higher_order
@@ -37,7 +37,7 @@ def read_enclosed(reader: Values, node: fx.Node, origin: Origin) -> tuple[Node, 
     is_present = reader.device.type != "cuda" or torch.cuda.is_available()
     enclosed = Enclosed(name, higher_order.outline(node, [*tensors, *sizes], is_present))
     graphs = list(higher_order.list_graphs(node))
-    workspace = max((_count_held(reader, g.graph) for g in graphs), key=at_usual_sizes, default=0)
+    workspace = cover(_count_held(reader, g.graph) for g in graphs)
     args = enclosed.key, _find_effect(node), workspace, given, reader.argument(sizes)
     results = list(filter(None, reader.read_results(node, None)))
     return Node(enclosed.op, args, results, origin, on_gpu=reader.device.type == "cuda"), enclosed
@@ -79,7 +79,7 @@ def _count_held(reader: Values, graph: fx.Graph) -> Size:
             live[node] = sum(
                 product(map(reader.symbols.convert, t.shape)) * t.dtype.itemsize for t in made
             )
-        most = max(most, sum(live.values()), key=at_usual_sizes)
+        most = cover([most, sum(live.values())])
         live = {each: size for each, size in live.items() if ends[each] > positions[node]}
     return most
 

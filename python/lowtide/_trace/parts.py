@@ -15,7 +15,7 @@ from torch import fx
 from lowtide import _torch
 from lowtide._ir.dtypes import HALVES, INTEGERS
 from lowtide._ir.graph import Node, Number, Parts, Tensor
-from lowtide._ir.sizes import at_usual_sizes
+from lowtide._ir.sizes import by_growth
 from lowtide._ops import operators
 from lowtide._torch import decompositions
 from lowtide._trace.values import Values
@@ -92,8 +92,8 @@ def _is_worth_trying(node: Node) -> bool:
 def _is_no_worse(parts: list[Node], whole: Node) -> bool:
     """Some decompositions trade work for simplicity, as a `cumsum` by a square mask does."""
 
-    def count(node: Node) -> int:
-        return max(at_usual_sizes(tensor.numel) for tensor in (*node.inputs, *node.outputs))
+    def count(node: Node) -> tuple[int, ...]:
+        return max(by_growth(tensor.numel) for tensor in (*node.inputs, *node.outputs))
 
     return all(
         count(part) <= count(whole)

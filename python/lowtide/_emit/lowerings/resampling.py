@@ -13,7 +13,7 @@ from lowtide._emit.lowerings.registry import Context, lowers
 from lowtide._emit.scalars import Expr, index, load, opmath, require, where
 from lowtide._ir.dtypes import FLOATS
 from lowtide._ir.graph import Tensor
-from lowtide._ir.sizes import Size, at_usual_sizes, normal
+from lowtide._ir.sizes import Size, as_traced, normal
 
 _NEAREST = [
     f"{kind}{axes}d"
@@ -27,7 +27,7 @@ _MOST_TERMS = 16  # Of a block that is summed term by term.
 def _find_factors(large: Tensor, small: Tensor) -> list[int]:
     """For each dimension."""
     pairs = list(zip(large.sizes, small.sizes, strict=True))
-    factors = [at_usual_sizes(m) // max(at_usual_sizes(n), 1) for m, n in pairs]
+    factors = [as_traced(m) // max(as_traced(n), 1) for m, n in pairs]
     require(all(m == normal(n * factor) for (m, n), factor in zip(pairs, factors, strict=True)))
     return factors
 

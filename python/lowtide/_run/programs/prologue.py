@@ -10,7 +10,7 @@ import torch
 
 from lowtide import _native
 from lowtide._ir.graph import Graph
-from lowtide._ir.sizes import Symbols, at_bounds, name_symbol
+from lowtide._ir.sizes import Symbol, Symbols, at_bounds
 from lowtide._options import Options
 from lowtide._rewrite import mask_regions
 from lowtide._rewrite.ignored_rows import Skip, find_labels
@@ -79,7 +79,7 @@ class Prologue:
         if self._skip is None and ignored < max(_LEAST_IGNORED * rows, 1):
             self._labels = None
             return []
-        self._skip = self._skip or Skip(labels, name_symbol(len(symbols)))
+        self._skip = self._skip or Skip(labels, Symbol(len(symbols), rows))
         return [min(-(-max(rows - ignored, 1) // _ROUNDING) * _ROUNDING, rows)]
 
     def _ask(self, probe: Graph, symbols: list[int], args: list[Any], real: Real) -> list[Any]:
