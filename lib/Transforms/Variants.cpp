@@ -29,14 +29,11 @@ Variant Variants::nest(GraphOp copy, const Twine &name, int64_t proposedLimit) {
 }
 
 LogicalResult Variants::run(ArrayRef<OpPassManager> pipelines, Variant &variant) {
+  // A pass has state while it runs, so each run takes its own copy of the pipeline.
   return success(llvm::all_of(pipelines, [&](const OpPassManager &pipeline) {
-    return succeeded(runner(copyToRun(pipeline), *variant.graph));
+    OpPassManager copy = pipeline;
+    return succeeded(runner(copy, *variant.graph));
   }));
-}
-
-OpPassManager &Variants::copyToRun(const OpPassManager &pipeline) {
-  std::scoped_lock lock(copiesMutex);
-  return copies.emplace_back(pipeline);
 }
 
 LogicalResult Variants::runOrDrop(Variant &variant, function_ref<LogicalResult()> work) {
@@ -89,11 +86,14 @@ LogicalResult Variants::runOnEach(function_ref<LogicalResult(Variant &)> work) {
 }
 
 LogicalResult Variants::stream(const VariantRecipe &recipe) {
-  if (failed(runOnEach([&](Variant &variant) {
-        OpPassManager streaming(GraphOp::getOperationName());
-        buildStreamingPhase(streaming, std::max(variant.proposedLimit, recipe.streamLimit));
-        return runner(streaming, *variant.graph);
-      })))
+  auto findLimit = [&](const Variant &variant) {
+    return std::max(variant.proposedLimit, recipe.streamLimit);
+  };
+  for (int64_t limit : llvm::map_range(variants, findLimit))
+    if (auto [entry, isNew] = streaming.try_emplace(limit, GraphOp::getOperationName()); isNew)
+      buildStreamingPhase(entry->second, limit);
+  if (failed(runOnEach(
+          [&](Variant &variant) { return run(streaming.at(findLimit(variant)), variant); })))
     return failure();
   auto repeats = std::ranges::unique(variants, {}, [](const Variant &variant) {
     SmallVector<uint64_t> tiles = {variant.form};

@@ -25,8 +25,7 @@
 #include "mlir/Pass/AnalysisManager.h"
 #include "mlir/Pass/PassManager.h"
 
-#include <deque>
-#include <mutex>
+#include <map>
 
 namespace lowtide::tide {
 
@@ -81,9 +80,6 @@ public:
 
 private:
   Variant nest(GraphOp copy, const llvm::Twine &name, int64_t proposedLimit = 0);
-  /// A pass has state while it runs, so each run takes its own copy of a pipeline. The copies are
-  /// kept, because MLIR's timers tell passes apart by their addresses.
-  mlir::OpPassManager &copyToRun(const mlir::OpPassManager &pipeline);
   mlir::LogicalResult addForms(const VariantRecipe &recipe);
   mlir::LogicalResult runOnEach(llvm::function_ref<mlir::LogicalResult(Variant &)> work);
   mlir::LogicalResult stream(const VariantRecipe &recipe);
@@ -93,8 +89,8 @@ private:
   mlir::AnalysisManager analyses;
   PipelineRunner runner;
   llvm::SmallVector<Variant> variants;
-  std::mutex copiesMutex;
-  std::deque<mlir::OpPassManager> copies;
+  /// By limit. They outlive their runs, because MLIR's timers tell passes apart by their addresses.
+  std::map<int64_t, mlir::OpPassManager> streaming;
 };
 
 } // namespace lowtide::tide

@@ -9,7 +9,7 @@ def LowerKernelsPass : Pass<"tide-lower-kernels", "::mlir::ModuleOp"> {
   let summary = "Show the code of each distinct kernel";
   let description = [{
     A model repeats its layers, so equal kernels share their code. This pass replaces each graph by a
-    module for each of its distinct kernels: loops over `vector` ops for the host, or a `gpu.func`.
+    module for each of its distinct kernels: loops over `vector` ops for a CPU, or a `gpu.func`.
     `--tide-convert-to-llvm` takes those modules on to the LLVM dialect, and `lowtide-compile` to
     machine code or PTX.
 

@@ -143,7 +143,7 @@ def Tide_FactorAttr : AttrDef<Tide_Dialect, "Factor"> {
   }];
   let parameters = (ins EnumParameter<Tide_FactorKind>:$kind, "::mlir::DenseI32ArrayAttr":$dims,
                         OptionalParameter<"SizeAttr">:$fixed, OptionalParameter<"PieceAttr">:$piece);
-  let assemblyFormat = "`<` $kind ` ` $dims (`fixed` $fixed^)? (`piece` $piece^)? `>`";
+  let assemblyFormat = "`<` $kind $dims (`fixed` $fixed^)? (`piece` $piece^)? `>`";
 }
 
 def Tide_RuleAttr : AttrDef<Tide_Dialect, "Rule"> {
@@ -160,7 +160,7 @@ def Tide_RuleAttr : AttrDef<Tide_Dialect, "Rule"> {
     | Part | Meaning |
     |---|---|
     | The kind | `product`, `convolution`, `attention` or `other`. It picks the rate of the call's `flops`. |
-    | `with` | Any of `backward`, `tf32`, and the attention kernels `flash`, `efficient` and `cudnn`, joined by a bar. A `backward` call starts with the gradient of its forward's result. |
+    | `with` | Any of `backward`, `tf32`, and the attention kernels `flash`, `efficient` and `cudnn`, in quotes and joined by bars. A `backward` call starts with the gradient of its forward's result. |
     | `factors` | The ways in which it may run in pieces. |
     | `linear` | Groups of operands. Scaling all of one group scales the results alike. |
     | `dense` | The operands that the callee cannot take with gaps. A loop copies a tile of one if the whole operand is dense and the tile is not. |
@@ -176,7 +176,7 @@ def Tide_RuleAttr : AttrDef<Tide_Dialect, "Rule"> {
     OptionalParameter<"SizeAttr">:$addingWorkspace);
   let assemblyFormat = [{
     `<` $kind (`with` $traits^)? (`factors` ` ` `[` $factors^ `]`)? (`linear` ` ` `[` $linear^ `]`)?
-    (`dense` ` ` $dense^)? (`adding` $adding^)? (`workspace` $addingWorkspace^)? `>`
+    (`dense` $dense^)? (`adding` $adding^)? (`workspace` $addingWorkspace^)? `>`
   }];
   let extraClassDeclaration = [{
     bool has(CallTraits trait) const { return bitEnumContainsAll(getTraits(), trait); }

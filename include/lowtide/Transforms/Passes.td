@@ -475,7 +475,7 @@ def TileTemporariesPass : Tide_StreamingPass<"tide-tile-temporaries"> {
   let summary = "Make in tiles the copies that exist only for one call";
   let description = [{
     This pays at any limit. A copy that unfolds its source for a call is made 2^22 elements at a time.
-    On the host, halves that are widened for a convolution or attention are made in tiles too.
+    On a CPU, halves that are widened for a convolution or attention are made in tiles too.
 
     **Needs** a graph without stages, buffers or releases.
 
