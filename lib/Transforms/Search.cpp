@@ -72,6 +72,19 @@ void recordFrontier(GraphOp plan, const SearchSpace &space) {
   }));
 }
 
+/// Adds to each peak the most that waiting gradients can, and keeps the schedules that still gain.
+void chargeForWaitingGradients(SearchSpace &space) {
+  planning::Frontier kept;
+  for (Schedule &point : space.frontier) {
+    int64_t bytes = space.rematerializers[point.problem].countGradientsHeldBack(point.sequence);
+    point.peakBytes += bytes;
+    point.overlapBytes += bytes;
+    if (kept.empty() || point.peakBytes < kept.back().peakBytes)
+      kept.push_back(std::move(point));
+  }
+  space.frontier = std::move(kept);
+}
+
 OpPassManager makePipeline(std::unique_ptr<Pass> pass) {
   OpPassManager pipeline(GraphOp::getOperationName());
   pipeline.addPass(std::move(pass));
@@ -130,14 +143,7 @@ private:
     if (failed(saveProblemIfAsked(*space.problems.front())))
       return nullptr;
     space.frontier = planning::solveFrontier(space.problems);
-    // Those would peak far above what they claim. The fastest stays, so that there is a plan.
-    space.frontier.erase(
-        std::remove_if(space.frontier.begin() + 1, space.frontier.end(),
-                       [&](const Schedule &point) {
-                         return space.rematerializers[point.problem].holdsGradientsBack(
-                             point.sequence);
-                       }),
-        space.frontier.end());
+    chargeForWaitingGradients(space);
 
     // What the libraries hold counts against a size, but is no part of any schedule.
     auto library = static_cast<int64_t>(graph.getLibraryBytes());

@@ -263,8 +263,11 @@ int64_t Rematerializer::countWaitingGradients(const planning::Sequence &sequence
   return most;
 }
 
-bool Rematerializer::holdsGradientsBack(const planning::Sequence &sequence) const {
-  return !weights.empty() && countWaitingGradients(sequence) > countWaitingGradients(problem.order);
+int64_t Rematerializer::countGradientsHeldBack(const planning::Sequence &sequence) const {
+  if (weights.empty())
+    return 0;
+  return std::max<int64_t>(countWaitingGradients(sequence) - countWaitingGradients(problem.order),
+                           0);
 }
 
 /// For each step, the outputs that nothing reads before they are made again.

@@ -37,8 +37,9 @@ public:
     return planning::getBytesHeldAfter(problem, sequence, endOfForward);
   }
   /// A consumed gradient leaves only after the last read of its weight, which the problem does not
-  /// state. This tells whether `sequence` keeps more of them waiting than the given order does.
-  bool holdsGradientsBack(const planning::Sequence &sequence) const;
+  /// state. These are the bytes by which `sequence` keeps more of them waiting than the given
+  /// order.
+  int64_t countGradientsHeldBack(const planning::Sequence &sequence) const;
   llvm::SmallVector<Eviction> findEvictions(const planning::Sequence &sequence) const;
 
   /// Gives the graph a new body, which runs the tasks of `sequence`.
