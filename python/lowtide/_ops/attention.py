@@ -134,9 +134,8 @@ def backward_cost(node: Node) -> tuple[Size, Size]:
         return _flops(node, 5), 0
     # The query's gradient accumulates in fp32, beside a sum for each row.
     batch, heads, length, width = query.sizes
-    rows = batch * heads * (-(-length // _TILE) * _TILE if isinstance(length, int) else length)
-    rows += 0 if isinstance(length, int) else batch * heads * _TILE
-    workspace = 4 * rows * (width * _count_accumulators(node) + 1) + _count_state(node)
+    rows = -(-length // _TILE) * _TILE if isinstance(length, int) else length + _TILE
+    workspace = 4 * rows * (width * _count_accumulators(node) + batch * heads) + _count_state(node)
     tangent, result = node.args[0], node.argument("out")
     if "cudnn" in node.op.name():
         relaid = (
@@ -169,9 +168,12 @@ def lies_by_token(tensor: Tensor) -> bool:
     return tensor.view(sizes, strides).is_contiguous
 
 
-def _count_accumulators(node: Node) -> int:
-    """To add in a fixed order, flash attention gives each processor an accumulator of its own."""
+def _count_accumulators(node: Node) -> Size:
+    """To add in a fixed order, flash attention gives each processor an accumulator of its own.
+
+    It divides the processors among the heads, rounding up. So fewer heads take hardly any fewer.
+    """
+    heads = product(node.argument("query").sizes[:2])
     if "flash" not in node.op.name() or not torch.are_deterministic_algorithms_enabled():
-        return 1
-    lanes = product([n for n in node.argument("query").sizes[:2] if isinstance(n, int)])
-    return -(-_MOST_PROCESSORS // max(int(lanes), 1))
+        return heads
+    return _MOST_PROCESSORS + heads - 1
