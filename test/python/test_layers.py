@@ -18,6 +18,7 @@ LAYERS = [
     {"_trace"},
     {"_rewrite"},
     {"_emit"},
+    {"_optimizers"},
     {"_explain"},
     {"_run"},
     {"_fit"},

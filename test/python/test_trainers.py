@@ -58,7 +58,10 @@ def test_trl_trains_the_same(kind, lora, folder, tmp_path):
         assert {name: ours[name] for name in timeless} == pytest.approx(timeless, 1e-3, 1e-4, True)
     assert 1 <= len(lowtide.plans()) <= (1 if kind == "sft" else 2)
     plan = lowtide.plans()[0]
-    assert plan.peak_bytes - plan.library_bytes < (plan.eager_peak_bytes - plan.library_bytes) / 4
+    # TRL tiles its own head, so it is the fastest plan that holds the logits whole.
+    whole = plan.frontier[0].peak_bytes - plan.library_bytes
+    assert plan.peak_bytes - plan.library_bytes < whole / 4
+    assert plan.peak_bytes < plan.eager_peak_bytes
 
 
 def test_the_reference_scores_as_the_policy_does_in_bf16(folder, tmp_path):
@@ -133,7 +136,7 @@ def test_the_backends_name_keeps_its_budget_under_trl(folder, tmp_path, monkeypa
         accelerate.state.AcceleratorState._reset_state(True)
     plans = lowtide.plans()
     assert all(plan.planned_share == 1 and plan.peak_bytes <= 6 * 2**20 for plan in plans)
-    assert plans[0].eager_peak_bytes > 12 * 2**20
+    assert plans[0].eager_peak_bytes > 6 * 2**20 and plans[0].frontier[0].peak_bytes > 10 * 2**20
 
 
 def test_returned_logits_are_named_as_the_floor(folder):

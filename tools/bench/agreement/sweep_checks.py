@@ -8,6 +8,7 @@ import logging
 import signal
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -128,19 +129,19 @@ def _is_one_graph() -> bool:
     return not counters["graph_break"] and counters["stats"]["unique_graphs"] <= 1
 
 
-def _start(sample: Sample, symbolic: bool, options: Options) -> tuple[_Compiled, Found]:
-    """The first step. A budget that is refused rises to the least that is accepted."""
+def _start(sample: Sample, symbolic: bool, options: Options) -> tuple[_Compiled, Found, Options]:
+    """The first step, and its options. A budget that is refused rises to the least accepted."""
     backend = functools.partial(_backend.compile_module, options=options)
     compiled = _Compiled(sample, symbolic, backend=backend)
     try:
-        return compiled, compiled.step()
+        return compiled, compiled.step(), options
     except lowtide.BudgetError as error:
-        # Tracing takes most of the time, and this way it is not repeated.
-        object.__setattr__(options, "budget", str(error.smallest_bytes))
-    if not _is_one_graph():  # Earlier graphs have run, and a later one may need more.
-        object.__setattr__(options, "budget", "min")
-        compiled = _Compiled(sample, symbolic, backend=backend)
-    return compiled, compiled.step()
+        # With several graphs, earlier ones have run, and a later one may need more.
+        least = str(error.smallest_bytes) if _is_one_graph() else "min"
+    options = replace(options, budget=least)
+    backend = functools.partial(_backend.compile_module, options=options)
+    compiled = _Compiled(sample, symbolic, backend=backend)
+    return compiled, compiled.step(), options
 
 
 def _measure(compiled: _Compiled) -> int:
@@ -157,7 +158,7 @@ def _run(sample: Sample, want: Found, symbolic: bool, peaks: bool, target: str) 
         target=target if target == "emulated-cuda" else "auto",
     )
     with warnings.catch_warnings(record=True, action="always") as caught:
-        compiled, got = _start(sample, symbolic, options)
+        compiled, got, options = _start(sample, symbolic, options)
         difference = _find_difference(got, want, sample.has_values)
         reasons = [plan.unplanned_reason for plan in lowtide.plans() if plan.unplanned_reason]
         if difference:
