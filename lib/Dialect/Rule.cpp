@@ -25,11 +25,18 @@ RuleAttr CallOp::describe() {
   return RuleAttr::get(getContext(), CallKind::Other, CallTraits::None, {}, {}, {}, {}, {});
 }
 
+static bool isNegative(SizeAttr bytes) {
+  return bytes && bytes.getValue().getTerms().empty() && bytes.getValue().getConstant() < 0;
+}
+
 static LogicalResult verifyFactor(CallOp call, FactorAttr factor) {
   auto tensors = llvm::to_vector(llvm::concat<Value>(call.getInputs(), call.getResults()));
   ArrayRef<int32_t> dims = factor.getDims();
-  if (dims.size() != tensors.size() || call.getNumResults() == 0)
-    return call.emitOpError("needs a result, and in each factor a dimension for each tensor");
+  if (call.getNumResults() == 0)
+    return call.emitOpError("needs a result to have a factor");
+  if (dims.size() != tensors.size())
+    return call.emitOpError("has a factor of ")
+           << dims.size() << " dimensions, but " << tensors.size() << " operands and results";
   Sizes extents;
   for (auto [tensor, dim] : llvm::zip_equal(tensors, dims)) {
     const Sizes &sizes = getLayout(tensor).sizes;
@@ -38,6 +45,10 @@ static LogicalResult verifyFactor(CallOp call, FactorAttr factor) {
     if (dim >= 0 && !llvm::is_contained(extents, sizes[dim]))
       extents.push_back(sizes[dim]);
   }
+  if (extents.empty())
+    return call.emitOpError("has a factor that cuts nothing");
+  if (isNegative(factor.getFixed()))
+    return call.emitOpError("has a negative workspace in its rule");
   bool isGrouped = call.getFlopsAttr() && extents.size() == 2 &&
                    !llvm::is_contained(extents, Size(0)) &&
                    (extents[0].divideExactly(extents[1]) || extents[1].divideExactly(extents[0]));
@@ -67,6 +78,12 @@ LogicalResult tide::verifyRule(CallOp call) {
     return call.emitOpError("needs an operand and one result to add in place");
   if (call.getInPlace() && !call.getOut())
     return call.emitOpError("needs an `out` overload to add in place");
+  if (rule.getAdding() && rule.getAdding().empty())
+    return call.emitOpError("needs the name of an operator for `adding`");
+  if (isNegative(rule.getAddingWorkspace()))
+    return call.emitOpError("has a negative workspace in its rule");
+  if (llvm::any_of(rule.getLinear(), [](DenseI32ArrayAttr group) { return group.empty(); }))
+    return call.emitOpError("is linear in an empty group of operands");
   auto areOperands = [&](DenseI32ArrayAttr group) {
     return !group || llvm::all_of(group.asArrayRef(), [&](int32_t operand) {
       return operand >= 0 && operand < std::ssize(call.getInputs());

@@ -796,7 +796,7 @@ def MergeRecomputationPass : Tide_Pass<"tide-merge-recomputation"> {
 }
 
 def RematerializePass : Tide_Pass<"tide-rematerialize"> {
-  let summary = "Reorder and recompute until the peak is within a budget";
+  let summary = "Reorder and recompute as the schedule that tide-search picked says";
   let description = [{
     A value that is cheap to make and long to keep is better freed and made again. This pass writes
     the graph in the order of a schedule. A value may be recomputed many times, and one result of a
