@@ -1,6 +1,7 @@
 """`lowtide fit`, on configs that are made here."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -40,6 +41,14 @@ def test_a_job_that_fits_gets_a_table_and_the_lines_to_paste(fit):
     assert status == 0 and "fits on rtx-4090 with a batch of 1 of 2,048 tokens" in text
     assert "a checkpoint on each layer" in text and "Lowtide, lean" in text
     assert 'lowtide.attach(trainer, budget="auto")' in text
+
+
+def test_the_line_for_a_trainer_has_a_size_where_that_is_faster(fit):
+    sizes = DECODER | {"hidden_size": 512, "intermediate_size": 2048, "vocab_size": 256}
+    config = hf.LlamaConfig(num_hidden_layers=8, **sizes)
+    status, text = fit("--device a100-40gb --length 2048 --batch 4", config)
+    assert status == 0 and re.search(r'attach\(trainer, budget="[\d.]+ ?[MG]iB"\)', text)
+    assert "longer than with this size" in text
 
 
 def test_a_speech_model_that_drops_layers_at_random_gets_an_answer(fit):
