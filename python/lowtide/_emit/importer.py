@@ -233,11 +233,8 @@ class _Importer:
             # Autograd copies a gradient that is not laid out as its weight is.
             is_copied = consumed and gradient.order != graph.inputs[index].order
             size = graph.consumed.get(index, 0)
-            size = (
-                max(size, gradient.nbytes)
-                if is_copied and isinstance(gradient.nbytes, int)
-                else size
-            )
+            if is_copied and isinstance(gradient.nbytes, int):
+                size = max(size, gradient.nbytes)
             taken = f" {{workspace = {size}}}" if size else ""
             name, kind = builder.name(gradient), mlir.tensor_type(gradient)
             builder.emit(f"tide.gradient {index}{consumed} is {name}{taken} : {kind}")

@@ -137,7 +137,7 @@ def _find_order(weight: Tensor) -> tuple[int, ...]:
 def _can_fuse(weight: Tensor, *others: Tensor | None) -> bool:
     """PyTorch's fused updates need no temporary, but walk all their tensors in memory order."""
     return (
-        weight.permute(_find_order(weight)).is_contiguous()
+        weight.is_contiguous()
         and weight.is_floating_point()
         and (weight.is_cpu or weight.is_cuda)
         and all(other is None or other.stride() == weight.stride() for other in others)
@@ -148,15 +148,15 @@ def _sgd(states: dict[Tensor, State], group: Group, weight: Tensor, gradient: Te
     buffers = [states[weight].get("momentum_buffer")] if group["momentum"] != 0 else []
     # On a CPU, the fused form is right only for full precision.
     is_exact = weight.is_cuda or weight.element_size() >= 4
-    fused, order = is_exact and _can_fuse(weight, gradient, *buffers), _find_order(weight)
-    is_new = bool(buffers) and buffers[0] is None
+    is_new, order = bool(buffers) and buffers[0] is None, _find_order(weight)
+    laid, gradient = weight.permute(order), gradient.permute(order)
     buffers = [buffer if buffer is None else buffer.permute(order) for buffer in buffers]
     sgd(
-        [weight.permute(order)],
-        [gradient.permute(order)],
+        [laid],
+        [gradient],
         buffers,
         foreach=False,
-        fused=fused,
+        fused=is_exact and _can_fuse(laid, gradient, *buffers),
         **{name: group[name] for name in _SGD_SETTINGS},
     )
     if is_new and buffers[0] is not None:
@@ -187,17 +187,17 @@ def step_adam(states: dict[Tensor, State], group: Group, weight: Tensor, gradien
     state, names = states[weight], _name_moments(group)
     if not state:
         state.update(start_adam(group, weight, torch.zeros_like))
-    moments, step = [state[name] for name in names], state["step"]
+    order, step = _find_order(weight), state["step"]
+    weight, gradient = weight.permute(order), gradient.permute(order)
+    moments = [state[name].permute(order) for name in names]
     fused = _can_fuse(weight, gradient, *moments)
     if fused and (step.device != weight.device or step.dtype is not torch.float32):
         # The fused form counts on the device. Filling a tensor there does not wait for it.
         step = torch.full((), step.item(), dtype=torch.float32, device=weight.device)
         state["step"] += 1
-    order = _find_order(weight)
-    moments = [moment.permute(order) for moment in moments]
     adam(
-        [weight.permute(order)],
-        [gradient.permute(order)],
+        [weight],
+        [gradient],
         moments[:1],
         moments[1:2],
         moments[2:],

@@ -212,10 +212,11 @@ struct TileWorkspacesPass : tide::impl::TileWorkspacesPassBase<TileWorkspacesPas
     GraphOp graph = getOperation();
     if (failed(requireLimit(graph, getArgument(), limit)))
       return signalPassFailure();
+    if (limit == 0)
+      return;
     int64_t bytes = std::max(2 * std::min<int64_t>(limit, kMaxSize), kLeastWorkspace);
     for (CallOp call : llvm::to_vector(graph.getOps<CallOp>()))
-      if (std::optional<Tiling> tiling =
-              limit > 0 ? findLoneTiling(graph, call, bytes) : std::nullopt)
+      if (std::optional<Tiling> tiling = findLoneTiling(graph, call, bytes))
         outline(graph, *tiling, [](Value) {});
   }
 };
