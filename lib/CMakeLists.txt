@@ -40,6 +40,7 @@ add_library(LowtideDialect STATIC
   Dialect/GraphFile.cpp
   Dialect/GraphVerifier.cpp
   Dialect/Layout.cpp
+  Dialect/Library.cpp
   Dialect/LoopVerifier.cpp
   Dialect/Outcome.cpp
   Dialect/Reach.cpp
@@ -74,11 +75,18 @@ add_library(LowtideTransforms STATIC
   Transforms/Pipeline.cpp
   Transforms/Remarks.cpp
   Transforms/Rewrite/AccumulateProducts.cpp
+  Transforms/Rewrite/Calls/ChooseLayouts.cpp
+  Transforms/Rewrite/Calls/GeneratePicks.cpp
+  Transforms/Rewrite/Calls/UnfoldConvolutions.cpp
+  Transforms/Rewrite/Calls/WidenCalls.cpp
   Transforms/Rewrite/DelayWaits.cpp
+  Transforms/Rewrite/DropAbsent.cpp
   Transforms/Rewrite/HoistComparisons.cpp
   Transforms/Rewrite/Linearity.cpp
   Transforms/Rewrite/NarrowSaved.cpp
   Transforms/Rewrite/SequenceSteps.cpp
+  Transforms/Rewrite/SkipRows/IgnoredValues.cpp
+  Transforms/Rewrite/SkipRows/SkipRows.cpp
   Transforms/Rewrite/Streaming/Advance.cpp
   Transforms/Rewrite/Streaming/Cut.cpp
   Transforms/Rewrite/Streaming/Inflated.cpp

@@ -22,7 +22,10 @@ void collectSizes(Attribute attribute, SmallVectorImpl<const Size *> &sizes) {
   if (auto size = dyn_cast<SizeAttr>(attribute)) {
     sizes.push_back(&size.getValue());
   } else if (auto rule = dyn_cast<RuleAttr>(attribute)) {
-    rule.walk([&](SizeAttr size) { sizes.push_back(&size.getValue()); });
+    rule.walk([&](Attribute part) {
+      if (isa<SizeAttr, SizesAttr, LayoutAttr>(part))
+        collectSizes(part, sizes);
+    });
   } else if (auto list = dyn_cast<SizesAttr>(attribute)) {
     add(list.getValue());
   } else if (auto linear = dyn_cast<LinearAttr>(attribute)) {
@@ -186,6 +189,14 @@ private:
     return success();
   }
 
+  LogicalResult verifyPromise(IgnoredRowsOp promise) {
+    int64_t kept = atBounds(promise.getKept());
+    if (phase != Phase::Forward || kept < 1 ||
+        kept > atBounds(getLayout(promise.getLabels()).sizes[0]))
+      return promise.emitOpError("must be in forward, and keep from one to all of the rows");
+    return success();
+  }
+
   LogicalResult verifyCopy(CopyOp copy) {
     Value source = copy.getInputs().size() == 1 ? copy.getInputs()[0] : Value();
     if (!source || findStorage(source) != source || source.getType() != copy.getType() ||
@@ -249,6 +260,7 @@ private:
           return phase == Phase::Backward ? success() : end.emitOpError("must be in backward");
         })
         .Case([&](CallOp call) { return verifyRule(call); })
+        .Case([&](IgnoredRowsOp promise) { return verifyPromise(promise); })
         .Case([&](CopyOp copy) { return verifyCopy(copy); })
         .Case([&](WaitOp wait) { return verifyWait(wait); })
         .Case([&](WriteOp write) { return verifyWrite(write); })

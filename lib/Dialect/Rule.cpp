@@ -2,6 +2,8 @@
 
 #include "Verifiers.h"
 
+#include "mlir/IR/TypeUtilities.h"
+
 using namespace mlir;
 using namespace lowtide;
 using namespace lowtide::tide;
@@ -10,19 +12,26 @@ using namespace lowtide::tide;
 static constexpr StringRef kRetiredNames[] = {"adding", "dense", "fixed_workspace",
                                               "loops",  "piece", "rate"};
 
-RuleAttr RuleAttr::withFactors(ArrayRef<FactorAttr> factors) const {
-  return get(getContext(), getKind(), getTraits(), factors, getLinear(), getDense(), getAdding(),
-             getAddingWorkspace());
+FormAttr RuleAttr::findForm(FormKind kind) const {
+  const auto *found =
+      llvm::find_if(getForms(), [&](FormAttr form) { return form.getKind() == kind; });
+  return found == getForms().end() ? FormAttr() : *found;
 }
 
-RuleAttr RuleAttr::onlyForPricing() const {
-  return get(getContext(), getKind(), getTraits(), {}, {}, {}, {}, {});
+RuleAttr RuleAttr::resize(ArrayRef<FactorAttr> factors) const {
+  return get(getContext(), getKind(), getTraits(), factors, getLinear(), getDense(), getAdding(),
+             getAddingWorkspace(), {}, {}, {});
 }
+
+RuleAttr RuleAttr::onlyForPricing() const { return get(getContext(), getKind(), getTraits()); }
 
 RuleAttr CallOp::describe() {
-  if (RuleAttr rule = getRuleAttr())
-    return rule;
-  return RuleAttr::get(getContext(), CallKind::Other, CallTraits::None, {}, {}, {}, {}, {});
+  RuleAttr rule = getRuleAttr();
+  return rule ? rule : RuleAttr::get(getContext(), CallKind::Other);
+}
+
+SmallVector<Value> CallOp::getTensors() {
+  return llvm::to_vector(llvm::concat<Value>(getInputs(), getResults()));
 }
 
 static bool isNegative(SizeAttr bytes) {
@@ -30,7 +39,7 @@ static bool isNegative(SizeAttr bytes) {
 }
 
 static LogicalResult verifyFactor(CallOp call, FactorAttr factor) {
-  auto tensors = llvm::to_vector(llvm::concat<Value>(call.getInputs(), call.getResults()));
+  SmallVector<Value> tensors = call.getTensors();
   ArrayRef<int32_t> dims = factor.getDims();
   if (call.getNumResults() == 0)
     return call.emitOpError("needs a result to have a factor");
@@ -67,12 +76,73 @@ static LogicalResult verifyFactor(CallOp call, FactorAttr factor) {
   return success();
 }
 
+static LogicalResult verifyWindow(CallOp call, WindowAttr window) {
+  SmallVector<Value> tensors = call.getTensors();
+  bool isOfWeights = window.getRole() == ConvolutionRole::Weights;
+  if (call.getNumResults() != 1 || tensors.size() < (isOfWeights ? 4 : 3) || tensors.size() > 4)
+    return call.emitOpError("has a window, and not the operands and the result of its role");
+  bool isPlain = window.getRole() == ConvolutionRole::Plain;
+  const Sizes &input = getLayout(isPlain ? tensors[0] : isOfWeights ? tensors[1] : tensors.back()).sizes;
+  const Sizes &output = getLayout(isPlain ? tensors.back() : tensors[0]).sizes;
+  const Sizes &weights = getLayout(isOfWeights ? tensors.back() : tensors[1]).sizes;
+  const Sizes &stride = window.getStride().getValue(), &padding = window.getPadding().getValue(),
+              &dilation = window.getDilation().getValue();
+  size_t axes = stride.size();
+  if (padding.size() != axes || dilation.size() != axes ||
+      !llvm::all_equal({axes + 2, input.size(), output.size(), weights.size()}))
+    return call.emitOpError("has a window of another rank than its tensors");
+  // Sizes may be equal by a relation between symbols that the graph does not state.
+  auto at = [&](const Size &size) { return size.evaluate(call.getParentOp().getBounds()); };
+  bool fits = window.getGroups() > 0 && at(input[0]) == at(output[0]) &&
+              at(output[1]) == at(weights[0]) && at(input[1]) == at(weights[1] * window.getGroups());
+  if (!isOfWeights && tensors.size() == 4)
+    fits &= getLayout(tensors[2]).sizes == Sizes{getLayout(tensors.back()).sizes[1]};
+  for (size_t axis : llvm::seq(axes))
+    fits &= at(stride[axis]) > 0 && at(dilation[axis]) > 0 && at(padding[axis]) >= 0 &&
+            at((output[axis + 2] - 1) * stride[axis] + (weights[axis + 2] - 1) * dilation[axis]) <
+                at(input[axis + 2] + 2 * padding[axis]);
+  return fits ? success() : call.emitOpError("has a window that does not fit its tensors");
+}
+
+static LogicalResult verifyIndexed(CallOp call, IndexedAttr indexed) {
+  OperandRange inputs = call.getInputs();
+  auto holdsIndices = [&](int32_t operand) {
+    return operand > 0 && operand < std::ssize(inputs) &&
+           getElementTypeOrSelf(inputs[operand]).isInteger(64);
+  };
+  ArrayRef<int32_t> by = indexed.getBy();
+  if (call.getNumResults() != 1 || inputs.empty() ||
+      by.size() != getLayout(inputs[0]).sizes.size() || !llvm::all_of(by, holdsIndices))
+    return call.emitOpError("needs one result, and i64 indices for each dimension, to be indexed");
+  return success();
+}
+
+static LogicalResult verifyParts(CallOp call, RuleAttr rule);
+
+static LogicalResult verifyForm(CallOp call, FormAttr form) {
+  ArrayRef<int64_t> bounds = call.getParentOp().getBounds();
+  auto isSound = [&](Value tensor, LayoutAttr attribute) {
+    const Layout &layout = attribute.getValue();
+    return layout.sizes == getLayout(tensor).sizes && layout.offset == 0 &&
+           llvm::all_of(layout.strides, [&](const Size &s) { return s.evaluate(bounds) >= 0; });
+  };
+  if (!std::ranges::equal(call.getTensors(), form.getLayouts(), isSound))
+    return call.emitOpError("has a form without a layout of the same sizes for each tensor");
+  if (isNegative(form.getWorkspace()))
+    return call.emitOpError("has a negative workspace in its rule");
+  return verifyParts(call, form.getRule());
+}
+
 LogicalResult tide::verifyRule(CallOp call) {
   for (NamedAttribute other : call->getDiscardableAttrs())
     if (llvm::is_contained(kRetiredNames, other.getName().getValue()))
       return call.emitOpError("has `")
              << other.getName().getValue() << "`, which version 2 states in its rule";
-  RuleAttr rule = call.describe();
+  return verifyParts(call, call.describe());
+}
+
+/// `rule` is that of `call`, or of one of its forms.
+static LogicalResult verifyParts(CallOp call, RuleAttr rule) {
   if ((rule.getAdding() || call.getInPlace()) &&
       (call.getNumResults() != 1 || call.getInputs().empty()))
     return call.emitOpError("needs an operand and one result to add in place");
@@ -91,6 +161,12 @@ LogicalResult tide::verifyRule(CallOp call) {
   };
   if (!areOperands(rule.getDense()) || !llvm::all_of(rule.getLinear(), areOperands))
     return call.emitOpError("has a rule for an operand that it does not have");
-  return success(llvm::all_of(
-      rule.getFactors(), [&](FactorAttr factor) { return succeeded(verifyFactor(call, factor)); }));
+  if ((rule.getWindow() && failed(verifyWindow(call, rule.getWindow()))) ||
+      (rule.getIndexed() && failed(verifyIndexed(call, rule.getIndexed()))))
+    return failure();
+  return success(
+      llvm::all_of(rule.getFactors(),
+                   [&](FactorAttr factor) { return succeeded(verifyFactor(call, factor)); }) &&
+      llvm::all_of(rule.getForms(),
+                   [&](FormAttr form) { return succeeded(verifyForm(call, form)); }));
 }

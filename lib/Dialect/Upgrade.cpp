@@ -38,7 +38,7 @@ public:
     CallTraits traits = kind == CallKind::Other ? CallTraits::None : findTraits();
     if (rate && rate == "tf32_flops")
       traits = traits | CallTraits::Tf32;
-    auto rule = RuleAttr::get(call.getContext(), kind, traits, factors, linear, dense, adding, {});
+    auto rule = RuleAttr::get(call.getContext(), kind, traits, factors, linear, dense, adding);
     if (!call.getRule() && rule != call.describe())
       call.setRuleAttr(rule);
     return success();

@@ -37,12 +37,16 @@ int NestBuilder::compare(arith::CmpFPredicate predicate, int lhs, int rhs) {
                   builder.getNamedAttr("predicate", attribute));
 }
 
+int NestBuilder::compare(arith::CmpIPredicate predicate, int lhs, int rhs) {
+  auto attribute = arith::CmpIPredicateAttr::get(builder.getContext(), predicate);
+  return appendOp(arith::CmpIOp::getOperationName(), builder.getI1Type(), {lhs, rhs},
+                  builder.getNamedAttr("predicate", attribute));
+}
+
 int NestBuilder::isBelow(Linear at, const Size &limit) {
   // Compared as unsigned, a negative value is also beyond the limit.
-  auto below = arith::CmpIPredicateAttr::get(builder.getContext(), arith::CmpIPredicate::ult);
-  return appendOp(arith::CmpIOp::getOperationName(), builder.getI1Type(),
-                  {index(std::move(at)), index({Sizes(nest.getRank(), 0), limit})},
-                  builder.getNamedAttr("predicate", below));
+  int value = index(std::move(at));
+  return compare(arith::CmpIPredicate::ult, value, index({Sizes(nest.getRank(), 0), limit}));
 }
 
 int NestBuilder::isWithin(unsigned dim, const Size &first, const Size &count) {

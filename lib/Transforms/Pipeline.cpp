@@ -24,6 +24,12 @@ using namespace lowtide;
 using namespace lowtide::tide;
 
 static void buildSimplificationPhase(OpPassManager &graph) {
+  graph.addPass(createDropAbsentPass());
+  graph.addPass(createGeneratePicksPass());
+  graph.addPass(createSkipRowsPass());
+  graph.addPass(createChooseLayoutsPass());
+  graph.addPass(createUnfoldConvolutionsPass());
+  graph.addPass(createWidenCallsPass());
   graph.addPass(createDelayWaitsPass());
   graph.addPass(createAccumulateRowsPass());
   graph.addPass(createSequenceStepsPass({.drawing = true}));

@@ -1,7 +1,9 @@
 //===- Utils.cpp - What several passes share ------------------------------===//
 
 #include "Utils.h"
+#include "lowtide/Nest/NestBuilder.h"
 
+#include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/SetVector.h"
 
 using namespace mlir;
@@ -22,6 +24,8 @@ LogicalResult tide::requireValues(GraphOp graph, StringRef pass) {
 }
 
 LogicalResult tide::requireFused(GraphOp graph, StringRef pass) {
+  if (failed(refuse(graph, pass, "after tide-skip-rows", llvm::IsaPred<IgnoredRowsOp>)))
+    return failure();
   return refuse(graph, pass, "after tide-fuse",
                 [](Operation *op) { return Nest::describes(op) && !isa<KernelOp>(op); });
 }
@@ -62,6 +66,62 @@ Value tide::viewLike(OpBuilder &builder, Value tensor, Value storage) {
   if (!view)
     return storage;
   return ViewOp::create(builder, view.getLoc(), view.getType(), storage, view.getLayoutAttr());
+}
+
+bool tide::holdsScalars(Value tensor) {
+  Type type = getElementTypeOrSelf(tensor);
+  return type.isSignlessInteger() || (type.isFloat() && getElementBytes(type) > 1);
+}
+
+CallOp tide::cloneCall(OpBuilder &builder, CallOp call, ValueRange inputs,
+                       ArrayRef<Layout> layouts) {
+  auto copy = cast<CallOp>(builder.clone(*call));
+  copy.getInputsMutable().assign(inputs);
+  SmallVector<Attribute> attributes;
+  for (auto [result, layout] : llvm::zip_equal(copy.getResults(), layouts)) {
+    attributes.push_back(LayoutAttr::get(builder.getContext(), layout));
+    result.setType(getTensorType(layout, getElementTypeOrSelf(result)));
+  }
+  copy.setLayoutsAttr(builder.getArrayAttr(attributes));
+  return copy;
+}
+
+Value tide::viewAs(OpBuilder &builder, Value storage, const Layout &layout) {
+  if (getLayout(storage) == layout)
+    return storage;
+  return ViewOp::create(builder, storage.getLoc(),
+                        getTensorType(layout, getElementTypeOrSelf(storage)), storage, layout);
+}
+
+void tide::replaceStorage(OpBuilder &builder, Value old, Value storage) {
+  Value same = viewAs(builder, storage, getLayout(old));
+  for (OpOperand &use : llvm::make_early_inc_range(old.getUses()))
+    use.set(isa<KernelOp>(use.getOwner()) ? storage : same);
+}
+
+CallOp tide::cloneInForm(OpBuilder &builder, CallOp call, ValueRange inputs, FormAttr form) {
+  auto layouts = llvm::map_to_vector<2>(form.getLayouts().take_back(call.getNumResults()),
+                                        [](LayoutAttr layout) { return layout.getValue(); });
+  CallOp copy = cloneCall(builder, call, inputs, layouts);
+  auto unlessZero = [](SizeAttr size) { return size.getValue() == 0 ? SizeAttr() : size; };
+  copy.setFlopsAttr(unlessZero(form.getFlops()));
+  copy.setWorkspaceAttr(unlessZero(form.getWorkspace()));
+  copy.setRuleAttr(form.getRule());
+  return copy;
+}
+
+Value tide::buildCopy(OpBuilder &builder, Location loc, Value storage, const Layout &from,
+                      const Layout &to, Type element) {
+  Type type = getElementTypeOrSelf(storage);
+  Nest nest{.extents = from.sizes};
+  NestBuilder b(builder.getContext(), nest);
+  int value = b.load(0, type, {from.strides, from.offset});
+  if (element && element != type)
+    value = getElementBytes(element) > getElementBytes(type)
+                ? b.apply<arith::ExtFOp>(element, value)
+                : b.apply<arith::TruncFOp>(element, value);
+  b.store(0, value, {to.strides, 0});
+  return b.createKernel(builder, loc, storage, to);
 }
 
 SmallVector<Operation *> tide::getReaders(Value storage) {

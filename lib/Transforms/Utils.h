@@ -26,6 +26,27 @@ void eraseDeadOps(GraphOp graph);
 /// Returns `tensor`'s view, but of `storage`.
 mlir::Value viewLike(mlir::OpBuilder &builder, mlir::Value tensor, mlir::Value storage);
 
+/// Whether a kernel can load and store the elements of `tensor`.
+bool holdsScalars(mlir::Value tensor);
+
+/// A copy of `call` with other operands, whose results have `layouts`.
+CallOp cloneCall(mlir::OpBuilder &builder, CallOp call, mlir::ValueRange inputs,
+                 llvm::ArrayRef<Layout> layouts);
+
+/// Returns `storage`, or a view of it if it has another layout.
+mlir::Value viewAs(mlir::OpBuilder &builder, mlir::Value storage, const Layout &layout);
+
+/// Makes all readers of the storage `old` read `storage`, which holds the same elements.
+void replaceStorage(mlir::OpBuilder &builder, mlir::Value old, mlir::Value storage);
+
+/// A copy of `call` with other operands, in one of its forms.
+CallOp cloneInForm(mlir::OpBuilder &builder, CallOp call, mlir::ValueRange inputs, FormAttr form);
+
+/// The elements of `storage` that `from` addresses, in a new storage with the dense layout `to`.
+/// They are converted to the float type `element`, unless that is null.
+mlir::Value buildCopy(mlir::OpBuilder &builder, mlir::Location loc, mlir::Value storage,
+                      const Layout &from, const Layout &to, mlir::Type element = {});
+
 /// The ops that read `storage` or a view of it, each once.
 llvm::SmallVector<mlir::Operation *> getReaders(mlir::Value storage);
 

@@ -124,6 +124,7 @@ class Program:
     uses_seed: bool
     num_loops: int
     saves_outputs: bool
+    uses_last_symbol: bool
     def __init__(self, file: bytes, emulator: str, /) -> None: ...
     def forward(
         self, inputs: list[Any], options: CallOptions, differentiation: Differentiation, /

@@ -57,3 +57,82 @@ tide.graph version 2 {
       {rule = #tide.rule<other linear [[]]>} : (tensor<8xf32>) -> tensor<8xf32>
   tide.end_forward %y : tensor<8xf32>
 }
+
+// -----
+
+tide.graph version 2 {
+  %x = tide.input 0 <[1, 2, 8]> : tensor<1x2x8xf32>
+  // expected-error @below {{has a window, and not the operands and the result of its role}}
+  %y = tide.call pure "example::f"(%x) layouts [#tide.layout<[1, 2, 8]>]
+      {rule = #tide.rule<other window <plain stride <[1]> padding <[1]> dilation <[1]> groups 1>>}
+      : (tensor<1x2x8xf32>) -> tensor<1x2x8xf32>
+  tide.end_forward
+}
+
+// -----
+
+tide.graph version 2 {
+  %x = tide.input 0 <[1, 2, 8]> : tensor<1x2x8xf32>
+  %w = tide.input 1 <[2, 2, 3]> : tensor<2x2x3xf32>
+  // expected-error @below {{has a window of another rank than its tensors}}
+  %y = tide.call pure "example::f"(%x, %w) layouts [#tide.layout<[1, 2, 8]>]
+      {rule = #tide.rule<other window <plain stride <[1, 1]> padding <[1]> dilation <[1]> groups 1>>}
+      : (tensor<1x2x8xf32>, tensor<2x2x3xf32>) -> tensor<1x2x8xf32>
+  tide.end_forward
+}
+
+// -----
+
+tide.graph version 2 {
+  %x = tide.input 0 <[1, 2, 8]> : tensor<1x2x8xf32>
+  %w = tide.input 1 <[2, 2, 3]> : tensor<2x2x3xf32>
+  // expected-error @below {{has a window that does not fit its tensors}}
+  %y = tide.call pure "example::f"(%x, %w) layouts [#tide.layout<[1, 2, 8]>]
+      {rule = #tide.rule<other window <plain stride <[1]> padding <[0]> dilation <[1]> groups 1>>}
+      : (tensor<1x2x8xf32>, tensor<2x2x3xf32>) -> tensor<1x2x8xf32>
+  tide.end_forward
+}
+
+// -----
+
+tide.graph version 2 {
+  %x = tide.input 0 <[1, 2, 8]> : tensor<1x2x8xf32>
+  %w = tide.input 1 <[2, 2, 3]> : tensor<2x2x3xf32>
+  // expected-error @below {{needs one result, and i64 indices for each dimension, to be indexed}}
+  %y = tide.call pure "example::f"(%x, %w) layouts [#tide.layout<[1, 2, 8]>]
+      {rule = #tide.rule<other indexed <read [1, 1, 1]>>}
+      : (tensor<1x2x8xf32>, tensor<2x2x3xf32>) -> tensor<1x2x8xf32>
+  tide.end_forward
+}
+
+// -----
+
+tide.graph version 2 {
+  %x = tide.input 0 <[1, 2, 8]> : tensor<1x2x8xf32>
+  // expected-error @below {{has a form without a layout of the same sizes for each tensor}}
+  %y = tide.call pure "example::f"(%x) layouts [#tide.layout<[1, 2, 8]>]
+      {rule = #tide.rule<other forms [<wide [<[1, 2, 8]>, <[16]>] flops <0> workspace <0> rule <other>>]>}
+      : (tensor<1x2x8xf32>) -> tensor<1x2x8xf32>
+  tide.end_forward
+}
+
+// -----
+
+tide.graph version 2 {
+  %x = tide.input 0 <[1, 2, 8]> : tensor<1x2x8xf32>
+  // expected-error @below {{has a rule for an operand that it does not have}}
+  %y = tide.call pure "example::f"(%x) layouts [#tide.layout<[1, 2, 8]>]
+      {rule = #tide.rule<other forms [<wide [<[1, 2, 8]>, <[1, 2, 8]>] flops <0> workspace <0> rule <other linear [[3]]>>]>}
+      : (tensor<1x2x8xf32>) -> tensor<1x2x8xf32>
+  tide.end_forward
+}
+
+// -----
+
+tide.graph version 2 {
+  %x = tide.input 0 <[1, 2, 8]> : tensor<1x2x8xf32>
+  %labels = tide.input 1 <[8]> : tensor<8xi64>
+  // expected-error @below {{must be in forward, and keep from one to all of the rows}}
+  tide.ignored_rows %labels equal -100 but <9> : tensor<8xi64>
+  tide.end_forward
+}

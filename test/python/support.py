@@ -1,5 +1,9 @@
 import copy
 import itertools
+import re
+import subprocess
+import tempfile
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -7,6 +11,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
+import lowtide
+from lowtide import _native
 from lowtide._emit.lowerings import has_lowering
 from lowtide._torch import aot
 from lowtide._trace.capture import capture
@@ -38,6 +44,21 @@ def capture_graph(function, *args):
 
     torch.compile(function, backend=backend, fullgraph=True)(*args)
     return found[0]
+
+
+SIMPLIFYING = "drop-absent generate-picks skip-rows choose-layouts unfold-convolutions widen-calls"
+
+
+def simplify(plan=None):
+    """The graph of `plan`, by default the last one, after the passes that choose its calls."""
+    with tempfile.TemporaryDirectory() as folder:
+        (plan or lowtide.plans()[-1]).save_mlir(path := Path(folder, "graph.mlir"))
+        flags = [f"--tide-{name}" for name in SIMPLIFYING.split()]
+        return subprocess.check_output([_native.find("lowtide-opt"), *flags, path], text=True)
+
+
+def list_calls(graph):
+    return re.findall(r'tide.call \w+ "\w+::(\w+)', graph)
 
 
 def leaf(*sizes, dtype=torch.float32):

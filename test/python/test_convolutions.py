@@ -1,6 +1,8 @@
 """The forms that a convolution and its neighbours take, and that each gives eager's gradients."""
 
+import dataclasses
 import random
+import re
 
 import pytest
 import torch
@@ -8,23 +10,37 @@ import torch.nn.functional as F
 from torch import nn
 
 import lowtide
-from lowtide._ir.graph import Tensor
-from lowtide._ir.views import translate
 from lowtide._ops import timings, workspaces
-from lowtide._ops.forms import Forms
-from lowtide._rewrite import channels_last, widening
-from lowtide._toolchain.targets import Target
-from support import assert_agrees, assert_same, capture_graph, compiled, leaf, run_step
+from lowtide._toolchain import calibration
+from support import (
+    assert_agrees,
+    assert_same,
+    compiled,
+    leaf,
+    list_calls,
+    run_step,
+    simplify,
+    traced,
+)
 
 
-def list_ops(graph):
-    return [node.op.overloadpacket.__name__ for node in (*graph.forward, *graph.backward)]
+@pytest.fixture
+def on_cpu(target):
+    if target != "host":
+        pytest.skip("a GPU keeps its convolutions")
 
 
-def convert(function, *args):
-    return channels_last.convert(
-        capture_graph(function, *args), (), lambda node: True, Forms(Target())
-    )
+@pytest.fixture
+def timed(monkeypatch, on_cpu):
+    """Makes up the host's rates, and the seconds of each call."""
+    fields = dataclasses.fields(calibration.Rates)
+    monkeypatch.setattr(calibration, "host_rates", lambda: calibration.Rates(*[1e10] * len(fields)))
+    return lambda seconds: monkeypatch.setattr(timings, "time_call", lambda n, loop=0: seconds(n))
+
+
+def list_copies(graph):
+    """The sizes of what the passes copy. The front end writes no kernels."""
+    return re.findall(r"tide.kernel\(%[\w#]+\) space <(\[.*?\])>", graph)
 
 
 def cut_at_random(rng, x):
@@ -46,18 +62,25 @@ def cut_at_random(rng, x):
     return x
 
 
-def test_a_translated_view_has_the_same_elements():
-    rng, translated = random.Random(0), 0
-    for _ in range(500):
-        sizes = tuple(rng.choice([1, 2, 3, 4, 6]) for _ in range(4))
-        whole = torch.randn(sizes)
-        want, storage = cut_at_random(rng, whole), Tensor.dense(torch.float32, sizes)
-        view = storage.view(tuple(want.shape), want.stride(), want.storage_offset())
-        if (found := translate(view, storage.channels_last())) is not None:
-            memory = whole.permute(0, 2, 3, 1).contiguous()
-            assert torch.equal(memory.as_strided(found.sizes, found.strides, found.offset), want)
-            translated += 1
-    assert translated > 400
+@pytest.mark.parametrize("seed", range(4))
+def test_any_view_of_a_convolutions_result_has_eagers_elements(seed):
+    def cut(x, weight):
+        rng, y = random.Random(seed), F.conv2d(x, weight, padding=1)
+        return [cut_at_random(rng, y) * 2 for _ in range(40)]
+
+    args = torch.randn(2, 3, 4, 6), torch.randn((4, 6)[seed % 2], 3, 3, 3)
+    assert_agrees(traced(cut, *args), *args)
+    assert simplify().count("tide.view") >= 30
+
+
+def test_convolutions_turn_channels_last_and_outputs_do_not():
+    def twice(x, weight):
+        return F.conv2d(F.max_pool2d(F.conv2d(x, weight).relu(), 2), weight)
+
+    got, _ = assert_agrees(twice, leaf(4, 8, 12, 12), leaf(8, 8, 3, 3))
+    forward = simplify().partition("tide.end_forward")[0]
+    assert list_copies(forward) == ["[4, 8, 12, 12]", "[4, 8, 3, 3]"]
+    assert got["output 0"].is_contiguous()
 
 
 def test_the_parts_of_a_concatenation_stay_channels_last():
@@ -65,10 +88,28 @@ def test_the_parts_of_a_concatenation_stay_channels_last():
         y = F.conv2d(x, first, padding=1)
         return F.conv2d(torch.cat([y.tanh(), y.sigmoid()], 1), second, padding=1)
 
-    args = leaf(2, 4, 6, 6), leaf(4, 4, 3, 3), leaf(4, 8, 3, 3)
-    copies = [n.outputs[0] for n in convert(join, *args).backward if "clone" in n.op.name()]
-    assert (2, 8, 6, 6) not in [copy.sizes for copy in copies]
-    assert_agrees(join, *args)
+    assert_agrees(join, leaf(2, 4, 6, 6), leaf(4, 4, 3, 3), leaf(4, 8, 3, 3))
+    assert "[2, 8, 6, 6]" not in list_copies(simplify())
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_upsampling_between_convolutions_copies_nothing(mode, dynamic):
+    def grow(x, weight):
+        return F.conv2d(F.interpolate(F.conv2d(x, weight), scale_factor=2.0, mode=mode), weight)
+
+    assert_agrees(grow, torch.randn(2, 4, 7, 9), torch.randn(4, 4, 1, 1), dynamic=dynamic)
+    assert len(list_copies(simplify())) == 2
+
+
+def test_dropout_between_convolutions_draws_along_the_channels():
+    model = nn.Sequential(nn.Conv2d(4, 8, 1), nn.Dropout(0.5), nn.Conv2d(8, 8, 1, bias=False))
+    nn.init.eye_(model[2].weight.view(8, 8))
+    y = compiled(model)(torch.randn(2, 4, 30, 30))
+    y.sum().backward()
+    assert 0.45 < (y == 0).float().mean() < 0.55
+    torch.testing.assert_close(model[0].bias.grad, 2.0 * (y != 0).sum((0, 2, 3)))
+    assert "tide.random 0 at <[7200, 1, 240, 8]>" in simplify()
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -93,25 +134,21 @@ def test_group_norm_between_convolutions(dynamic, affine):
 )
 def test_a_frozen_convolution_does_not_read_its_input_again(kind, sizes, settings):
     layer = kind(4, 6, **settings).requires_grad_(False)
-    assert "convolution_backward" not in list_ops(convert(layer, leaf(2, 4, *sizes)))
     assert_agrees(layer, leaf(2, 4, *sizes))
+    assert list_calls(simplify()) == ["convolution"] * 2
 
 
-def test_the_gradient_of_a_pointwise_weight_is_not_copied():
-    layer = nn.Conv2d(4, 6, 1, bias=False)
-    graph = convert(layer, torch.randn(2, 4, 5, 5))
-    (gradient,) = graph.gradients.values()
-    assert [n.op.name() for n in graph.backward if gradient.storage in n.outputs] == ["aten::mm"]
-    assert_agrees(layer, torch.randn(2, 4, 5, 5))
+def test_a_pointwise_convolution_is_three_products_and_its_weight_is_not_copied(on_cpu):
+    assert_agrees(F.conv2d, leaf(4, 8, 9, 9), leaf(16, 8, 1, 1))
+    assert list_calls(graph := simplify()) == ["mm"] * 3
+    assert "[16, 8, 1, 1]" not in list_copies(graph)
 
 
 @pytest.mark.parametrize(("seconds", "op"), [(0.5, "mm"), (0.95, "convolution_backward")])
-def test_a_weight_gradient_goes_to_whichever_is_clearly_faster(monkeypatch, seconds, op):
-    monkeypatch.setattr(timings, "time_call", lambda node: 1)
-    monkeypatch.setattr(timings, "time_product", lambda *tensors: seconds)
-    layer, x = nn.Conv2d(8, 8, 3, padding=1), torch.randn(4, 8, 6, 6)
-    assert {"mm", "convolution_backward"} & set(list_ops(convert(layer, x))) == {op}
-    assert_agrees(layer, x)
+def test_a_weight_gradient_goes_to_whichever_is_clearly_faster(timed, seconds, op):
+    timed(lambda node: seconds if node.op is torch.ops.aten.mm.default else 1)
+    assert_agrees(nn.Conv2d(8, 8, 3, padding=1), torch.randn(4, 8, 60, 60))
+    assert list_calls(simplify()) == ["convolution", op]
 
 
 def assert_as_in_float32(function, *args):
@@ -120,14 +157,13 @@ def assert_as_in_float32(function, *args):
     assert_same(run_step(compiled(function), args, {}), want, 2e-2)
 
 
-def test_a_depthwise_gradient_of_halves_is_summed_in_float32():
+def test_a_depthwise_gradient_of_halves_is_summed_in_float32(on_cpu):
     def spread(x, weight):
         return F.conv2d(x, weight, padding=2, groups=16)
 
     args = leaf(2, 16, 12, 12, dtype=torch.bfloat16), leaf(16, 1, 5, 5, dtype=torch.bfloat16)
-    (call,) = (n for n in convert(spread, *args).backward if "convolution" in n.op.name())
-    assert call.results[1] is None
     assert_as_in_float32(spread, *args)
+    assert "reducing [1, 2]" in simplify()
 
 
 HALF_CALLS = {
@@ -142,31 +178,33 @@ HALF_CALLS = {
 }
 
 
+def list_operand_types(name):
+    return set(re.findall(rf"tide.call .*{name}.* : \(tensor<[\dx]+(\w+)>", simplify()))
+
+
 @pytest.mark.parametrize("name", HALF_CALLS)
 @pytest.mark.parametrize("gain", [1.2, 4])
-def test_halves_are_widened_where_that_is_clearly_faster(monkeypatch, name, gain):
-    def time_call(node):
-        return 1 if node.inputs[0].dtype is torch.float32 else gain
-
-    monkeypatch.setattr(timings, "time_call", time_call)
+def test_halves_are_widened_where_that_is_clearly_faster(timed, name, gain):
+    timed(lambda node: 1 if node.inputs[0].dtype is torch.float32 else gain)
     function, shapes = HALF_CALLS[name]
     args = [leaf(*sizes, dtype=torch.bfloat16) for sizes in shapes]
-    graph = widening.convert(capture_graph(function, *args), ())
-    types = {n.inputs[0].dtype for n in (*graph.forward, *graph.backward) if name in n.op.name()}
-    assert types == {torch.float32 if gain == 4 else torch.bfloat16}
-    if gain == 4:
-        assert_as_in_float32(function, *args)
-        # The wide tensors exist only in tiles.
-        assert lowtide.plans()[-1].peak_bytes < 5 * sum(x.nbytes for x in args)
+    assert_as_in_float32(function, *args)
+    assert list_operand_types(name) == {"f32" if gain == 4 else "bf16"}
+    # The wide tensors exist only in tiles.
+    assert lowtide.plans()[-1].peak_bytes < 5 * sum(x.nbytes for x in args)
 
 
-@pytest.mark.parametrize(("workspace", "expected"), [(0, torch.bfloat16), (2**28, torch.float32)])
-def test_halves_are_widened_where_the_library_pads_them(monkeypatch, workspace, expected):
-    def count_on_host(node):
+@pytest.mark.parametrize(("workspace", "expected"), [(0, "bf16"), (2**28, "f32")])
+def test_halves_are_widened_where_the_library_pads_them(
+    monkeypatch, tmp_path, timed, workspace, expected
+):
+    def take(node, device):
         return workspace if node.inputs[0].dtype is torch.bfloat16 else 0
 
-    monkeypatch.setattr(timings, "time_call", lambda node: 1)
-    monkeypatch.setattr(workspaces, "count_on_host", count_on_host)
+    timed(lambda node: 1)
+    monkeypatch.setenv("LOWTIDE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(workspaces, "_run", take)
+    monkeypatch.setattr(workspaces, "_known", {})
     function, shapes = HALF_CALLS["convolution"]
-    graph = capture_graph(function, *(leaf(*sizes, dtype=torch.bfloat16) for sizes in shapes))
-    assert widening.convert(graph, ()).forward[-1].inputs[0].dtype is expected
+    compiled(function)(*(torch.randn(sizes, dtype=torch.bfloat16) for sizes in shapes))
+    assert list_operand_types("convolution") == {expected}

@@ -10,7 +10,7 @@ from torch import nn
 
 import lowtide
 from lowtide._run.programs import prologue
-from support import assert_agrees, assert_same, compiled, leaf, memory_use, run_step
+from support import assert_agrees, assert_same, compiled, leaf, memory_use, run_step, simplify
 
 ROWS, WORDS = 256, 301
 
@@ -44,13 +44,24 @@ SKIPPING = {
     "weighted": lambda x, w, b, y: F.cross_entropy(x @ w.T, y, b.detach().abs()),
     "capped": lambda x, w, b, y: F.cross_entropy(3 * (x @ w.T / 3).tanh(), y),
     "shifted": shifted,
+    "smoothed": lambda x, w, b, y: F.cross_entropy(x @ w.T, y, label_smoothing=0.1),
+    "by rows": lambda x, w, b, y: F.cross_entropy(x @ w.T * x[:, :1], y),
+    "masked z-loss": lambda x, w, b, y: (
+        F.cross_entropy(z := x @ w.T, y) + z.logsumexp(-1).where(y != -100, 0).mean()
+    ),
+    "a column of labels": lambda x, w, b, y: F.cross_entropy(x @ w.T, torch.stack([y, y], 1)[:, 1]),
+    "transposed": lambda x, w, b, y: F.cross_entropy(x.detach().T.contiguous().T @ w.T, y),
 }
 READING_ALL = {
     "returned": lambda x, w, b, y: (F.cross_entropy(z := x @ w.T, y), z),
     "z-loss": lambda x, w, b, y: F.cross_entropy(z := x @ w.T, y) + z.logsumexp(-1).mean(),
-    "smoothed": lambda x, w, b, y: F.cross_entropy(x @ w.T, y, label_smoothing=0.1),
+    "masked by a product": lambda x, w, b, y: (
+        F.cross_entropy(z := x @ w.T, y) + (z.logsumexp(-1) * (y != -100)).mean()
+    ),
+    "masked the other way": lambda x, w, b, y: (
+        F.cross_entropy(z := x @ w.T, y) + z.logsumexp(-1).where(y == -100, 0).mean()
+    ),
     "by columns": lambda x, w, b, y: F.nll_loss((x @ w.T).log_softmax(0), y),
-    "by rows": lambda x, w, b, y: F.cross_entropy(x @ w.T * x[:, :1], y),
     "two labels": lambda x, w, b, y: (
         F.cross_entropy(z := x @ w.T, y) + F.cross_entropy(z, y.flip(0))
     ),
@@ -58,14 +69,13 @@ READING_ALL = {
 
 
 @pytest.mark.parametrize("name", [*SKIPPING, *READING_ALL])
-def test_any_number_of_labels_gives_eagers_gradients(name, tmp_path):
+def test_any_number_of_labels_gives_eagers_gradients(name):
     function = (SKIPPING | READING_ALL)[name]
     planned, tensors = compiled(function), [leaf(ROWS, 8), leaf(WORDS, 8), leaf(WORDS)]
     for share in (0.2, 1.0, 0.6):
         args = [*tensors, make_labels(share)]
         assert_same(run_step(planned, args, {}), run_step(function, args, {}))
-    lowtide.plans()[0].save_mlir(tmp_path / "graph.mlir")
-    assert (f"?x{WORDS}" in (tmp_path / "graph.mlir").read_text()) == (name in SKIPPING)
+    assert (f"?x{WORDS}" in simplify(lowtide.plans()[0])) == (name in SKIPPING)
 
 
 def test_only_the_rows_that_count_are_multiplied(target):
@@ -78,6 +88,13 @@ def test_only_the_rows_that_count_are_multiplied(target):
         labels = torch.randint(WORDS, (1024,)).masked_fill(torch.randperm(1024) >= kept, -100)
         assert count_multiplied_rows(lambda y=labels: planned(x, w, y)) == kept
     assert len(lowtide.plans()) == 1
+
+
+def test_a_head_that_needs_every_row_stops_counting_labels(monkeypatch):
+    planned, args = compiled(READING_ALL["z-loss"]), [leaf(ROWS, 8), leaf(WORDS, 8), leaf(WORDS)]
+    planned(*args, make_labels(0.2))
+    monkeypatch.setattr(prologue, "_run", lambda *args: pytest.fail("a probe ran"))
+    planned(*args, make_labels(0.2))
 
 
 def test_a_batch_without_labels_has_eagers_loss_and_no_gradient():
@@ -108,7 +125,7 @@ def test_the_prediction_skips_too():
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
 @pytest.mark.parametrize("family", ["Llama", "Gemma2", "Bert"])
-def test_a_language_model_skips_its_prompts(family, dtype, tmp_path):
+def test_a_language_model_skips_its_prompts(family, dtype):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
     config = getattr(hf, f"{family}Config")(vocab_size=WORDS, use_cache=False, **sizes, **heads)
@@ -128,8 +145,7 @@ def test_a_language_model_skips_its_prompts(family, dtype, tmp_path):
         for f in (compiled(loss), loss)
     )
     assert_same(got, want, 0.05 if dtype else 1e-4)
-    lowtide.plans()[-1].save_mlir(tmp_path / "graph.mlir")
-    assert f"?x{WORDS}" in (tmp_path / "graph.mlir").read_text()
+    assert f"?x{WORDS}" in simplify()
 
 
 class Tied(nn.Module):

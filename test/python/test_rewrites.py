@@ -1,18 +1,15 @@
-"""Each rewrite of `lowtide._rewrite.pipeline`, on a graph that is never compiled."""
+"""What becomes of a captured graph before it is planned."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from lowtide._emit.importer import is_generated
 from lowtide._ir.graph import Node, Tensor
 from lowtide._ops import operators, trials
-from lowtide._ops.forms import Forms
-from lowtide._options import Options
-from lowtide._rewrite import channels_last, decompose, picks, tangents
+from lowtide._rewrite import decompose, tangents
 from lowtide._rewrite.masks import Masks
 from lowtide._toolchain.targets import Target
-from support import assert_agrees, capture_graph, compiled, leaf
+from support import assert_agrees, capture_graph, compiled, leaf, list_calls, simplify
 
 pytestmark = pytest.mark.usefixtures("on_host")
 
@@ -21,10 +18,6 @@ pytestmark = pytest.mark.usefixtures("on_host")
 def on_host():
     with torch.device("cpu"):
         yield
-
-
-def generated(node):
-    return is_generated(node, Options())
 
 
 def names(nodes):
@@ -82,13 +75,19 @@ def test_an_operator_gives_way_to_its_parts():
 
 
 @pytest.mark.parametrize("counts", [True, False])
-def test_one_pick_from_each_row_becomes_a_gather(counts):
+def test_one_pick_from_each_row_becomes_a_kernel(counts):
     def pick(x, rows, columns):
         return x[torch.arange(4) if counts else rows, columns]
 
-    graph = picks.convert(capture_graph(pick, leaf(4, 8), *torch.randint(4, (2, 4)).clone()))
-    found = set(names(graph.forward + graph.backward))
-    assert ({"gather", "scatter_add"} if counts else {"index", "index_put"}) <= found
+    assert_agrees(pick, leaf(4, 8), torch.tensor([3, 3, 0, -1]), torch.tensor([7, -8, 2, -1]))
+    assert ({"index", "index_put"} <= set(list_calls(simplify()))) != counts
+
+
+@pytest.mark.host_assertion
+@pytest.mark.parametrize("index", [8, -9])
+def test_a_pick_that_is_out_of_range_is_refused(index):
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        compiled(lambda x, at: x[torch.arange(2), at])(leaf(2, 8), torch.tensor([0, index]))
 
 
 @pytest.mark.parametrize(
@@ -102,7 +101,7 @@ def test_one_pick_from_each_row_becomes_a_gather(counts):
 )
 def test_whole_slices_are_selected_on_the_host(pick):
     args = leaf(5, 6, 4), torch.tensor([[0, -1, 4], [-5, 2, 2]])
-    graph = picks.convert(capture_graph(pick, *args))
+    graph = decompose.expand(capture_graph(pick, *args))
     assert {"index", "index_put"}.isdisjoint(names(graph.forward + graph.backward))
     assert_agrees(pick, *args)
 
@@ -137,19 +136,12 @@ def test_a_mask_is_dropped_as_its_flags_say(flags, is_dropped, is_causal):
     assert found == [(is_dropped, is_causal)] * 2
 
 
-def test_convolutions_turn_channels_last_and_outputs_do_not():
-    graph = capture_graph(lambda x, w: F.conv2d(x, w).relu(), leaf(4, 8, 9, 9), leaf(8, 8, 3, 3))
-    converted = channels_last.convert(graph, (), generated, Forms(Target()))
-    [call] = (node for node in converted.forward if node.op is torch.ops.aten.convolution.default)
-    assert call.args[0].strides[1] == call.outputs[0].strides[1] == 1
-    assert converted.outputs[0].is_contiguous
+def test_an_absent_gradient_is_not_added():
+    def both(x):
+        return (y := x.exp()).sin().sum(), y
 
-
-def test_a_pointwise_convolution_becomes_a_product():
-    graph = capture_graph(F.conv2d, leaf(4, 8, 9, 9), leaf(16, 8, 1, 1))
-    converted = channels_last.convert(graph, (), generated, Forms(Target()))
-    found = names(converted.forward + converted.backward)
-    assert found.count("mm") == 3 and not any("convolution" in name for name in found)
+    compiled(both)(leaf(4, 8))[0].backward()
+    assert "arith.addf" not in simplify().partition("tide.end_forward")[2]
 
 
 def test_an_activation_is_cast_once_for_all_its_products(tmp_path):

@@ -29,6 +29,9 @@ constexpr uint32_t kGraphVersion = 2;
 /// The most dimensions that a tensor or a loop nest has.
 constexpr unsigned kMaxRank = 32;
 
+/// Marks the op whose zeros stand for a gradient that autograd never computes.
+constexpr llvm::StringLiteral kAbsent = "tide.absent";
+
 /// The value that defines the storage which `tensor` views.
 mlir::Value getStorage(mlir::Value tensor);
 

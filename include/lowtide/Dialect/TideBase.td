@@ -53,6 +53,23 @@ let cppNamespace = "::lowtide::tide" in {
     I32EnumAttrCase<"Window", 2, "window">
   ]>;
 
+  def Tide_FormKind : I32EnumAttr<"FormKind", "when a call takes another form", [
+    I32EnumAttrCase<"Preferred", 0, "preferred">,
+    I32EnumAttrCase<"Accepted", 1, "accepted">,
+    I32EnumAttrCase<"Wide", 2, "wide">
+  ]>;
+
+  def Tide_ConvolutionRole : I32EnumAttr<"ConvolutionRole", "what a convolution computes", [
+    I32EnumAttrCase<"Plain", 0, "plain">,
+    I32EnumAttrCase<"Transposed", 1, "transposed">,
+    I32EnumAttrCase<"Weights", 2, "weights">
+  ]>;
+
+  def Tide_IndexedRole : I32EnumAttr<"IndexedRole", "what a call does at its indices", [
+    I32EnumAttrCase<"Read", 0, "read">,
+    I32EnumAttrCase<"Add", 1, "add">
+  ]>;
+
   def Tide_Combiner : I32EnumAttr<"Combiner", "how a reduction combines two values", [
     I32EnumAttrCase<"Add", 0, "add">,
     I32EnumAttrCase<"Max", 1, "max">,
@@ -146,6 +163,63 @@ def Tide_FactorAttr : AttrDef<Tide_Dialect, "Factor"> {
   let assemblyFormat = "`<` $kind $dims (`fixed` $fixed^)? (`piece` $piece^)? `>`";
 }
 
+def Tide_WindowAttr : AttrDef<Tide_Dialect, "Window"> {
+  let mnemonic = "window";
+  let summary = "How a convolution slides its weights over its input";
+  let description = [{
+    For example `<plain stride <[2, 2]> padding <[1, 1]> dilation <[1, 1]> groups 1>`. Activations have
+    their samples first, then their channels, and then a dimension for each stride.
+
+    | Role | Operands | Result |
+    |---|---|---|
+    | `plain` | The input, the weights, and perhaps a bias | The output |
+    | `transposed` | The gradient of the output, the weights, and perhaps a bias | The gradient of the input |
+    | `weights` | The gradient of the output, the input, and the weights | The gradient of the weights |
+
+    `unfolded` is how long the same work takes as a product with the unfolded input, given as the
+    FLOPs that a plain product does in that time.
+  }];
+  let parameters = (ins EnumParameter<Tide_ConvolutionRole>:$role, "SizesAttr":$stride,
+                        "SizesAttr":$padding, "SizesAttr":$dilation, "int64_t":$groups,
+                        OptionalParameter<"SizeAttr">:$unfolded);
+  let assemblyFormat = [{
+    `<` $role `stride` $stride `padding` $padding `dilation` $dilation `groups` $groups
+    (`unfolded` $unfolded^)? `>`
+  }];
+}
+
+def Tide_IndexedAttr : AttrDef<Tide_Dialect, "Indexed"> {
+  let mnemonic = "indexed";
+  let summary = "The places at which a call reads or adds";
+  let description = [{
+    `by` names an operand of indices for each dimension of the first operand. A negative index counts
+    from the end, and one that is out of bounds is an error. `<read [1, 2]>` is `x[i, j]`.
+    `<add [1, 2]>` gives the first operand, with the last one added at those places.
+  }];
+  let parameters = (ins EnumParameter<Tide_IndexedRole>:$role, "::mlir::DenseI32ArrayAttr":$by);
+  let assemblyFormat = "`<` $role $by `>`";
+}
+
+def Tide_FormAttr : AttrDef<Tide_Dialect, "Form"> {
+  let mnemonic = "form";
+  let summary = "Other layouts or types in which a callee does the same work";
+  let description = [{
+    It has a layout for each operand and then each result, and the `flops`, `workspace` and rule that
+    the call has with those.
+
+    | Kind | The call takes it |
+    |---|---|
+    | `preferred` | Always, even if its operands must be copied. |
+    | `accepted` | If an operand already lies that way. |
+    | `wide` | If that is clearly faster or leaner. Each half becomes fp32. |
+  }];
+  let parameters = (ins EnumParameter<Tide_FormKind>:$kind, ArrayRefParameter<"LayoutAttr">:$layouts,
+                        "SizeAttr":$flops, "SizeAttr":$workspace, "RuleAttr":$rule);
+  let assemblyFormat = [{
+    `<` $kind ` ` `[` $layouts `]` `flops` $flops `workspace` $workspace `rule` $rule `>`
+  }];
+}
+
 def Tide_RuleAttr : AttrDef<Tide_Dialect, "Rule"> {
   let mnemonic = "rule";
   let summary = "All that the passes know of a call's meaning";
@@ -165,6 +239,9 @@ def Tide_RuleAttr : AttrDef<Tide_Dialect, "Rule"> {
     | `linear` | Groups of operands. Scaling all of one group scales the results alike. |
     | `dense` | The operands that the callee cannot take with gaps. A loop copies a tile of one if the whole operand is dense and the tile is not. |
     | `adding` | An operator that takes a sum ahead of the same arguments, and adds the result to it. Its `workspace` is on top of the call's own. |
+    | `window` | The geometry of a convolution. |
+    | `indexed` | The places at which it reads or adds. |
+    | `forms` | Other layouts or types that the callee takes. |
   }];
   let parameters = (ins
     EnumParameter<Tide_CallKind>:$kind,
@@ -173,16 +250,33 @@ def Tide_RuleAttr : AttrDef<Tide_Dialect, "Rule"> {
     OptionalArrayRefParameter<"::mlir::DenseI32ArrayAttr">:$linear,
     OptionalParameter<"::mlir::DenseI32ArrayAttr">:$dense,
     OptionalParameter<"::mlir::StringAttr">:$adding,
-    OptionalParameter<"SizeAttr">:$addingWorkspace);
+    OptionalParameter<"SizeAttr">:$addingWorkspace,
+    OptionalParameter<"WindowAttr">:$window,
+    OptionalParameter<"IndexedAttr">:$indexed,
+    OptionalArrayRefParameter<"FormAttr">:$forms);
+  let builders = [
+    AttrBuilder<(ins "CallKind":$kind, CArg<"CallTraits", "CallTraits::None">:$traits,
+                     CArg<"::llvm::ArrayRef<FactorAttr>", "{}">:$factors,
+                     CArg<"::llvm::ArrayRef<::mlir::DenseI32ArrayAttr>", "{}">:$linear,
+                     CArg<"::mlir::DenseI32ArrayAttr", "{}">:$dense,
+                     CArg<"::mlir::StringAttr", "{}">:$adding), [{
+      return $_get($_ctxt, kind, traits, factors, linear, dense, adding, SizeAttr(), WindowAttr(),
+                   IndexedAttr(), ::llvm::ArrayRef<FormAttr>());
+    }]>
+  ];
   let assemblyFormat = [{
     `<` $kind (`with` $traits^)? (`factors` ` ` `[` $factors^ `]`)? (`linear` ` ` `[` $linear^ `]`)?
-    (`dense` $dense^)? (`adding` $adding^)? (`workspace` $addingWorkspace^)? `>`
+    (`dense` $dense^)? (`adding` $adding^)? (`workspace` $addingWorkspace^)?
+    (`window` $window^)? (`indexed` $indexed^)? (`forms` ` ` `[` $forms^ `]`)? `>`
   }];
   let extraClassDeclaration = [{
     bool has(CallTraits trait) const { return bitEnumContainsAll(getTraits(), trait); }
     /// Whether it is a matrix product that can add to a sum.
     bool addsProducts() const { return getKind() == CallKind::Product && getAdding(); }
-    RuleAttr withFactors(::llvm::ArrayRef<FactorAttr> factors) const;
+    /// Null if it has none of that kind.
+    FormAttr findForm(FormKind kind) const;
+    /// For a call of other sizes, which keeps `factors` and loses the parts that hold sizes.
+    RuleAttr resize(::llvm::ArrayRef<FactorAttr> factors) const;
     /// Without all that refers to operands or to other operators.
     RuleAttr onlyForPricing() const;
   }];

@@ -42,6 +42,8 @@ def Tide_GraphOp : Tide_Op<"graph", [IsolatedFromAbove, NoTerminator, SingleBloc
     relative to them. `eager_profile` is what eager holds at even intervals through the step, and
     `training_steps` how many steps were captured together; only reports read those two.
 
+    An op with `tide.absent` makes the zeros that stand for a gradient which autograd never computes.
+
     Planning records `peak_bytes`, `seconds`, `eager_seconds` and, for a size, `budget_bytes`. The
     `frontier_` attributes list all the plans that a budget chooses among, fastest first: the budget
     that each needs, its time, and the bytes that it saves for backward.
@@ -154,6 +156,21 @@ def Tide_GradientOp : Tide_GraphLevelOp<"gradient"> {
   let assemblyFormat = "$index (`consumed` $consumed^)? `is` $value attr-dict `:` type($value)";
 }
 
+def Tide_IgnoredRowsOp : Tide_GraphLevelOp<"ignored_rows"> {
+  let summary = "Promises that many labels have the value that a loss ignores";
+  let description = [{
+    At most `kept` of the `labels` differ from `ignored`, and `kept` is no more than their number. It
+    is usually a symbol, which the caller finds by counting ahead of each call. `tide-skip-rows` uses
+    the promise and removes it.
+
+    ```mlir
+    tide.ignored_rows %labels equal -100 but <s0> : tensor<512xi64>
+    ```
+  }];
+  let arguments = (ins 1DTensorOf<[I64]>:$labels, I64Attr:$ignored, Tide_SizeAttr:$kept);
+  let assemblyFormat = "$labels `equal` $ignored `but` $kept attr-dict `:` type($labels)";
+}
+
 def Tide_EndStageOp : Tide_GraphLevelOp<"end_stage"> {
   let summary = "Pauses backward so that the caller takes the gradients so far";
   let assemblyFormat = "attr-dict";
@@ -245,6 +262,9 @@ def Tide_CallOp : Tide_GraphLevelOp<"call", [AttrSizedOperandSegments, Tide_Comp
     bool allocatesResults() { return !getOut(); }
     /// Its rule, or else one that says nothing.
     RuleAttr describe();
+    bool canRunInPieces() { return isRepeatable() && !describe().getFactors().empty(); }
+    /// Its operands, and then its results.
+    llvm::SmallVector<mlir::Value> getTensors();
     Size getScratch() { return getWorkspaceAttr() ? getWorkspaceAttr().getValue() : Size(); }
   }];
 }

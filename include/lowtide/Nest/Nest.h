@@ -35,6 +35,11 @@ struct Nest {
     bool isCoarse = false; ///< Whether a random number has 16 bits.
 
     bool isIndexed() const { return kind != Kind::Arithmetic && kind != Kind::Reduce; }
+    /// Whether it is arithmetic, by one of `Ops`.
+    template <typename... Ops>
+    bool is() const {
+      return name && ((name.getValue() == Ops::getOperationName()) || ...);
+    }
     bool loads(int buffer) const { return kind == Kind::Load && id == buffer; }
     /// Returns what one evaluation costs, counted in additions.
     double getCost() const;

@@ -39,6 +39,7 @@ public:
     return appendOp(Op::getOperationName(), type, operands, {});
   }
   int compare(mlir::arith::CmpFPredicate predicate, int lhs, int rhs);
+  int compare(mlir::arith::CmpIPredicate predicate, int lhs, int rhs);
   /// Whether the value of `at` is at least zero and below `limit`.
   int isBelow(Linear at, const Size &limit);
   /// Whether the index of loop `dim` is one of the `count` that begin at `first`.

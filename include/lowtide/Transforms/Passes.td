@@ -87,6 +87,221 @@ def SearchPass : Tide_Pass<"tide-search"> {
 // Rewrite
 //===----------------------------------------------------------------------===//
 
+def DropAbsentPass : Tide_Pass<"tide-drop-absent"> {
+  let summary = "Leave out the gradients of outputs that the loss does not use";
+  let description = [{
+    The front end marks with `tide.absent` the zeros that stand for such a gradient. A sum with one of
+    them becomes its other term, if that has the sum's type and layout.
+
+    **Needs** a graph without stages, buffers or releases.
+
+    ```mlir
+    !t = tensor<64xf32>
+    #l = #tide.layout<[64]>
+    tide.graph version 2 {
+      %x = tide.input 0 <[64]> : !t
+      tide.end_forward %x : !t
+      %g = tide.tangent 0 <[64]> : !t
+      %none = tide.kernel() space <[64]> layouts [#l] {tide.absent} : () -> !t {
+        %zero = arith.constant 0.0 : f32
+        tide.store %zero to 0 at <[1]> : f32
+      }
+      %sum = tide.kernel(%g, %none) space <[64]> layouts [#l] : (!t, !t) -> !t {
+        %u = tide.load 0 at <[1]> : f32
+        %v = tide.load 1 at <[1]> : f32
+        %w = arith.addf %u, %v : f32
+        tide.store %w to 0 at <[1]> : f32
+      }
+      %dx = tide.call pure "aten::neg"(%sum) layouts [#l] : (!t) -> !t
+      tide.gradient 0 is %dx : !t
+    }
+    ```
+
+    ```mlir
+    // $ lowtide-opt --tide-drop-absent
+    %g = tide.tangent 0 ...
+    %dx = tide.call pure "aten::neg"(%g) ...
+    ```
+  }];
+}
+
+def GeneratePicksPass : Tide_Pass<"tide-generate-picks"> {
+  let summary = "Turn `x[arange(n), columns]` and its backward into kernels";
+  let description = [{
+    An `indexed` call cannot run in tiles. Where it takes one element from each row of a matrix of floats
+    in turn, a kernel compares each position with the row's index instead. That fuses with a softmax, and
+    can be cut by rows. The indices are still checked.
+
+    **Needs** a graph without stages, buffers or releases.
+
+    ```mlir
+    !i = tensor<4xi64>
+    tide.graph version 2 {
+      %x = tide.input 0 <[4, 8]> : tensor<4x8xf32>
+      %columns = tide.input 1 <[4]> : !i
+      %rows = tide.kernel() space <[4]> layouts [#tide.layout<[4]>] : () -> !i {
+        %row = tide.index <[1]>
+        tide.store %row to 0 at <[1]> : i64
+      }
+      %y = tide.call pure "aten::index.Tensor"(%x, %rows, %columns) layouts [#tide.layout<[4]>]
+          {rule = #tide.rule<other indexed <read [1, 2]>>} : (tensor<4x8xf32>, !i, !i) -> tensor<4xf32>
+      tide.end_forward %y : tensor<4xf32>
+    }
+    ```
+
+    ```mlir
+    // $ lowtide-opt --tide-generate-picks
+    tide.call ordered "aten::_assert_async.msg"...
+    ... = tide.kernel(%x, ...) space <[4, 8]> reducing [1] ...
+    ```
+  }];
+}
+
+def SkipRowsPass : Tide_Pass<"tide-skip-rows"> {
+  let summary = "Run a loss head only on the rows whose labels count";
+  let description = [{
+    It starts from a `tide.ignored_rows`, which it removes. The head is the widest matrices that meet the
+    labels, with the products that make and read them. It is rewritten only if each op treats the rows
+    apart, and all that leaves it is proved to be zero in the ignored rows. It then runs on a gathered
+    copy of the rows that count, and its results are spread among zeros.
+
+    **Needs** a graph without stages, buffers or releases.
+
+    ```mlir
+    tide.graph version 2 bounds [64] {
+      %x = tide.input 0 <[64, 8]> : tensor<64x8xf32>
+      %w = tide.input 1 <[8, 256]> : tensor<8x256xf32>
+      %labels = tide.input 2 <[64]> : tensor<64xi64>
+      tide.ignored_rows %labels equal -100 but <s0> : tensor<64xi64>
+      %logits = tide.call pure "aten::mm"(%x, %w) layouts [#tide.layout<[64, 256]>]
+          {flops = #tide.size<262144>, rule = #tide.rule<product factors [<parallel [0, -1, 0]>]>}
+          : (tensor<64x8xf32>, tensor<8x256xf32>) -> tensor<64x256xf32>
+      %losses = tide.kernel(%logits, %labels) space <[64, 256]> reducing [1] layouts [#tide.layout<[64]>]
+          : (tensor<64x256xf32>, tensor<64xi64>) -> tensor<64xf32> {
+        %logit = tide.load 0 at <[256, 1]> : f32
+        %label = tide.load 1 at <[1, 0]> : i64
+        %ignored = arith.constant -100 : i64
+        %counts = arith.cmpi ne, %label, %ignored : i64
+        %zero = arith.constant 0.0 : f32
+        %term = arith.select %counts, %logit, %zero : f32
+        %sum = tide.reduce add %term : f32
+        tide.store %sum to 0 at <[1, 0]> : f32
+      }
+      tide.end_forward %losses : tensor<64xf32>
+    }
+    ```
+
+    ```mlir
+    // $ lowtide-opt --tide-skip-rows
+    ... = tide.call pure "aten::index_select"(%x, ...) layouts [#tide.layout<[s0, 8]>] ...
+    %logits = tide.call pure "aten::mm"(..., %w) layouts [#tide.layout<[s0, 256]>] ...
+    ```
+  }];
+}
+
+def ChooseLayoutsPass : Tide_Pass<"tide-choose-layouts"> {
+  let summary = "Give each call its preferred layouts, and spread them through generated code";
+  let description = [{
+    A call takes its `preferred` form, and its operands are copied if they lie otherwise. The result of a
+    `linalg.generic` or a `tide.pad` then follows its largest operand that has moved, if it has three
+    dimensions or more. A call takes its `accepted` form if an operand arrives that way. Any other call, an
+    output and a gradient get a copy in the layout that the graph gave.
+
+    A mask that numbers its random draws by its own memory moves with its first reader. It is then
+    another draw from the same sequence.
+
+    **Needs** a graph without stages, buffers or releases.
+
+    ```mlir
+    !t = tensor<2x4x8xf32>
+    #l = #tide.layout<[2, 4, 8]>
+    #rule = #tide.rule<other forms [<preferred
+        [<[2, 4, 8] strides [32, 1, 4]>, <[2, 4, 8] strides [32, 1, 4]>] flops <0> workspace <0> rule <other>>]>
+    tide.graph version 2 {
+      %x = tide.input 0 <[2, 4, 8]> : !t
+      %a = tide.call pure "example::filter"(%x) layouts [#l] {rule = #rule} : (!t) -> !t
+      %b = tide.call pure "example::filter"(%a) layouts [#l] {rule = #rule} : (!t) -> !t
+      tide.end_forward %b : !t
+    }
+    ```
+
+    ```mlir
+    // $ lowtide-opt --tide-choose-layouts
+    ... = tide.kernel(%x) space <[2, 4, 8]> layouts [#tide.layout<[2, 4, 8] strides [32, 1, 4]>] ...
+    ...
+    ... = tide.call pure "example::filter"(...) layouts [#tide.layout<[2, 4, 8] strides [32, 1, 4]>] ...
+    ... = tide.call pure "example::filter"(...) layouts [#tide.layout<[2, 4, 8] strides [32, 1, 4]>] ...
+    ... = tide.kernel(...) space <[2, 4, 8]> layouts [#tide.layout<[2, 4, 8]>] ...
+    ```
+  }];
+}
+
+def UnfoldConvolutionsPass : Tide_Pass<"tide-unfold-convolutions"> {
+  let summary = "Turn a CPU's channels-last convolutions into products, where that pays";
+  let description = [{
+    It reads the `window` of each call.
+
+    | Call | Becomes | If |
+    |---|---|---|
+    | A pointwise convolution, or one of its gradients | A product | It has one group. |
+    | Any other gradient of weights with one group | A product with the unfolded input | That is 15% faster, or its time is not known. |
+    | The gradient of depthwise weights | Two kernels | The call's workspace is larger than its input. |
+
+    An input is unfolded only if it has no halves, at least 8 channels and a fixed number of samples. One
+    sample's patches must not be larger than the call's operands.
+
+    **Needs** a graph without stages, buffers or releases.
+
+    ```mlir
+    !x = tensor<2x4x16xf32>
+    !y = tensor<2x8x16xf32>
+    tide.graph version 2 {
+      %x = tide.input 0 <[2, 4, 16] strides [64, 1, 4]> : !x
+      %w = tide.input 1 <[8, 4, 1]> : tensor<8x4x1xf32>
+      %y = tide.call pure "aten::convolution"(%x, %w) layouts [#tide.layout<[2, 8, 16] strides [128, 1, 8]>]
+          {rule = #tide.rule<convolution window <plain stride <[1]> padding <[0]> dilation <[1]> groups 1>>}
+          : (!x, tensor<8x4x1xf32>) -> !y
+      tide.end_forward %y : !y
+    }
+    ```
+
+    ```mlir
+    // $ lowtide-opt --tide-unfold-convolutions
+    ... = tide.call pure "aten::mm"(...) layouts [#tide.layout<[32, 8]>] ...
+    ```
+  }];
+}
+
+def WidenCallsPass : Tide_Pass<"tide-widen-calls"> {
+  let summary = "Run a call of halves in fp32, where that is faster or leaner";
+  let description = [{
+    A call takes its `wide` form if that is predicted to be 1.5 times as fast, and faster even with its
+    casts. It also does if its own workspace is twice of all that the wide call needs, unless that would
+    take twice as long.
+
+    **Needs** a graph without stages, buffers or releases.
+
+    ```mlir
+    !t = tensor<64x64xbf16>
+    tide.graph version 2 {
+      %x = tide.input 0 <[64, 64]> : !t
+      %y = tide.call pure "example::filter"(%x) layouts [#tide.layout<[64, 64]>]
+          {flops = #tide.size<4000000>, rule = #tide.rule<other
+              forms [<wide [<[64, 64]>, <[64, 64]>] flops <1000000> workspace <0> rule <other>>]>}
+          : (!t) -> !t
+      tide.end_forward %y : !t
+    }
+    ```
+
+    ```mlir
+    // $ lowtide-opt --tide-widen-calls
+    ... = tide.kernel(%x) ... {tide.widened} : (tensor<64x64xbf16>) -> tensor<64x64xf32> ...
+    ...
+    ... = tide.call pure "example::filter"(...) ... : (tensor<64x64xf32>) -> tensor<64x64xf32>
+    ```
+  }];
+}
+
 def DelayWaitsPass : Tide_Pass<"tide-delay-waits"> {
   let summary = "Move the wait for each collective down to its first reader";
   let description = [{
@@ -149,8 +364,7 @@ def AccumulateRowsPass : Tide_Pass<"tide-accumulate-rows"> {
 
     ```mlir
     // $ lowtide-opt --tide-accumulate-rows
-    %sum = tide.view %a ...
-    %dw = tide.call pure "example::add_rows"(%sum, %g) ... {in_place, out = "out", ...workspace = #tide.size<512>} ...
+    %dw = tide.call pure "example::add_rows"(%a, %g) ... {in_place, out = "out", ...workspace = #tide.size<512>} ...
     ```
   }];
 }
@@ -474,15 +688,16 @@ def TileWorkspacesPass : Tide_StreamingPass<"tide-tile-workspaces"> {
 def TileTemporariesPass : Tide_StreamingPass<"tide-tile-temporaries"> {
   let summary = "Make in tiles the copies that exist only for one call";
   let description = [{
-    This pays at any limit. A copy that unfolds its source for a call is made 2^22 elements at a time.
-    On a CPU, halves that are widened for a convolution or attention are made in tiles too.
+    This pays at any limit. `tide-unfold-convolutions` marks its patches with `tide.unfolded`, and they are
+    made 2^22 elements at a time. `tide-widen-calls` marks its casts with `tide.widened`, and their fp32
+    sides are made in tiles that suit the device's speed.
 
     **Needs** a graph without stages, buffers or releases.
 
     ```mlir
     tide.graph version 2 {
       %x = tide.input 0 <[4096, 1024]> : tensor<4096x1024xf32>
-      %patches = tide.kernel(%x) space <[4096, 4, 1024]> layouts [#tide.layout<[4096, 4096]>]
+      %patches = tide.kernel(%x) space <[4096, 4, 1024]> layouts [#tide.layout<[4096, 4096]>] {tide.unfolded}
           : (tensor<4096x1024xf32>) -> tensor<4096x4096xf32> {
         %u = tide.load 0 at <[1024, 0, 1]> : f32
         tide.store %u to 0 at <[4096, 1024, 1]> : f32
@@ -567,8 +782,7 @@ def AccumulateProductsPass : Tide_Pass<"tide-accumulate-products"> {
     ```mlir
     // $ lowtide-opt --tide-accumulate-products
     %a = tide.call pure "aten::mm"(%g, %w) ...
-    %sum = tide.view %a ...
-    %dw = tide.call pure "aten::addmm"(%sum, %g, %x) ... {in_place, out = "out", ...} ...
+    %dw = tide.call pure "aten::addmm"(%a, %g, %x) ... {in_place, out = "out", ...} ...
     ```
   }];
 }

@@ -38,6 +38,16 @@ static bool savesOutputs(const LoadedProgram &program) {
   return std::ranges::find(held, true) != held.end();
 }
 
+/// Whether the size of any tensor depends on the last of the program's symbols.
+static bool usesLastSymbol(const LoadedProgram &loaded) {
+  const Program &program = loaded.getProgram();
+  return std::ranges::any_of(program.tensors, [&](const auto &tensor) {
+    return std::ranges::any_of(tensor.sizes, [&](const lowtide::Size &size) {
+      return size.getNumSymbols() == program.bounds.size();
+    });
+  });
+}
+
 /// The position of the peak and the time that a valid `budget` picks from a frontier.
 static ptrdiff_t pickPoint(const std::vector<std::pair<int64_t, double>> &points,
                            std::string_view budget, int64_t eagerPeak, double eagerSeconds) {
@@ -158,6 +168,7 @@ PYBIND11_MODULE(_runtime, module) {
       .def_property_readonly("uses_seed",
                              [](const Pointer &self) { return self->getProgram().usesSeed; })
       .def_property_readonly("num_loops", [](const Pointer &self) { return self->bodies.size(); })
+      .def_property_readonly("uses_last_symbol", &usesLastSymbol)
       .def_property_readonly("saves_outputs", savesOutputs)
       .def("forward", torch::wrap_pybind_function([](const Pointer &self, py::list inputs,
                                                      const CallOptions &options,

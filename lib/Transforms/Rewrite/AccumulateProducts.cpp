@@ -40,13 +40,9 @@ SmallVector<Value> findTerms(GraphOp graph, Operation *op) {
   nest.arrange(graph.getBounds());
   Linear flat{{1}, 0};
   // A sum of halves is taken in fp32, between casts.
-  auto isCast = [](const Nest::Node &node) {
-    return node.name && (node.name == arith::ExtFOp::getOperationName() ||
-                         node.name == arith::TruncFOp::getOperationName());
-  };
+  auto isCast = [](const Nest::Node &node) { return node.is<arith::ExtFOp, arith::TruncFOp>(); };
   auto nodes = llvm::filter_to_vector(nest.nodes, std::not_fn(isCast));
-  if (nodes.size() != 3 || nest.stores[0].at != flat || !nodes[2].name ||
-      nodes[2].name != arith::AddFOp::getOperationName() ||
+  if (nodes.size() != 3 || nest.stores[0].at != flat || !nodes[2].is<arith::AddFOp>() ||
       nodes[2].operands[0] == nodes[2].operands[1])
     return {};
   Type type = getElementTypeOrSelf(op->getResult(0));
@@ -65,15 +61,11 @@ SmallVector<Value> findTerms(GraphOp graph, Operation *op) {
   return terms;
 }
 
-Value viewAs(OpBuilder &builder, Value storage, Value like) {
-  return ViewOp::create(builder, like.getLoc(), like.getType(), storage, getLayout(like));
-}
-
 /// Replaces `add` by `term`, which a call makes, with that call made to add to `other`.
 void accumulate(Operation *add, Value other, Value term, OpBuilder builder) {
   auto plain = term.getDefiningOp<CallOp>();
   RuleAttr rule = plain.describe();
-  Value sum = viewAs(builder, other, term);
+  Value sum = viewAs(builder, other, getLayout(term));
   auto call = cast<CallOp>(builder.clone(*plain));
   call.getInputsMutable().assign(
       llvm::to_vector(llvm::concat<Value>(ValueRange(sum), plain.getInputs())));
@@ -88,7 +80,7 @@ void accumulate(Operation *add, Value other, Value term, OpBuilder builder) {
     return builder.getDenseI32ArrayAttr(operands);
   });
   call.setRuleAttr(
-      RuleAttr::get(add->getContext(), rule.getKind(), rule.getTraits(), {}, linear, {}, {}, {}));
+      RuleAttr::get(add->getContext(), rule.getKind(), rule.getTraits(), {}, linear));
   call.removeArgumentsAttr();
   if (ArrayAttr given = plain.getArgumentsAttr();
       given && !llvm::all_of(given, llvm::IsaPred<OperandAttr>)) {
@@ -101,9 +93,7 @@ void accumulate(Operation *add, Value other, Value term, OpBuilder builder) {
   }
   if (SizeAttr more = rule.getAddingWorkspace())
     call.setWorkspaceAttr(SizeAttr::get(add->getContext(), plain.getScratch() + more.getValue()));
-  Value old = add->getResult(0), same = viewAs(builder, call.getResult(0), old);
-  for (OpOperand &use : llvm::make_early_inc_range(old.getUses()))
-    use.set(isa<KernelOp>(use.getOwner()) ? call.getResult(0) : same);
+  replaceStorage(builder, add->getResult(0), call.getResult(0));
 }
 
 /// The rule of the call that makes `term`, if that could add it to `other` in place.

@@ -16,32 +16,26 @@ namespace {
 /// How a value depends on the tangent.
 enum class Degree : uint8_t { Zero, Free, Linear, Other };
 
-template <typename... Ops>
-bool isOneOf(const Nest::Node &node) {
-  return node.name && ((node.name.getValue() == Ops::getOperationName()) || ...);
-}
-
 Degree getDegree(const Nest::Node &node, ArrayRef<Degree> operands) {
   auto isHomogeneous = [](Degree each) { return each == Degree::Zero || each == Degree::Linear; };
-  if (isOneOf<arith::ConstantOp>(node)) {
+  if (node.is<arith::ConstantOp>()) {
     auto value = node.attributes.getAs<FloatAttr>("value");
     return value && value.getValue().isZero() ? Degree::Zero : Degree::Free;
   }
-  if (isOneOf<arith::ExtFOp, arith::TruncFOp>(node) && operands[0] == Degree::Zero)
+  if (node.is<arith::ExtFOp, arith::TruncFOp>() && operands[0] == Degree::Zero)
     return Degree::Zero;
   if (llvm::all_of(operands, [](Degree each) { return each <= Degree::Free; }))
     return Degree::Free;
   bool isLinear = false;
   if (node.kind == Kind::Reduce)
     isLinear = static_cast<Combiner>(node.id) == Combiner::Add && isHomogeneous(operands[0]);
-  else if (isOneOf<arith::AddFOp, arith::SubFOp, arith::NegFOp, arith::ExtFOp, arith::TruncFOp>(
-               node))
+  else if (node.is<arith::AddFOp, arith::SubFOp, arith::NegFOp, arith::ExtFOp, arith::TruncFOp>())
     isLinear = llvm::all_of(operands, isHomogeneous);
-  else if (isOneOf<arith::SelectOp>(node))
+  else if (node.is<arith::SelectOp>())
     isLinear = operands[0] <= Degree::Free && llvm::all_of(operands.drop_front(), isHomogeneous);
-  else if (isOneOf<arith::MulFOp, arith::DivFOp>(node))
+  else if (node.is<arith::MulFOp, arith::DivFOp>())
     isLinear = (operands[0] == Degree::Linear && operands[1] <= Degree::Free) ||
-               (isOneOf<arith::MulFOp>(node) && operands[0] <= Degree::Free &&
+               (node.is<arith::MulFOp>() && operands[0] <= Degree::Free &&
                 operands[1] == Degree::Linear);
   return isLinear && !node.type.isF16() ? Degree::Linear : Degree::Other;
 }
@@ -99,7 +93,7 @@ LogicalResult Linearity::add(Operation *op) {
     if (node.kind == Kind::Load && zeros.contains(getStorage(op->getOperand(node.id))))
       degree = Degree::Zero;
     degrees.push_back(loadsLinear && degree == Degree::Free ? Degree::Linear : degree);
-    bool chooses = isOneOf<arith::SelectOp>(node) || (loadsLinear && !node.operands.empty());
+    bool chooses = node.is<arith::SelectOp>() || (loadsLinear && !node.operands.empty());
     if (chooses && degrees.back() == Degree::Linear)
       masked.insert_range(op->getResults());
   }

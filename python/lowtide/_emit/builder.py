@@ -99,6 +99,7 @@ class Builder:
         result: Tensor,
         reduced: Collection[int] = (),
         combine: str = "",
+        mark: str = "",
     ) -> None:
         inputs: dict[Tensor, str] = {}
         body: list[str] = []
@@ -131,7 +132,7 @@ class Builder:
         ins = f" ins({self.typed(list(inputs))})" if inputs else ""
         arguments = [f"{name}: {ELEMENT_TYPES[t.dtype]}" for t, name in inputs.items()]
         self.emit(f"tide.empty {mlir.layout(result)} : {mlir.tensor_type(result)}", [result])
-        head = f"linalg.generic {{indexing_maps = [{maps}], iterator_types = [{kinds}]}}"
+        head = f"linalg.generic {{{mark}indexing_maps = [{maps}], iterator_types = [{kinds}]}}"
         block = f"  ^bb0({', '.join([*arguments, f'%out: {value.type}'])}):"
         lines = [
             f"{head}{ins} outs({self.typed([result])}) {{",
@@ -174,15 +175,15 @@ class Builder:
         if facts.index_limit is not None:
             attributes.append(f"index_limit = {_spell_size(facts.index_limit)}")
         effect = "opaque" if facts.effect == "pure" and races.may_race(node) else facts.effect
-        if rule := spell_rule(
+        rule = spell_rule(
             node,
             facts,
             [*operands, *results],
             is_repeatable=effect == "pure",
             is_in_forward=self.is_in_forward,
             faulty=faulty,
-        ):
-            attributes.append(f"rule = {rule}")
+        )
+        attributes += [] if rule == "<other>" else [f"rule = #tide.rule{rule}"]
         layouts = ", ".join(f"#tide.layout{mlir.layout(result)}" for result in results)
         types = [", ".join(map(mlir.tensor_type, tensors)) for tensors in (operands, results)]
         self.emit(
@@ -191,6 +192,20 @@ class Builder:
             f"{{{', '.join(attributes)}}} : ({types[0]}) -> ({types[1]})",
             results,
         )
+
+    def define_storage(self, view: Tensor) -> None:
+        """`view` has just been made as a storage of its own. Its storage becomes a view of that."""
+        whole = view.storage
+        types = f"{mlir.tensor_type(view)} to {mlir.tensor_type(whole)}"
+        self.emit(f"tide.view {self.names[view]} {mlir.layout(whole)} : {types}", [whole])
+
+    def define_absent(self, storage: Tensor, on_gpu: bool) -> None:
+        if storage.dtype in FLOATS and storage.order is not None and storage.numel != 0:
+            return self._generic(
+                load(0, storage.dtype), storage.sizes, storage, mark="tide.absent, "
+            )
+        args = (list(storage.sizes), storage.dtype, None, "cuda" if on_gpu else None, None)
+        return self.call(Node(torch.ops.aten.zeros.default, args, [storage]))
 
     def upload(self, scalar: Tensor) -> Tensor:
         """A 0-d CPU tensor on the device. It travels as a kernel's argument, so nothing waits."""

@@ -37,6 +37,8 @@ def predict_eager(graph: Graph, generated: Collection[Node], bounds: Sequence[in
     def amount(size: Size) -> int:
         return at_bounds(size, bounds)
 
+    passed = _find_passed_on(graph)
+    generated = set(generated) - passed.keys()
     traffic = sum(
         min(amount(tensor.nbytes), amount(tensor.storage.nbytes))
         for node in generated
@@ -51,9 +53,10 @@ def predict_eager(graph: Graph, generated: Collection[Node], bounds: Sequence[in
     dropouts = (node for node in graph.forward if node.op is torch.ops.aten.native_dropout.default)
     noise = {node.results[1]: node.outputs[0].nbytes for node in dropouts if not node.on_gpu}
     made, end, saved, in_tiles = {}, len(graph.forward), 0, _find_in_tiles(graph)
-    for first, last, storage in _find_lifetimes(graph, nodes):
+    weightless = in_tiles | {node.outputs[0] for node in passed}
+    for first, last, storage in _find_lifetimes(graph, nodes, passed):
         made[storage] = first
-        size = 0 if storage in in_tiles else amount(noise.get(storage, storage.nbytes))
+        size = 0 if storage in weightless else amount(noise.get(storage, storage.nbytes))
         change[first] += size
         change[last + 1] -= size
         saved += size if first < end < last else 0
@@ -77,6 +80,17 @@ def predict_eager(graph: Graph, generated: Collection[Node], bounds: Sequence[in
     held[-1] += max(graph.consumed.values(), default=0)  # Eager updates once backward has ended.
     profile = _sample(held[: end + 1], _FORWARD_POINTS) + _sample(held[end:], 2 * _FORWARD_POINTS)
     return EagerStep(profile, len(generated), traffic, randoms, saved)
+
+
+def _find_passed_on(graph: Graph) -> dict[Node, Tensor]:
+    """The sums of a gradient and an absent one. Autograd passes the former on, and adds nothing."""
+    sums = (n for n in graph.backward if n.op is torch.ops.aten.add.Tensor and len(n.inputs) == 2)
+    return {
+        node: term.storage
+        for node in sums
+        for term, other in itertools.permutations(node.inputs)
+        if other.storage in graph.absent and term.nbytes == node.outputs[0].nbytes
+    }
 
 
 def _find_in_tiles(graph: Graph) -> set[Tensor]:
@@ -108,7 +122,9 @@ def _sample(held: list[int], points: int) -> list[int]:
     return [max(held[start : max(end, start + 1)]) for start, end in itertools.pairwise(starts)]
 
 
-def _find_lifetimes(graph: Graph, nodes: list[Node | None]) -> list[tuple[int, int, Tensor]]:
+def _find_lifetimes(
+    graph: Graph, nodes: list[Node | None], passed: dict[Node, Tensor]
+) -> list[tuple[int, int, Tensor]]:
     end = len(graph.forward)
     reads: dict[Tensor, list[int]] = defaultdict(list)
     for step, node in enumerate(nodes[: end + 1]):
@@ -126,10 +142,17 @@ def _find_lifetimes(graph: Graph, nodes: list[Node | None]) -> list[tuple[int, i
         first += len(group)
     for tensor in (*graph.gradients.values(), *(graph.outputs[index] for index in graph.kept)):
         reads[tensor.storage].append(len(nodes) - 1)
+    for total, term in reversed(passed.items()):
+        reads[term] += reads[total.outputs[0]]
 
     lifetimes = [(end, max([end, *reads[tangent]]), tangent) for tangent in graph.tangents.values()]
     # The plan allows for a copy of each tangent, which is no reason to recompute more.
     lifetimes += [(end, end, tangent) for tangent in graph.tangents.values()]
+    for step, node in enumerate(nodes):
+        zeros = (
+            graph.absent & {t.storage for t in node.inputs} if node and node not in passed else ()
+        )
+        lifetimes += [(step, step, storage) for storage in zeros]
     regions = [node.checkpoint if node else None for node in nodes]
     recomputed: dict[int, list[Tensor]] = defaultdict(list)
     for step, node in enumerate(nodes):

@@ -7,16 +7,17 @@ import torch
 
 from lowtide._emit import mlir
 from lowtide._emit.builder import Builder
+from lowtide._emit.calls import Calls
 from lowtide._emit.eager import EagerStep
 from lowtide._emit.lowerings import has_lowering, lower
 from lowtide._errors import UnplannableError
 from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Graph, Node, Origin, Tensor
 from lowtide._ir.sizes import as_traced
-from lowtide._ops import collectives, operators
-from lowtide._ops.forms import Forms
+from lowtide._ops import collectives, convolution, operators
 from lowtide._ops.workspaces import Workspaces
 from lowtide._options import Options
+from lowtide._rewrite import convolutions
 from lowtide._rewrite.pipeline import Rewritten
 from lowtide._toolchain import calibration
 from lowtide._toolchain.targets import Target
@@ -71,17 +72,17 @@ def write_graph(
         f"eager_randoms = #tide.size<{eager.randoms}>}} {{"
     )
     workspaces = Workspaces(target, set(graph.inputs.values()), bounds, values)
-    return _Importer(rewritten.graph, options, target, workspaces).write(head)
+    return _Importer(rewritten, options, target, Calls(target, workspaces)).write(head)
 
 
 class _Importer:
     """Writes a graph, node by node."""
 
     def __init__(
-        self, graph: Graph, options: Options, target: Target, workspaces: Workspaces
+        self, rewritten: Rewritten, options: Options, target: Target, calls: Calls
     ) -> None:
-        self.graph, self.workspaces = graph, workspaces
-        self.options, self.forms = options, Forms(target)
+        self.graph = graph = rewritten.graph
+        self.skip, self.options, self.calls = rewritten.skip, options, calls
         self.uploads = target.name != "host"
         self.builder = Builder(target.device.type)
         read = [tensor for node in (*graph.forward, *graph.backward) for tensor in node.inputs]
@@ -107,6 +108,9 @@ class _Importer:
         sent: dict[Tensor, list[Tensor]] = {}  # What each collective reads, by its results.
         for node in nodes:
             self.builder.origin = node.origin
+            for storage in (t.storage for t in node.inputs if t.storage in self.graph.absent):
+                if storage not in self.builder.names:
+                    self.builder.define_absent(storage, node.on_gpu)
             if (earlier := self.find_same_cast(node)) is not None:
                 self.builder.names[node.outputs[0]] = self.builder.names[earlier]
                 continue
@@ -115,12 +119,27 @@ class _Importer:
                     node, sent.get(node.inputs[0], ()) if collectives.is_wait(node) else ()
                 )
                 sent.update(dict.fromkeys(node.outputs, node.inputs))
-            elif not (
-                is_generated(node, self.options) and lower(self.builder, self.on_device(node))
-            ):
-                call = self.without_unused_results(node)
-                self.builder.call(self.workspaces.attach(call), faulty=self.forms.find_faulty(call))
+            else:
+                for part in self.split(node):
+                    self.write_node(part)
         self.builder.origin = Origin()
+
+    def split(self, node: Node) -> list[Node]:
+        """A convolution gives way to its parts, if the library does each of those right."""
+        if not convolution.is_convolution(node) or node.touches_host:
+            return [node]
+        parts = convolutions.split(self.without_unused_results(node))
+        calls = filter(convolution.is_convolution, parts)
+        return parts if all(map(self.calls.find_channels_last, calls)) else [node]
+
+    def write_node(self, node: Node) -> None:
+        if is_generated(node, self.options) and lower(self.builder, self.on_device(node)):
+            return
+        call = self.calls.describe(self.without_unused_results(node))
+        is_relaid = "preferred" in dict(call.forms)
+        self.builder.call(call, faulty=() if is_relaid else self.calls.forms.find_faulty(call))
+        for view in (result for result in call.outputs if result.base is not None):
+            self.builder.define_storage(view)
 
     def find_same_cast(self, node: Node) -> Tensor | None:
         """Autocast casts anew at every use: an activation for q, k and v, and even a weight."""
@@ -139,9 +158,12 @@ class _Importer:
 
     def without_unused_results(self, node: Node) -> Node:
         """Fake tensors are least faithful for the auxiliary results that nothing reads."""
-        if operators.describe(node).out or self.needed.isdisjoint(node.outputs):
-            return node
-        return replace(node, results=[r if r in self.needed else None for r in node.results])
+        results = [r if r and r.storage in self.needed else None for r in node.results]
+        return (
+            replace(node, results=results)
+            if any(results) and not operators.describe(node).out
+            else node
+        )
 
     def write_parameters(
         self, op: str, tensors: dict[int, Tensor], flags: dict[Tensor, str]
@@ -185,6 +207,9 @@ class _Importer:
         for table in self.find_tables():
             builder.names[table] = builder.names[builder.copy(table, table)]
         self.write_nodes(graph.forward)
+        if self.skip and (labels := self.skip.labels).tensor.storage in builder.names:
+            promise = f"{builder.name(labels.tensor)} equal {labels.ignored} but <{self.skip.kept}>"
+            builder.emit(f"tide.ignored_rows {promise} : {mlir.tensor_type(labels.tensor)}")
 
         # All that is read from an input is read before any input changes.
         targets = [target for target, _ in graph.writes]

@@ -1,13 +1,17 @@
 """Spells the rule of a library call: all that the compiler's passes may know of its meaning."""
 
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 
 import torch
 
+from lowtide._emit import mlir
 from lowtide._ir.graph import Node, Tensor
 from lowtide._ir.sizes import spell
-from lowtide._ops import attention, contracts, embeddings, forms, operators
+from lowtide._ops import attention, contracts, convolution, embeddings, forms, operators
 from lowtide._ops.loops import Loop, find_loops, find_piece_loop, narrowed
+
+_GEOMETRY = "stride", "padding", "dilation"
 
 
 def spell_rule(
@@ -17,9 +21,9 @@ def spell_rule(
     *,
     is_repeatable: bool,
     is_in_forward: bool,
-    faulty: Collection[str],
+    faulty: Collection[str] = (),
 ) -> str:
-    """`tensors` are its distinct operands and then its results. Empty if nothing is known."""
+    """`tensors` are its distinct operands and then its results."""
     parts = [spell_kind(facts)]
     factors = (
         list(_list_factors(node, facts, tensors, is_in_forward, faulty)) if is_repeatable else []
@@ -39,7 +43,28 @@ def spell_rule(
         parts.append(
             f'adding "{embeddings.ADDING}" workspace <{spell(embeddings.count_workspace(node))}>'
         )
-    return "" if parts == ["other"] else f"#tide.rule<{' '.join(parts)}>"
+    if role := convolution.find_role(node):
+        geometry = (f"{key} <{mlir.sizes(node.argument(key))}>" for key in _GEOMETRY)
+        timed = f" unfolded <{node.unfolded_flops}>" if node.unfolded_flops else ""
+        parts.append(
+            f"window <{role} {' '.join(geometry)} groups {node.argument('groups')}{timed}>"
+        )
+    if (indices := operators.find_indices(node)) and len(tensors) == len(node.inputs) + 1:
+        role = "read" if node.op is torch.ops.aten.index.Tensor else "add"
+        parts.append(f"indexed <{role} {[tensors.index(index) for index in indices]}>")
+    others = (_spell_form(kind, form, is_repeatable, is_in_forward) for kind, form in node.forms)
+    parts += [f"forms [{', '.join(others)}]"] if node.forms else []
+    return f"<{' '.join(parts)}>"
+
+
+def _spell_form(kind: str, node: Node, is_repeatable: bool, is_in_forward: bool) -> str:
+    facts, tensors = operators.describe(node), [*dict.fromkeys(node.inputs), *node.outputs]
+    layouts = ", ".join(mlir.layout(replace(tensor, offset=0)) for tensor in tensors)
+    rule = spell_rule(
+        node, facts, tensors, is_repeatable=is_repeatable, is_in_forward=is_in_forward
+    )
+    costs = f"flops <{spell(facts.flops)}> workspace <{spell(facts.workspace)}>"
+    return f"<{kind} [{layouts}] {costs} rule {rule}>"
 
 
 def spell_kind(facts: operators.Facts) -> str:

@@ -130,14 +130,6 @@ class Excess:
     dim: int = 0
 
 
-@dataclass(frozen=True)
-class Parts:
-    """Simpler nodes that together compute the results of one, from these operands."""
-
-    operands: list[Tensor]
-    nodes: list["Node"]
-
-
 @dataclass(eq=False)
 class Node:
     """One operator that computes. Views are not nodes: they are part of a `Tensor`."""
@@ -151,8 +143,10 @@ class Node:
     sequence: int = 0  # Of a dropout's random numbers. It stays however the graph is ordered.
     excess: Excess = Excess()
     formula: int | None = None  # The node of autograd's graph that it is part of, in eager.
-    parts: Parts | None = None  # Its decomposition, if Lowtide can generate code for all of that.
+    parts: tuple["Node", ...] = ()  # Its decomposition, if Lowtide can generate code for all of it.
+    forms: tuple[tuple[str, "Node"], ...] = ()  # The same call in other layouts or types, by kind.
     measured_flops: int = 0  # The arithmetic that would take as long as it was seen to.
+    unfolded_flops: int = 0  # Likewise for a convolution's work, done as a product.
     # If eager runs it in tiles, the elements of one. It then holds no larger value of its own.
     eager_tile: int = 0
     hides_later_keys: bool = False  # Whether an attention's mask hides all that a causal one does.
@@ -192,6 +186,7 @@ class Graph:
     tangents: dict[int, Tensor] = field(default_factory=dict)  # By position in `outputs`.
     backward: list[Node] = field(default_factory=list)
     gradients: dict[int, Tensor] = field(default_factory=dict)  # By input.
+    absent: frozenset[Tensor] = frozenset()  # Gradients that no node makes. They read as zeros.
     # The gradients that the caller applies and drops at once, with the bytes that this takes.
     consumed: dict[int, int] = field(default_factory=dict)
     why_kept: str | None = None  # Why it does not, for the plan to say.

@@ -1,4 +1,4 @@
-"""What a convolution costs.
+"""What kind a convolution is, and what it costs.
 
 The CPU's workspaces follow heap measurements of oneDNN. It converts the weights to a blocked
 layout, and the activations too unless their channels are innermost.
@@ -9,9 +9,37 @@ every operand and result, as an engine that pads channels or changes layout need
 
 from collections.abc import Sequence
 
+import torch
+
 from lowtide import _torch
 from lowtide._ir.graph import Node, Tensor
 from lowtide._ir.sizes import Size, product
+
+
+def is_convolution(node: Node) -> bool:
+    return node.op in (
+        torch.ops.aten.convolution.default,
+        torch.ops.aten.convolution_backward.default,
+    )
+
+
+def find_role(node: Node) -> str | None:
+    """As the window of a rule names it, if it has one."""
+    if not is_convolution(node) or len({*node.inputs}) < len(node.inputs):
+        return None
+    if len(node.argument("stride")) != node.args[0].rank - 2:
+        return None
+    if node.op is torch.ops.aten.convolution.default:
+        return "transposed" if node.argument("transposed") else "plain"
+    is_alone = node.outputs == node.results[1:2] and not node.argument("transposed")
+    return "weights" if is_alone else None
+
+
+def is_pointwise(node: Node) -> bool:
+    if find_role(node) is None or any(node.argument("padding") + node.argument("output_padding")):
+        return False
+    ones = *node.argument("weight").sizes[2:], *node.argument("stride"), node.argument("groups")
+    return all(n == 1 for n in ones)
 
 
 def _flops(source: Tensor, weight: Tensor, result: Tensor, transposed: bool) -> Size:

@@ -141,6 +141,16 @@ def _list_gradients_taken(node: Node) -> list[Tensor]:
     return [arg for f, arg in pairs if f.name.startswith("grad") and isinstance(arg, Tensor)]
 
 
+def find_indices(node: Node) -> list[Tensor]:
+    """Those of a call that reads or adds at places that it is given for every dimension."""
+    if node.op is not aten.index.Tensor and not (
+        node.op is aten.index_put.default and node.args[3]
+    ):
+        return []
+    given = [index for index in node.args[1] if index is not None and index.dtype is torch.int64]
+    return given if len(given) == node.args[0].rank and not node.touches_host else []
+
+
 def writes_in_place(op: OpOverload) -> bool:
     return op.overloadpacket in _WRITE_IN_PLACE
 
@@ -252,9 +262,8 @@ def _takes_tf32(node: Node) -> bool:
     """Whether PyTorch's settings let a GPU's tensor cores round this call's fp32 operands."""
     if not node.on_gpu or not is_product(node) or attention.is_attention(node):
         return False
-    is_convolution = node.op.overloadpacket in (aten.convolution, aten.convolution_backward)
     backends: Any = torch.backends
-    settings = backends.cudnn.conv if is_convolution else backends.cuda.matmul
+    settings = backends.cudnn.conv if convolution.is_convolution(node) else backends.cuda.matmul
     return node.inputs[0].dtype is torch.float32 and settings.fp32_precision == "tf32"
 
 

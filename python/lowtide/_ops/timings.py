@@ -7,6 +7,7 @@ Times are kept beside the compile cache, so that a graph's file is the same in t
 import contextlib
 import functools
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -34,7 +35,8 @@ def attach(node: Node, whole: Node, sample: Node) -> Node:
     seconds *= count_bytes(whole) / count_bytes(sample)
     rate = rates.scalar_ops
     if operators.is_product(node):
-        rate = rates.half_flops if node.inputs[0].dtype in HALVES else rates.convolution_flops
+        rate = rates.attention_flops if attention.is_attention(node) else rates.convolution_flops
+        rate = rates.half_flops if node.inputs[0].dtype in HALVES else rate
     moving = sum(map(span, (*whole.inputs, *whole.outputs))) / rates.bytes
     return replace(node, measured_flops=max(int((seconds - moving) * rate), 1))
 
@@ -54,14 +56,20 @@ def time_call(node: Node, loop: int = 0) -> float:
     return _find_seconds(piece) / share if count_bytes(piece) <= 4 * _PIECE_BYTES else 0
 
 
-def time_product(left: Tensor, right: Tensor, result: Tensor) -> float:
-    """The runtime's time for a deep product, with a kernel's to write `right` first."""
+def time_unfolded(gradient: Node, bounds: Sequence[int]) -> int:
+    """The arithmetic that takes as long as the gradient of a convolution's weights does as a
+    product, with a kernel's time to write the unfolded input first. Zero if that is not known.
+    """
+    tangent, weight = map(at_sizes(gradient, bounds).argument, ("grad_output", "weight"))
+    channels, columns = tangent.sizes[1], weight.numel // weight.sizes[0]
+    left = Tensor.dense(weight.dtype, (channels, tangent.numel // channels), [0, 1])
+    right, result = (Tensor.dense(weight.dtype, (n, columns)) for n in left.sizes[::-1])
     rates = calibration.host_rates()
-    library = time_call(Node(torch.ops.aten.mm.default, (left, right), [result]), loop=-1)
-    if rates is None or not library:
+    if rates is None or gradient.argument("groups") != 1:
         return 0
-    writing = int(right.nbytes) / rates.bytes
-    return library * min(rates.eager_flops / rates.flops, 1) + writing
+    library = time_call(Node(torch.ops.aten.mm.default, (left, right), [result]), loop=-1)
+    own = library * min(rates.eager_flops / rates.flops, 1) + int(right.nbytes) / rates.bytes
+    return int(own * rates.flops) if library else 0
 
 
 def _find_seconds(node: Node) -> float:

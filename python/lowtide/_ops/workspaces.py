@@ -43,7 +43,7 @@ class Workspaces:
         bounds: Sequence[int],
         values: Sequence[int] | None,
     ) -> None:
-        self._target, self._inputs, self._bounds, self._values = target, inputs, bounds, values
+        self._target, self._inputs, self.bounds, self._values = target, inputs, bounds, values
 
     @functools.cached_property
     def _most_bytes(self) -> int:
@@ -51,16 +51,19 @@ class Workspaces:
             return _PREDICTION_BYTES
         return self._target.available_bytes(0) // 2
 
-    def attach(self, node: Node) -> Node:
-        """`node`, with what it was seen to allocate beyond its estimate, and its time."""
+    def attach(self, node: Node, *, timed: bool = False) -> Node:
+        """`node`, with what it was seen to allocate beyond its estimate, and its time.
+
+        A call whose rate is known is timed only if it is to be `timed`.
+        """
         can_run = self._can_run(node)
-        if not can_run and not self._lacks_rate(node):
+        if not (can_run or timed or self._lacks_rate(node)):
             return node
-        whole = at_sizes(node, self._bounds)
+        whole = at_sizes(node, self.bounds)
         sample = (
             whole
             if count_bytes(whole) <= _SMALL_BYTES
-            else at_sizes(node, self._values or self._bounds)
+            else at_sizes(node, self._values or self.bounds)
         )
         # A weight exists already, so a stand-in for a large one would pass the step's own peak.
         pairs = zip(node.inputs, sample.inputs, strict=True)
@@ -130,12 +133,6 @@ class Workspaces:
                 cache.write(_describe_host() + key, "workspace", b"%d" % taken)
             _known[key] = taken
         return _known[key] - estimate
-
-
-def count_on_host(node: Node) -> int:
-    """The workspace of a call with static sizes, as measured."""
-    measured = Workspaces(Target(), (), (), None).attach(node)
-    return int(operators.describe(measured).workspace)
 
 
 _known: dict[str, int] = {}

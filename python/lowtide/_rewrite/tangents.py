@@ -1,4 +1,4 @@
-"""Specializes backward on which outputs are differentiated."""
+"""Which part of backward autograd runs, given the outputs that are differentiated."""
 
 import itertools
 from collections.abc import Collection
@@ -8,7 +8,6 @@ import torch
 
 from lowtide._ir.graph import Graph, Node, Tensor
 from lowtide._ops import operators
-from lowtide._torch import tree_map
 
 aten = torch.ops.aten
 
@@ -71,74 +70,38 @@ def _trace(nodes: list[Node], marks: dict[Tensor, set[int]]) -> dict[Tensor, set
 
 
 def specialize(graph: Graph, present: Collection[int]) -> Graph:
-    """Return the graph in which the other outputs have no tangent, without dead nodes."""
-    zero = {tangent for index, tangent in graph.tangents.items() if index not in present}
+    """The nodes that autograd runs if only these outputs have tangents. What they read of the
+    others' gradients is `absent`.
+    """
+    absent = {tangent for index, tangent in graph.tangents.items() if index not in present}
     carries = {t for t, reach in _trace_tangents(graph).items() if not reach.isdisjoint(present)}
-    renamed: dict[Tensor, Tensor] = {}
     backward: list[Node] = []
-
-    def rename(value: object) -> object:
-        if not isinstance(value, Tensor) or value.storage not in renamed:
-            return value
-        return replace(value, base=renamed[value.storage].storage)
-
     for node in graph.backward:
-        if any(tensor.storage in renamed for tensor in node.inputs):
-            node = replace(node, args=tree_map(rename, node.args))
-        zeros = [tensor.storage for tensor in node.inputs if tensor.storage in zero]
-        is_idle = bool(zeros) and carries.isdisjoint(node.outputs)
-        is_sum = node.op is aten.add.Tensor
-        if is_idle and node.outputs and (not is_sum or len(zeros) == 2):
-            zero.update(node.outputs)
-        elif (term := _other_term(node, zero)) is not None:
-            renamed[node.outputs[0]] = term
+        missing = sum(tensor.storage in absent for tensor in node.inputs)
+        is_idle = missing > (node.op is aten.add.Tensor) and carries.isdisjoint(node.outputs)
+        if is_idle and node.outputs:
+            absent.update(node.outputs)
         else:
-            backward += [_zeros(storage, node) for storage in dict.fromkeys(zeros)]
             backward.append(node)
-
-    gradients = {i: g for i, g in graph.gradients.items() if g.storage not in zero}
     return without_dead_nodes(
         replace(
             graph,
             tangents={index: graph.tangents[index] for index in sorted(present)},
             backward=backward,
-            gradients=tree_map(rename, gradients),
+            gradients={i: g for i, g in graph.gradients.items() if g.storage not in absent},
+            absent=frozenset(absent),
         )
     )
 
 
-def _zeros(storage: Tensor, reader: Node) -> Node:
-    args = (list(storage.sizes), storage.dtype, None, "cuda" if reader.on_gpu else None, None)
-    return Node(aten.zeros.default, args, [storage], reader.origin, on_gpu=reader.on_gpu)
-
-
-def _other_term(node: Node, zero: set[Tensor]) -> Tensor | None:
-    """For `x + 0`, return `x` if it can stand in for the sum."""
-    if node.op is not aten.add.Tensor or node.args[2] != 1 or len(node.inputs) != 2:
-        return None
-    result = node.outputs[0]
-    for term, other in (node.inputs, reversed(node.inputs)):
-        same = (term.dtype, term.sizes, term.strides) == (
-            result.dtype,
-            result.sizes,
-            result.strides,
-        )
-        is_whole = term.offset == 0 and term.nbytes == term.storage.nbytes
-        if same and is_whole and other.storage in zero and term.storage not in zero:
-            return term
-    return None
-
-
-def without_dead_nodes(graph: Graph) -> Graph:
+def without_dead_nodes(graph: Graph, kept: Collection[str] = ("random", "ordered")) -> Graph:
+    """A node with one of the `kept` effects is never dead."""
     needed = graph.escaping
 
     def sweep(nodes: list[Node]) -> list[Node]:
         live = []
         for node in reversed(nodes):
-            if not needed.isdisjoint(node.outputs) or operators.effect(node) in (
-                "random",
-                "ordered",
-            ):
+            if not needed.isdisjoint(node.outputs) or operators.effect(node) in kept:
                 needed.update(tensor.storage for tensor in node.inputs)
                 live.append(node)
         return live[::-1]

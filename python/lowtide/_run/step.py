@@ -78,7 +78,7 @@ class Step:
         graph, symbols, self._device = captured.graph, captured.symbols, target.device
         self._programs = Programs(symbols, options, target, account, listed=True, kind=kind)
         self._account = self._programs.account
-        self._prologue = Prologue(graph, symbols, target)
+        self._prologue = Prologue(graph, symbols, target, self._caller.terms.skips_rows)
         self._reruns = Reruns(graph, self._prologue.masks, Programs(symbols, options, target))
         targets = {tensor for tensor, _ in graph.writes}
         written = [index for index, tensor in graph.inputs.items() if tensor in targets]
@@ -178,6 +178,8 @@ class Step:
             call.follow(args)
         watch = self._admit(call, ledger, occasion, args)
         program = compiled.load(call.limit)
+        if occasion.reading.skip and not program.uses_last_symbol:
+            self._prologue.counts_labels = False
         options = self._make_options(program, occasion)
         options.limit = ledger.watcher.find_limit(call, program)
         differentiation = self._make_differentiation(occasion, terms)

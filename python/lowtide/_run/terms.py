@@ -14,6 +14,7 @@ class Terms:
     consumed: Mapping[int, int] = field(default_factory=dict)
     why_kept: str | None = "the optimizer runs after backward"
     trained_rank: int = 0  # That of the output that the loss will be made from.
+    skips_rows: bool = False  # Whether the head is to skip ignored labels, however few come first.
     may_repeat_backward: bool = False  # Whether the caller may run it twice, within the budget.
     is_pinned: Callable[[Tensor], bool] | None = None  # Tells the weights on the host.
     offloaded_bytes: int = 0

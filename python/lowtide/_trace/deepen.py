@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from lowtide import _torch
-from lowtide._ir.graph import Node, Origin, Parts, Tensor
+from lowtide._ir.graph import Node, Origin, Tensor
 from lowtide._trace.capture import Captured
 from lowtide._trace.stacks import KEPT, Stack
 
@@ -133,8 +133,6 @@ class _Chains:
                     self._steps.setdefault(name, numbers[1] - numbers[0])
             for name in ("op", "args", "results", "parts"):
                 self._pair(getattr(one, name), getattr(other, name))
-        elif isinstance(one, Parts):
-            self._pair((one.operands, one.nodes), (other.operands, other.nodes))
         elif isinstance(one, Tensor):
             layouts = ([t.dtype, t.sizes, t.strides, t.offset] for t in (one, other))
             self._pair(*layouts)
@@ -200,9 +198,6 @@ class _Chains:
 
         if not shift:
             return node
-        parts = node.parts and Parts(
-            move(node.parts.operands), [self.move_node(part, shift) for part in node.parts.nodes]
-        )
         return replace(
             node,
             args=move(node.args),
@@ -210,7 +205,7 @@ class _Chains:
             origin=self._move_origin(node.origin, shift),
             checkpoint=renumber("checkpoint"),
             formula=renumber("formula"),
-            parts=parts,
+            parts=tuple(self.move_node(part, shift) for part in node.parts),
         )
 
     def _move_origin(self, origin: Origin, shift: int) -> Origin:

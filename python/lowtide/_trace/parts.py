@@ -14,7 +14,7 @@ from torch import fx
 
 from lowtide import _torch
 from lowtide._ir.dtypes import HALVES, INTEGERS
-from lowtide._ir.graph import Node, Number, Parts, Tensor
+from lowtide._ir.graph import Node, Number, Tensor
 from lowtide._ir.sizes import by_growth
 from lowtide._ops import operators
 from lowtide._torch import decompositions
@@ -30,10 +30,10 @@ _CHECKS_VALUES = aten.binary_cross_entropy.default
 
 def read_parts(
     reader: Values, source: fx.Node, whole: Node, is_core: Callable[[_torch.OpOverload], bool]
-) -> Parts | None:
+) -> tuple[Node, ...]:
     """`whole` is what `reader` has made of `source`."""
     if not _is_worth_trying(whole):
-        return None
+        return ()
     known: dict[int, Tensor] = {}  # By the `id` of each fake tensor.
 
     def fetch(operand: fx.Node) -> Any:
@@ -54,12 +54,12 @@ def read_parts(
         whole.op, args, kwargs, lambda op: is_core(op) or operators.is_view(op), like
     )
     if found is None:
-        return None
+        return ()
     nodes = []
     for op, given, named, result in found[0]:
         tensors = filter(torch.is_tensor, _torch.tree_leaves((given, named)))
         if any(id(tensor) not in known for tensor in tensors):  # Such as a constant of its own.
-            return None
+            return ()
         names = (formal.name for formal in _torch.schema(op).arguments)
         operands = reader.arguments(op, translate(dict(zip(names, given, strict=False)) | named))
         base = operands[0].storage if operators.is_view(op) else None
@@ -71,10 +71,10 @@ def read_parts(
         if result is not None:
             part = known.get(id(value))
             if part is None or part.sizes != result.sizes:
-                return None
+                return ()
             copy = part, result.dtype, None, None, None, False, None
             nodes.append(replace(whole, op=aten._to_copy.default, args=copy, results=[result]))
-    return Parts(whole.inputs, nodes) if _is_no_worse(nodes, whole) else None
+    return tuple(nodes) if _is_no_worse(nodes, whole) else ()
 
 
 def _is_worth_trying(node: Node) -> bool:

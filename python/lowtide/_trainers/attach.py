@@ -66,7 +66,7 @@ class _Attachment:
             return _backend.compile_function(function, options, Caller(Terms(**told)))
 
         self._whole, self._loss_alone = plan(_call), plan(_call_for_loss)
-        self._scores = plan(_call, trained_rank=2)
+        self._scores = plan(_call, trained_rank=2, skips_rows=True)
 
     def install(self) -> None:
         self._wrap("compute_loss", self._compute_loss)
@@ -111,15 +111,13 @@ class _Attachment:
     def _call_with_head(self, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._head is None or not fused_head.is_asked_for(kwargs):
             return self._whole(forward, args, kwargs)
-        rows = fused_head.find_rows(kwargs)
-        with self._head.limited_to(rows):
+        with self._head.labelled_by(kwargs):
             # TRL pads each batch to its own length. One plan for the longest serves them all.
             batch, length = kwargs["labels"].shape
             longest = max(getattr(self._trainer.args, "max_length", None) or 2 * length, length)
             for value in _torch.tree_leaves((args, kwargs)):
                 if isinstance(value, Tensor) and value.shape[:2] == (batch, length):
                     _vary(value, batch, longest)
-            _vary(rows, batch * longest)
             return self._scores(forward, args, kwargs)
 
     @contextlib.contextmanager

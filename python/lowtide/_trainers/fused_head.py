@@ -19,7 +19,6 @@ from lowtide._torch import tracer
 
 _MODULE, _FUNCTION, _COMPACTS = "trl.trainer.utils", "_ChunkedLogProbFunction", "_use_triton"
 _IGNORED = -100
-_ROUNDING = 64  # Of the rows, so that a library meets few distinct shapes.
 
 
 def install() -> "PlainHead | None":
@@ -49,31 +48,24 @@ def is_asked_for(kwargs: Mapping[str, Any]) -> bool:
     return bool(kwargs.get("fused_lm_head")) and all(extra is None for extra in extras)
 
 
-def find_rows(kwargs: Mapping[str, Any]) -> Tensor:
-    """Those with a label. The rounding takes in some others, whose results TRL masks."""
-    shifted = kwargs.get("shift_labels")
-    is_ignored = (kwargs["labels"][:, 1:] if shifted is None else shifted).flatten() == _IGNORED
-    counted = max(is_ignored.numel() - int(is_ignored.sum()), 1)
-    order: Tensor = is_ignored.to(torch.uint8).argsort(stable=True)
-    return order[: -(-counted // _ROUNDING) * _ROUNDING].clone()
-
-
 class PlainHead:
     """Outside a trace of Lowtide's, it passes each call on to TRL's own."""
 
     def __init__(self, theirs: Any) -> None:
         self._theirs = theirs
         self._tile_rows: int = getattr(sys.modules[theirs.__module__], "TOKEN_CHUNK_SIZE", 1)
-        self._rows: Tensor | None = None
+        self._labels: Tensor | None = None
+        self._are_shifted = False
 
     @contextlib.contextmanager
-    def limited_to(self, rows: Tensor) -> Iterator[None]:
-        """They are found ahead of the call, so that no size depends on data."""
-        self._rows = rows
+    def labelled_by(self, kwargs: Mapping[str, Any]) -> Iterator[None]:
+        """TRL gives its head a class for each ignored label, and masks the results afterwards."""
+        self._are_shifted = kwargs.get("shift_labels") is not None
+        self._labels = kwargs["shift_labels" if self._are_shifted else "labels"]
         try:
             yield
         finally:
-            self._rows = None
+            self._labels = None
 
     def apply(
         self,
@@ -94,9 +86,9 @@ class PlainHead:
             return self._theirs.apply(
                 hidden, weight, bias, targets, *settings, support_ids, score_ids
             )
-        rows, count = self._rows, hidden.shape[0]
-        if rows is not None:
-            hidden, targets = hidden.index_select(0, rows), targets.index_select(0, rows)
+        if self._labels is not None:
+            given = self._labels if self._are_shifted else self._labels[:, 1:]
+            targets = targets.masked_fill(given.flatten() == _IGNORED, _IGNORED)
         if not torch.is_autocast_enabled(hidden.device.type):
             weight, bias = weight.to(hidden.dtype), bias if bias is None else bias.to(hidden.dtype)
         with tracer.tiled_in_eager(self._tile_rows * chunk_size):
@@ -105,7 +97,7 @@ class PlainHead:
                 logits = final_logit_softcapping * torch.tanh(logits / final_logit_softcapping)
             logits = logits * (1 / temperature)
             logs = logits.log_softmax(-1)
-            found = {"log_probs": logs.gather(1, targets.unsqueeze(1)).squeeze(1)}
+            found = {"log_probs": -F.nll_loss(logs, targets, reduction="none")}
             if "entropy" in outputs:
                 found["entropy"] = -(logs.exp() * logs).sum(-1)
             if "log_sum_sq_probs" in outputs:
@@ -114,7 +106,7 @@ class PlainHead:
                 found["mean_logits"] = logits.detach().mean(-1)
             if "is_top1" in outputs:
                 found["is_top1"] = logits.argmax(-1) == targets
-        if rows is not None:
-            found = {name: x.new_zeros(count).index_copy(0, rows, x) for name, x in found.items()}
+        # With zeros in the ignored rows, the planner can leave those rows out.
+        found = {name: x.masked_fill(targets == _IGNORED, 0) for name, x in found.items()}
         names = "log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1", "scores"
         return tuple(found.get(name) for name in names)

@@ -3,8 +3,7 @@
 
 // CHECK-LABEL: tide.graph
 // CHECK: %[[FIRST:.*]] = tide.call pure "aten::mm"
-// CHECK: %[[SUM:.*]] = tide.view %[[FIRST]]
-// CHECK: tide.call pure "aten::addmm"(%[[SUM]], {{.*}}in_place
+// CHECK: tide.call pure "aten::addmm"(%[[FIRST]], {{.*}}in_place
 // CHECK-NOT: tide.kernel
 // PLAN-LABEL: tide.graph
 // PLAN: "aten::mm"({{.*}}) into(%[[BUFFER:.*]]) layouts

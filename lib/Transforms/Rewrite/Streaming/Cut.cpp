@@ -110,7 +110,7 @@ static std::optional<Cut> findNestCut(GraphOp graph, Operation *op, Value storag
 static std::optional<Cut> findCallCut(CallOp call, Value storage, const Size &period) {
   if (!call.isRepeatable())
     return std::nullopt;
-  auto tensors = llvm::to_vector(llvm::concat<Value>(call.getInputs(), call.getResults()));
+  SmallVector<Value> tensors = call.getTensors();
   if (llvm::any_of(tensors, isReinterpreted))
     return std::nullopt;
   for (FactorAttr factor : call.describe().getFactors()) {

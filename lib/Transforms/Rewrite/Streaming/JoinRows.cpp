@@ -186,7 +186,7 @@ private:
       if (pad == storage.getDefiningOp())
         visitPad(pad);
     } else if (auto call = dyn_cast<CallOp>(op)) {
-      if (!isProduct(call) && call.isRepeatable() && !call.describe().getFactors().empty())
+      if (!isProduct(call) && call.canRunInPieces())
         visitCall(call, storage);
     } else if (Nest::describes(op)) {
       visitNest(op, storage);
@@ -332,6 +332,8 @@ private:
                         builder, op->getLoc(), [&](int) -> Value { return joined.getResult(0); },
                         [&](int) { return getLayout(op->getResult(0)); });
       helpers.insert(last);
+      if (Attribute mark = op->getDiscardableAttr(kWidened))
+        last->setDiscardableAttr(kWidened, mark);
       replace(builder, op, last.getResults());
       op = joined;
       nest = Nest::read(joined);
@@ -399,7 +401,7 @@ private:
   /// A call keeps the ranks of its tensors, so that its arguments keep their meaning. All the rows
   /// move to the last of their dimensions, and the others get the size one.
   void visitCall(CallOp call, Value anchored) {
-    auto tensors = llvm::to_vector(llvm::concat<Value>(call.getInputs(), call.getResults()));
+    SmallVector<Value> tensors = call.getTensors();
     size_t position =
         llvm::find_if(tensors, [&](Value each) { return getStorage(each) == anchored; }) -
         tensors.begin();
@@ -448,7 +450,7 @@ private:
     for (auto [loop, factor] : llvm::enumerate(call.describe().getFactors()))
       if (loop == loops.back() || !llvm::is_contained(loops, loop))
         factors.push_back(factor);
-    joined.setRuleAttr(call.describe().withFactors(factors));
+    joined.setRuleAttr(call.describe().resize(factors));
     replace(builder, call, joined.getResults());
     llvm::append_range(byRows, joined.getResults());
     record(joined, std::move(found), byRows);

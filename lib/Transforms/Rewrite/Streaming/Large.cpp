@@ -5,7 +5,7 @@
 #include "lowtide/Analysis/Cost.h"
 #include "lowtide/Analysis/Liveness.h"
 
-#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/IR/TypeUtilities.h"
 
 #include <set>
 
@@ -144,53 +144,14 @@ DenseSet<Value> tide::findLarge(GraphOp graph, int64_t limit) {
   return large;
 }
 
-DenseSet<Value> tide::findUnfolded(GraphOp graph) {
+DenseSet<Value> tide::findTemporaries(GraphOp graph, StringRef mark) {
   DenseSet<Value> found;
+  auto getWidth = [](Value tensor) { return getElementBytes(getElementTypeOrSelf(tensor)); };
   for (Operation &op : *graph.getBody()) {
-    if (!Nest::describes(&op) || countElements(graph, op.getResult(0)) <= kUnfoldedTile)
+    if (!op.hasAttr(mark) || !Nest::describes(&op) || op.getNumOperands() == 0)
       continue;
-    Value storage = op.getResult(0);
-    SmallVector<Value> sources = getStoragesRead(&op);
-    if (Nest::read(&op).nodes.size() != 1 || sources.size() != 1 || !meetsCall(storage) ||
-        countElements(graph, storage) <= countElements(graph, sources[0]))
-      continue;
-    found.insert(storage);
-    while (sources.size() == 1 && Nest::describes(sources[0].getDefiningOp()) &&
-           getReaders(sources[0]).size() == 1) {
-      found.insert(sources[0]);
-      sources = getStoragesRead(sources[0].getDefiningOp());
-    }
-  }
-  return found;
-}
-
-template <typename Cast>
-static bool onlyCasts(Operation *op) {
-  if (!Nest::describes(op))
-    return false;
-  Nest nest = Nest::read(op);
-  return nest.nodes.size() == 2 && nest.nodes[1].name &&
-         nest.nodes[1].name == Cast::getOperationName();
-}
-
-DenseSet<Value> tide::findWidened(GraphOp graph, int64_t limit) {
-  DenseSet<Value> found;
-  for (CallOp call : graph.getOps<CallOp>()) {
-    if (CallKind kind = call.describe().getKind();
-        kind != CallKind::Convolution && kind != CallKind::Attention)
-      continue;
-    SmallVector<Value> storages = getStoragesRead(call);
-    llvm::erase_if(storages, [](Value read) {
-      return getReaders(read).size() != 1 || !onlyCasts<arith::ExtFOp>(read.getDefiningOp());
-    });
-    if (storages.empty())
-      continue;
-    for (Value result : call.getResults())
-      if (llvm::all_of(getReaders(result), onlyCasts<arith::TruncFOp>))
-        storages.push_back(result);
-    for (Value storage : storages)
-      if (countElements(graph, storage) > limit)
-        found.insert(storage);
+    Value source = getStorage(op.getOperand(0)), result = op.getResult(0);
+    found.insert(getWidth(result) < getWidth(source) ? source : result);
   }
   return found;
 }
@@ -206,7 +167,7 @@ void tide::dropErased(GraphOp graph, DenseSet<Value> &storages) {
 
 SmallVector<int64_t> tide::proposeLimits(GraphOp graph) {
   Liveness liveness(graph);
-  DenseSet<Value> unfolded = findUnfolded(graph);
+  DenseSet<Value> unfolded = findTemporaries(graph, kUnfolded);
   std::set<int64_t> sizes = {0};
   for (auto &[storage, range] : liveness.getStorages())
     if (isIntermediate(storage, range) && !unfolded.contains(storage) && meetsCall(storage))

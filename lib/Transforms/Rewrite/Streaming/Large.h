@@ -18,6 +18,10 @@ constexpr llvm::StringLiteral kStreaming = "tide-stream";
 /// Reports an error unless `pass` can run on `graph` with `limit`.
 mlir::LogicalResult requireLimit(GraphOp graph, llvm::StringRef pass, int64_t limit);
 
+/// The marks of the copies that exist only for one call, and that tide-tile-temporaries makes in
+/// tiles: a convolution's patches, and the casts around a call that runs in fp32.
+constexpr llvm::StringLiteral kUnfolded = "tide.unfolded", kWidened = "tide.widened";
+
 /// The elements of an unfolded copy that are made at a time.
 constexpr int64_t kUnfoldedTile = 1 << 22;
 
@@ -36,13 +40,9 @@ bool meetsCall(mlir::Value storage);
 /// graph. Regions end at those, so that each takes in one block and not all.
 llvm::DenseSet<mlir::Value> findLarge(GraphOp graph, int64_t limit);
 
-/// The large copies that repeat each element many times for a call, as the
-/// patches of a convolution do, and the values that exist only to feed them.
-llvm::DenseSet<mlir::Value> findUnfolded(GraphOp graph);
-
-/// The fp32 storages of more than `limit` elements that exist only between a half and a convolution
-/// or attention, as its operands or its results.
-llvm::DenseSet<mlir::Value> findWidened(GraphOp graph, int64_t limit);
+/// What the copies with a `mark` make for a call. One that narrows a call's result has that as its
+/// temporary instead.
+llvm::DenseSet<mlir::Value> findTemporaries(GraphOp graph, llvm::StringRef mark);
 
 /// Keeps the storages that still exist. Call it before any op is made, which may reuse an address.
 void dropErased(GraphOp graph, llvm::DenseSet<mlir::Value> &storages);

@@ -1,6 +1,5 @@
 //===- Outline.cpp - Turn a tiling into a tide.stream ---------------------===//
 
-#include "Rows.h"
 #include "Tiling.h"
 #include "lowtide/Analysis/Cost.h"
 #include "lowtide/Nest/NestBuilder.h"
@@ -78,11 +77,7 @@ Value closeGaps(OpBuilder &builder, Location loc, Value storage, const Layout &t
   for (auto [size, step] : llvm::zip_equal(whole.sizes, dense.strides))
     if (size == 1)
       step = stride;
-  Nest nest{.extents = tile.sizes};
-  NestBuilder b(builder.getContext(), nest);
-  b.store(0, b.load(0, getElementTypeOrSelf(storage), {tile.strides, tile.offset}),
-          {dense.strides, 0});
-  return b.createKernel(builder, loc, storage, dense);
+  return buildCopy(builder, loc, storage, tile, dense);
 }
 
 /// Builds a stream whose graph does one tile of a tiling's ops, and puts it in their place.
@@ -336,7 +331,7 @@ private:
     }
     // An inner loop needs the call's factors, but a piece would no longer know where it lies.
     call.setRuleAttr(tiling.innerLimit == 0 || cut.getPiece() ? rule.onlyForPricing()
-                                                              : getShare(rule));
+                                                              : getShare(rule.resize(rule.getFactors())));
     if (!addsInPlace) {
       for (auto [write, made] : llvm::zip_equal(cut.writes, call.getResults()))
         define(write, made);

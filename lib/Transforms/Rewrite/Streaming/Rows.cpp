@@ -1,8 +1,6 @@
-//===- Rows.cpp - Windows of rows, and what both rewrites use -------------===//
+//===- Rows.cpp - Windows of rows -----------------------------------------===//
 
 #include "Rows.h"
-
-#include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;
 using namespace lowtide;
@@ -37,35 +35,4 @@ std::optional<Window> Window::get(const Size &total, const Layout &rows) {
     rest = remainder;
   }
   return window;
-}
-
-bool tide::holdsScalars(Value tensor) {
-  Type type = getElementTypeOrSelf(tensor);
-  return type.isSignlessInteger() || (type.isFloat() && getElementBytes(type) > 1);
-}
-
-CallOp tide::cloneCall(OpBuilder &builder, CallOp call, ValueRange inputs,
-                       ArrayRef<Layout> layouts) {
-  auto copy = cast<CallOp>(builder.clone(*call));
-  copy.getInputsMutable().assign(inputs);
-  SmallVector<Attribute> attributes;
-  for (auto [result, layout] : llvm::zip_equal(copy.getResults(), layouts)) {
-    attributes.push_back(LayoutAttr::get(builder.getContext(), layout));
-    result.setType(getTensorType(layout, getElementTypeOrSelf(result)));
-  }
-  copy.setLayoutsAttr(builder.getArrayAttr(attributes));
-  return copy;
-}
-
-Value tide::viewAs(OpBuilder &builder, Value storage, const Layout &layout) {
-  if (getLayout(storage) == layout)
-    return storage;
-  return ViewOp::create(builder, storage.getLoc(),
-                        getTensorType(layout, getElementTypeOrSelf(storage)), storage, layout);
-}
-
-void tide::replaceStorage(OpBuilder &builder, Value old, Value storage) {
-  Value same = viewAs(builder, storage, getLayout(old));
-  for (OpOperand &use : llvm::make_early_inc_range(old.getUses()))
-    use.set(isa<KernelOp>(use.getOwner()) ? storage : same);
 }

@@ -73,19 +73,6 @@ Rows joinRows(GraphOp graph, int64_t limit);
 /// Leaves dead ops behind.
 void widenRows(GraphOp graph, const Rows &rows, int64_t limit);
 
-/// Whether a kernel can load and store the elements of `tensor`.
-bool holdsScalars(mlir::Value tensor);
-
-/// A copy of `call` with other operands, whose results have `layouts`.
-CallOp cloneCall(mlir::OpBuilder &builder, CallOp call, mlir::ValueRange inputs,
-                 llvm::ArrayRef<Layout> layouts);
-
-/// Returns `storage`, or a view of it if it has another layout.
-mlir::Value viewAs(mlir::OpBuilder &builder, mlir::Value storage, const Layout &layout);
-
-/// Makes all readers of the storage `old` read `storage`, which holds the same elements.
-void replaceStorage(mlir::OpBuilder &builder, mlir::Value old, mlir::Value storage);
-
 } // namespace lowtide::tide
 
 #endif // LOWTIDE_TRANSFORMS_STREAMING_ROWS_H

@@ -239,8 +239,13 @@ struct TileTemporariesPass : tide::impl::TileTemporariesPassBase<TileTemporaries
         std::clamp(device->flopsPerSecond * kWideTileSeconds, kLeastWideTile, kMostWideTile));
     if (limit > 0) // A widened call holds several tiles at once, each of twice the bytes.
       wideTile = std::min<int64_t>(wideTile, (limit - 1) / 4 + 1);
-    if (!stream(findUnfolded(graph), kUnfoldedTile) ||
-        (!device->isGpu && !stream(findWidened(graph, wideTile), wideTile)))
+    if (!stream(findTemporaries(graph, kUnfolded), kUnfoldedTile))
+      return signalPassFailure();
+    DenseSet<Value> widened;
+    for (Value storage : findTemporaries(graph, kWidened))
+      if (countElements(graph, storage) > wideTile)
+        widened.insert(storage);
+    if (!stream(std::move(widened), wideTile))
       signalPassFailure();
   }
 };

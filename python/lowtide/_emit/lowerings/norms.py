@@ -170,26 +170,6 @@ def _batch_norm_backward(
     return _affine(value * rows.spread(rstd), *_along(rows, weight, None)), tilt, shift
 
 
-def _in_groups(tensor: Tensor, dim: int, groups: int) -> Tensor:
-    """Split the channels at `dim` into groups."""
-    require(isinstance(tensor.sizes[dim], int))
-    width, stride = tensor.sizes[dim] // groups, tensor.strides[dim]
-    sizes = (*tensor.sizes[:dim], groups, width, *tensor.sizes[dim + 1 :])
-    return tensor.view(sizes, (*tensor.strides[:dim], width * stride, *tensor.strides[dim:]))
-
-
-def _per_channel(vector: Maybe, grouped: Tensor) -> Maybe:
-    return vector and _in_groups(vector, 0, grouped.sizes[1]).unsqueeze(*range(2, grouped.rank - 1))
-
-
-def _ungroup(c: Context, value: Expr, result: Tensor, groups: int) -> Tensor:
-    """Store `value`, which is in groups, and return it in the layout of `result`."""
-    require(result.order is not None)
-    grouped = _in_groups(result, 1, groups)
-    stored = c.builder.store(value, Tensor(result.dtype, grouped.sizes, grouped.strides))
-    return stored.view(result.sizes, result.strides)
-
-
 class _Groups(Rows):
     """A row for each group of each sample, summed one channel at a time.
 
@@ -201,7 +181,8 @@ class _Groups(Rows):
         require(like.numel != 0)
         self.builder, self.like, self.dims = c.builder, like, list(range(2, like.rank))
         self.channels = Tensor.dense(opmath(like.dtype), like.sizes[:2])
-        self.grouped = _in_groups(self.channels, 1, groups)
+        require(isinstance(like.sizes[1], int))
+        self.grouped = self.channels.reshape((like.sizes[0], groups, like.sizes[1] // groups))
         self.length = normal(product(like.sizes[2:]) * self.grouped.sizes[2])
 
     def along(self, vector: Maybe) -> Maybe:
@@ -238,17 +219,10 @@ def _group_norm(
     groups: int,
     eps: float,
 ) -> tuple[Expr | Tensor, Tensor, Tensor]:
-    if x.strides[1] == 1 and product(x.sizes[2:]) != 1:
-        columns = _Groups(c, x, groups)
-        mean, rstd = _row_statistics(c, columns, x, eps)
-        unit = _standardize(c, columns, x, mean, rstd)
-        return _affine(unit, columns.along(weight), columns.along(bias)), mean, rstd
-    x = _in_groups(x, 1, groups)
-    rows = Rows(c, x, range(2, x.rank))
+    rows = _Groups(c, x, groups)
     mean, rstd = _row_statistics(c, rows, x, eps)
     unit = _standardize(c, rows, x, mean, rstd)
-    value = _affine(unit, _per_channel(weight, x), _per_channel(bias, x))
-    return _ungroup(c, value, c.result, groups), mean, rstd
+    return _affine(unit, rows.along(weight), rows.along(bias)), mean, rstd
 
 
 @lowers("native_group_norm_backward")

@@ -181,7 +181,8 @@ class Compiled:
         """The graph file, and the bytes that libraries keep beside its plan."""
         graph, bounds, target = self.graph, self.bounds, self.family.target
         options = replace(self.family.options, host_budget=self.family.find_host_room())
-        if (rows := self.rewritten.most_kept_rows) is not None:
+        if self.rewritten.skip:
+            rows = self.rewritten.skip.labels.rows
             bounds = [*bounds, at_bounds(rows, bounds)]
             values = values if values is None else [*values, at_bounds(rows, values)]
         largest = operators.largest_product(graph.forward + graph.backward, bounds)

@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import Tensor
 
-from lowtide._emit.importer import is_generated
 from lowtide._errors import UnplannableError
 from lowtide._explain.report import Setting
 from lowtide._ir.sizes import Room, Symbols
@@ -80,12 +79,11 @@ class Programs:
                     return compiled
             if self._refusal is not None:
                 raise UnplannableError(self._refusal)
-            options = self.options
-            graph = rewrite(make_request(), self.target, values, lambda n: is_generated(n, options))
+            graph = rewrite(make_request(), self.target)
             trained = (args[index] for index in graph.as_eager.gradients)
             self._trained = [weakref.ref(tensor) for tensor in trained if tensor.is_leaf]
             self._terms = terms or self._terms
-            growth = _GROWTH if options.budget_bytes is None else 1
+            growth = _GROWTH if self.options.budget_bytes is None else 1
             for room, bounds in self._symbols.propose_bounds(args, self._room, growth):
                 if bounds == values:
                     self._room = room

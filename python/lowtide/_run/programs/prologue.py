@@ -13,7 +13,7 @@ from lowtide._ir.graph import Graph
 from lowtide._ir.sizes import Symbol, Symbols, at_bounds
 from lowtide._options import Options
 from lowtide._rewrite import mask_regions
-from lowtide._rewrite.ignored_rows import Skip, find_labels
+from lowtide._rewrite.labels import Skip, find_labels
 from lowtide._rewrite.masks import FLAGS_PER_MASK, Flags, Masks
 from lowtide._rewrite.pipeline import Request
 from lowtide._run.programs.family import Programs
@@ -38,13 +38,16 @@ class Reading(NamedTuple):
 class Prologue:
     """The first call decides whether the head skips rows. Either way, every later call is right."""
 
-    def __init__(self, graph: Graph, symbols: Symbols, target: Target) -> None:
+    def __init__(self, graph: Graph, symbols: Symbols, target: Target, skips: bool) -> None:
+        """The caller `skips` if it knows that later calls will have many ignored labels."""
         self.masks, self._labels = Masks(graph, target), find_labels(graph)
         self._symbols, self._device = symbols, target.device
         self._on_host = Programs(symbols, Options(), Target())
         self._on_device = Programs(symbols, Options(), target)
         self._by_size: dict[tuple[int, ...], Flags] = {}
         self._skip: Skip | None = None
+        self._least_ignored = 0 if skips else _LEAST_IGNORED
+        self.counts_labels = True  # Until a program has shown that its head needs all the rows.
 
     def read(self, args: list[Any], real: Real = None) -> Reading:
         symbols = self._symbols.values(args)
@@ -74,9 +77,10 @@ class Prologue:
         if (labels := self._labels) is None:
             return []
         rows, classes = (at_bounds(n, symbols) for n in (labels.rows, labels.classes))
-        found = rows * classes >= _LEAST_LOGITS and self._ask(labels.probe, symbols, args, real)
+        is_worth_it = self.counts_labels and rows * classes >= _LEAST_LOGITS
+        found = is_worth_it and self._ask(labels.probe, symbols, args, real)
         ignored = count if found and 0 <= (count := int(found[0])) <= rows else 0
-        if self._skip is None and ignored < max(_LEAST_IGNORED * rows, 1):
+        if self._skip is None and ignored < self._least_ignored * rows:
             self._labels = None
             return []
         self._skip = self._skip or Skip(labels, Symbol(len(symbols), rows))

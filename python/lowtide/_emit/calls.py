@@ -1,0 +1,98 @@
+"""Measures a library call, and the other forms in which its operator does the same work.
+
+The compiler chooses among them: `tide-choose-layouts`, `tide-unfold-convolutions` and
+`tide-widen-calls`.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import torch
+
+from lowtide._emit.scalars import GENERATED_TYPES
+from lowtide._ir.dtypes import HALVES
+from lowtide._ir.graph import Node, Tensor
+from lowtide._ir.sizes import by_growth
+from lowtide._ops import attention, convolution, operators, timings
+from lowtide._ops.forms import Forms
+from lowtide._ops.workspaces import Workspaces
+from lowtide._toolchain import calibration
+from lowtide._toolchain.targets import Target
+from lowtide._torch import tree_map
+
+aten = torch.ops.aten
+
+_POOLS = {
+    getattr(aten, name + direction)
+    for name in ("max_pool2d_with_indices", "avg_pool2d", "upsample_bilinear2d")
+    for direction in ("", "_backward")
+}
+
+
+class Calls:
+    """Describes the calls of one graph."""
+
+    def __init__(self, target: Target, workspaces: Workspaces) -> None:
+        self._on_host, self._workspaces = target.gpu is None, workspaces
+        self.forms = Forms(target)
+
+    def describe(self, node: Node) -> Node:
+        """With channels innermost a convolution needs almost no workspace, so it prefers that."""
+        relaid = self.find_channels_last(node)
+        if relaid and convolution.is_convolution(node):
+            return replace(node, forms=(("preferred", self._measure(relaid)),))
+        node = self._measure(node)
+        return replace(node, forms=(("accepted", self._measure(relaid)),)) if relaid else node
+
+    def find_channels_last(self, node: Node) -> Node | None:
+        is_pool = node.op.overloadpacket in _POOLS and node.args[0].rank == 4
+        tensors = (*node.inputs, *node.outputs)
+        is_plain = all(t.numel != 0 and t.dtype in GENERATED_TYPES for t in tensors)
+        if not (is_pool or convolution.is_convolution(node)) or not is_plain or node.touches_host:
+            return None
+        moving = (t for t in tensors if t.rank > 2 and t is not node.argument("weight"))
+        return self._try_form(node, moving, Tensor.channels_last)
+
+    def _try_form(
+        self, node: Node, tensors: Iterable[Tensor], change: Callable[[Tensor], Tensor]
+    ) -> Node | None:
+        changed = {tensor: change(tensor) for tensor in tensors}
+        args, results = tree_map(
+            lambda x: changed.get(x, x) if isinstance(x, Tensor) else x, (node.args, node.results)
+        )
+        form = replace(node, args=args, results=results)
+        return None if self.forms.find_faulty(form) else form
+
+    def _measure(self, node: Node) -> Node:
+        if self._on_host and convolution.is_pointwise(node):
+            return node  # It is a product, whose cost is known.
+        if operators.find_indices(node) and node.args[0].is_contiguous:
+            # Its workspace depends on the indices alone, and what they index may be huge.
+            one = Tensor.dense(node.args[0].dtype, (1,) * node.args[0].rank)
+            results = node.results if node.op is aten.index.Tensor else [replace(one)]
+            seen = self._workspaces.attach(
+                replace(node, args=(one, *node.args[1:]), results=results)
+            )
+            return replace(seen, args=node.args, results=node.results)
+        measured = self._workspaces.attach(node)
+        is_kind = convolution.is_convolution(node) or attention.is_attention(node)
+        if not (is_kind and self._on_host and calibration.host_rates() and node.outputs):
+            return measured
+        halves = [t for t in (*node.inputs, *node.outputs) if t.dtype in HALVES]
+        if halves and (wide := self._try_form(node, halves, _in_float32)):
+            return replace(measured, forms=(("wide", self._workspaces.attach(wide, timed=True)),))
+        if measured.measured_flops and convolution.find_role(node) == "weights":
+            flops = timings.time_unfolded(node, self._workspaces.bounds)
+            return replace(measured, unfolded_flops=flops)
+        return measured
+
+
+def _in_float32(tensor: Tensor) -> Tensor:
+    """A broadcast mask stays one. A library tells a layout by its strides, even by those of
+    dimensions of size 1.
+    """
+    pairs = list(zip(tensor.sizes, tensor.strides, strict=True))
+    sizes = tuple(n if step != 0 else 1 for n, step in pairs)
+    order = sorted(range(tensor.rank), key=lambda d: (by_growth(tensor.strides[d]), sizes[d] != 1))
+    steps = zip(Tensor.dense(torch.float32, sizes, order).strides, sizes, tensor.sizes, strict=True)
+    return Tensor(torch.float32, tensor.sizes, tuple(step if m == n else 0 for step, m, n in steps))
