@@ -85,6 +85,7 @@ add_library(LowtideTransforms STATIC
   Transforms/Rewrite/Linearity.cpp
   Transforms/Rewrite/NarrowSaved.cpp
   Transforms/Rewrite/SequenceSteps.cpp
+  Transforms/Rewrite/ShareCasts.cpp
   Transforms/Rewrite/SkipRows/IgnoredValues.cpp
   Transforms/Rewrite/SkipRows/SkipRows.cpp
   Transforms/Rewrite/Streaming/Advance.cpp
@@ -138,3 +139,15 @@ add_library(LowtideTarget STATIC
   Target/Ptxas.cpp
   Target/Report.cpp)
 target_link_libraries(LowtideTarget PUBLIC LowtideConversion LowtideRuntime)
+
+# Parsing MLIR's headers is half the time of each source.
+target_precompile_headers(LowtideDialect PRIVATE
+  <mlir/Dialect/Arith/IR/Arith.h> <mlir/Dialect/Linalg/IR/Linalg.h> <mlir/Dialect/Math/IR/Math.h>
+  <mlir/IR/TypeUtilities.h> <mlir/Pass/Pass.h> <mlir/Pass/PassManager.h>)
+foreach(part Nest Analysis Transforms Target)
+  target_precompile_headers(Lowtide${part} REUSE_FROM LowtideDialect)
+endforeach()
+target_precompile_headers(LowtideConversion PRIVATE
+  <mlir/Dialect/GPU/IR/GPUDialect.h> <mlir/Dialect/LLVMIR/NVVMDialect.h>
+  <mlir/Dialect/Math/IR/Math.h> <mlir/Dialect/MemRef/IR/MemRef.h> <mlir/Dialect/SCF/IR/SCF.h>
+  <mlir/Dialect/Vector/IR/VectorOps.h> <mlir/Pass/Pass.h>)

@@ -39,8 +39,10 @@ def find_inputs() -> dict[str, list[Path]]:
         head, *lines = block.splitlines() or [""]
         paths = [Path(os.path.normpath(BUILD / line.strip())) for line in lines]
         own = [p for p in paths if p.is_relative_to(ROOT) and "site-packages" not in p.parts]
-        if own and head.endswith("(VALID)") and all(map(Path.exists, own)):
-            inputs.setdefault(str(own[0].relative_to(ROOT)), []).extend(own)
+        own = [p for p in own if not p.name.startswith("cmake_pch")]
+        sources = [p for p in own if p.suffix == ".cpp"]
+        if sources and head.endswith("(VALID)") and all(map(Path.exists, own)):
+            inputs.setdefault(str(sources[0].relative_to(ROOT)), []).extend(own)
     return inputs
 
 

@@ -16,11 +16,11 @@ static constexpr int64_t kSortBytes = 40;
 static CallOp buildCall(OpBuilder &builder, Location loc, StringRef callee, ValueRange inputs,
                         ArrayRef<Attribute> arguments, ArrayRef<Size> sizes) {
   Layout layout = Layout::contiguous(sizes);
-  return CallOp::create(
-      builder, loc, getTensorType(layout, getElementTypeOrSelf(inputs.front())), Effect::Pure,
-      callee, inputs, ValueRange(),
-      builder.getArrayAttr(LayoutAttr::get(builder.getContext(), layout)),
-      builder.getArrayAttr(arguments), {}, {}, {}, {}, {}, /*in_place=*/false, {});
+  return CallOp::create(builder, loc, getTensorType(layout, getElementTypeOrSelf(inputs.front())),
+                        Effect::Pure, callee, inputs, ValueRange(),
+                        builder.getArrayAttr(LayoutAttr::get(builder.getContext(), layout)),
+                        builder.getArrayAttr(arguments), {}, {}, {}, {}, {}, /*in_place=*/false,
+                        {});
 }
 
 static Attribute getOperand(OpBuilder &builder, unsigned index) {
@@ -59,10 +59,9 @@ Value tide::buildProduct(OpBuilder &builder, Location loc, Value left, Value rig
   }
   if (maySplitSums)
     add(FactorKind::Reduced, depth, {-1, 1, 0, -1});
-  call.setRuleAttr(
-      RuleAttr::get(context, CallKind::Product, CallTraits::None, factors,
-                    {builder.getDenseI32ArrayAttr(0), builder.getDenseI32ArrayAttr(1)}, {},
-                    builder.getStringAttr("aten::addmm")));
+  call.setRuleAttr(RuleAttr::get(context, CallKind::Product, CallTraits::None, factors,
+                                 {builder.getDenseI32ArrayAttr(0), builder.getDenseI32ArrayAttr(1)},
+                                 {}, builder.getStringAttr("aten::addmm")));
   return call.getResult(0);
 }
 

@@ -82,7 +82,10 @@ static LogicalResult verifyWindow(CallOp call, WindowAttr window) {
   if (call.getNumResults() != 1 || tensors.size() < (isOfWeights ? 4 : 3) || tensors.size() > 4)
     return call.emitOpError("has a window, and not the operands and the result of its role");
   bool isPlain = window.getRole() == ConvolutionRole::Plain;
-  const Sizes &input = getLayout(isPlain ? tensors[0] : isOfWeights ? tensors[1] : tensors.back()).sizes;
+  const Sizes &input = getLayout(isPlain       ? tensors[0]
+                                 : isOfWeights ? tensors[1]
+                                               : tensors.back())
+                           .sizes;
   const Sizes &output = getLayout(isPlain ? tensors.back() : tensors[0]).sizes;
   const Sizes &weights = getLayout(isOfWeights ? tensors.back() : tensors[1]).sizes;
   const Sizes &stride = window.getStride().getValue(), &padding = window.getPadding().getValue(),
@@ -94,7 +97,8 @@ static LogicalResult verifyWindow(CallOp call, WindowAttr window) {
   // Sizes may be equal by a relation between symbols that the graph does not state.
   auto at = [&](const Size &size) { return size.evaluate(call.getParentOp().getBounds()); };
   bool fits = window.getGroups() > 0 && at(input[0]) == at(output[0]) &&
-              at(output[1]) == at(weights[0]) && at(input[1]) == at(weights[1] * window.getGroups());
+              at(output[1]) == at(weights[0]) &&
+              at(input[1]) == at(weights[1] * window.getGroups());
   if (!isOfWeights && tensors.size() == 4)
     fits &= getLayout(tensors[2]).sizes == Sizes{getLayout(tensors.back()).sizes[1]};
   for (size_t axis : llvm::seq(axes))

@@ -25,6 +25,7 @@ using namespace lowtide::tide;
 
 static void buildSimplificationPhase(OpPassManager &graph) {
   graph.addPass(createDropAbsentPass());
+  graph.addPass(createShareCastsPass());
   graph.addPass(createGeneratePicksPass());
   graph.addPass(createSkipRowsPass());
   graph.addPass(createChooseLayoutsPass());

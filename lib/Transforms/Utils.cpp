@@ -37,13 +37,17 @@ LogicalResult tide::requireBuffers(GraphOp graph, StringRef pass) {
   });
 }
 
+bool tide::isReplaceable(CallOp call) {
+  return call.getEffect() == Effect::Pure || call.getEffect() == Effect::Opaque;
+}
+
 void tide::eraseDeadOps(GraphOp graph) {
   for (ViewOp view : graph.getOps<ViewOp>())
     view.getSourceMutable().set(getStorage(view.getSource()));
   for (Operation &op : llvm::make_early_inc_range(llvm::reverse(*graph.getBody()))) {
     auto call = dyn_cast<CallOp>(op);
-    bool removable = call ? call.getEffect() == Effect::Pure || call.getEffect() == Effect::Opaque
-                          : Nest::describes(&op) || isa<ViewOp, EmptyOp, StreamOp>(op);
+    bool removable =
+        call ? isReplaceable(call) : Nest::describes(&op) || isa<ViewOp, EmptyOp, StreamOp>(op);
     if (removable && op.use_empty())
       op.erase();
   }

@@ -19,6 +19,9 @@ mlir::LogicalResult requireFused(GraphOp graph, llvm::StringRef pass);
 /// Reports an error unless every result has a buffer.
 mlir::LogicalResult requireBuffers(GraphOp graph, llvm::StringRef pass);
 
+/// Whether `call` does nothing but make its results, so that other ops may take its place.
+bool isReplaceable(CallOp call);
+
 /// Erases the ops whose results nothing uses and that have no effects. Each
 /// view first goes straight to its storage, so no chain of views remains.
 void eraseDeadOps(GraphOp graph);

@@ -46,7 +46,9 @@ def capture_graph(function, *args):
     return found[0]
 
 
-SIMPLIFYING = "drop-absent generate-picks skip-rows choose-layouts unfold-convolutions widen-calls"
+SIMPLIFYING = """
+    drop-absent share-casts generate-picks skip-rows choose-layouts unfold-convolutions widen-calls
+"""
 
 
 def simplify(plan=None):

@@ -98,8 +98,7 @@ def test_attention_of_halves_takes_the_time_of_its_faster_form(monkeypatch, is_o
     monkeypatch.setattr(timings, "_find_seconds", lambda node: 3.0)
     heads = torch.ones(3, 4, 4, 256, 64, dtype=torch.bfloat16).unbind()
     torch.compile(torch.nn.functional.scaled_dot_product_attention, backend="lowtide")(*heads)
-    widened = 6 * heads[0].numel() * 256 / 4e9
-    assert lowtide.plans()[-1].seconds == pytest.approx(widened if is_own_faster else 3, rel=0.25)
+    assert lowtide.plans()[-1].seconds == pytest.approx(3 / 4 if is_own_faster else 3, rel=0.1)
 
 
 def test_products_can_be_left_to_pytorch():

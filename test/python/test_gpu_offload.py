@@ -50,7 +50,7 @@ def make_decoder():
 JOBS = {
     "decoder": make_decoder,
     "resnet": MODELS["resnet"],
-    "unet": lambda: (UNet(), {"x": torch.randn(2, 3, 32, 32)}),
+    "unet": lambda: (UNet(), {"x": torch.randn(4, 3, 32, 32)}),
 }
 
 

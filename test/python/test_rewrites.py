@@ -144,7 +144,7 @@ def test_an_absent_gradient_is_not_added():
     assert "arith.addf" not in simplify().partition("tide.end_forward")[2]
 
 
-def test_an_activation_is_cast_once_for_all_its_products(tmp_path):
+def test_an_activation_is_cast_once_for_all_its_products():
     weights = [leaf(8, 8) for _ in range(3)]
 
     @torch.autocast("cpu", torch.bfloat16)
@@ -152,6 +152,6 @@ def test_an_activation_is_cast_once_for_all_its_products(tmp_path):
         x = x.exp()
         return [F.linear(x, weight) for weight in weights]
 
-    torch.compile(project, backend="lowtide", options={"save_graphs": tmp_path})(torch.ones(4, 8))
-    forward = next(tmp_path.iterdir()).read_text().partition("tide.end_forward")[0]
+    compiled(project)(torch.ones(4, 8))
+    forward = simplify().partition("tide.end_forward")[0]
     assert forward.count("arith.truncf") == 1 + len(weights)

@@ -22,7 +22,7 @@ def check(name, column):
 pointwise.register_simple("tanh_backward", lambda tangent, y: tangent)
 check("tanh", "values")
 check("nonzero_static", "peak")
-workspaces.Workspaces.attach = lambda self, node: node
+workspaces.Workspaces.attach = lambda self, node, **_: node
 check("nonzero_static", "peak")
 watch.Watcher.find_limit = lambda *_: None
 check("nonzero_static", "peak")

@@ -125,6 +125,43 @@ def DropAbsentPass : Tide_Pass<"tide-drop-absent"> {
   }];
 }
 
+def ShareCastsPass : Tide_Pass<"tide-share-casts"> {
+  let summary = "Cast a value once for all its readers in forward";
+  let description = [{
+    Autocast casts anew at every use, and each copy would be saved. Equal casts to a half type become
+    one, and so do equal casts of an input. A cast that is an output stays apart.
+
+    **Needs** a graph without stages, buffers or releases.
+
+    ```mlir
+    !h = tensor<64xbf16>
+    #l = #tide.layout<[64]>
+    tide.graph version 2 {
+      %x = tide.input 0 <[64]> : tensor<64xf32>
+      %a = tide.kernel(%x) space <[64]> layouts [#l] : (tensor<64xf32>) -> !h {
+        %u = tide.load 0 at <[1]> : f32
+        %v = arith.truncf %u : f32 to bf16
+        tide.store %v to 0 at <[1]> : bf16
+      }
+      %b = tide.kernel(%x) space <[64]> layouts [#l] : (tensor<64xf32>) -> !h {
+        %u = tide.load 0 at <[1]> : f32
+        %v = arith.truncf %u : f32 to bf16
+        tide.store %v to 0 at <[1]> : bf16
+      }
+      %y = tide.call pure "aten::mul"(%a, %b) layouts [#l] : (!h, !h) -> !h
+      tide.end_forward %y : !h
+    }
+    ```
+
+    ```mlir
+    // $ lowtide-opt --tide-share-casts
+    %a = tide.kernel(%x) ...
+    ...
+    %y = tide.call pure "aten::mul"(%a, %a) ...
+    ```
+  }];
+}
+
 def GeneratePicksPass : Tide_Pass<"tide-generate-picks"> {
   let summary = "Turn `x[arange(n), columns]` and its backward into kernels";
   let description = [{

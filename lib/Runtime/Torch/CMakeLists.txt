@@ -16,6 +16,8 @@ Python_add_library(_runtime MODULE WITH_SOABI
   TorchHost.cpp Unsaved.cpp)
 target_link_libraries(_runtime PRIVATE
   LowtidePlanning LowtideRuntime LowtideTorch torch_cpu torch_python)
+target_precompile_headers(_runtime PRIVATE
+  <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <torch/csrc/autograd/function.h>)
 set_target_properties(_runtime PROPERTIES
   CXX_VISIBILITY_PRESET hidden
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)

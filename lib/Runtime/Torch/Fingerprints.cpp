@@ -19,7 +19,7 @@ static constexpr int64_t kWordBytes = 8;
 
 /// The tensor's distinct elements as a vector, in the order of memory. Only one with gaps is
 /// copied.
-static at::Tensor flatten(const at::Tensor &given) {
+static at::Tensor inMemoryOrder(const at::Tensor &given) {
   if (given.dim() == 1 && given.stride(0) == 1)
     return given;
   at::Tensor tensor = withoutRepeats(given.tensor_data());
@@ -53,7 +53,7 @@ static uint64_t hashBytes(const char *data, int64_t bytes, uint64_t seed) {
 
 static uint64_t hashOnHost(const at::Tensor &tensor) {
   constexpr int64_t kChunkBytes = 1 << 18;
-  at::Tensor flat = flatten(tensor);
+  at::Tensor flat = inMemoryOrder(tensor);
   const auto *data = static_cast<const char *>(flat.const_data_ptr());
   auto bytes = static_cast<int64_t>(flat.nbytes());
   std::atomic<uint64_t> total = 0;
@@ -88,7 +88,7 @@ static at::Tensor sumOnDevice(const std::vector<at::Tensor> &tensors) {
   std::vector<Group> groups;
   std::map<at::ScalarType, size_t> open;
   for (const at::Tensor &tensor : tensors) {
-    at::Tensor flat = flatten(tensor);
+    at::Tensor flat = inMemoryOrder(tensor);
     auto found = open.find(flat.scalar_type());
     size_t index = groups.size();
     if (found != open.end() && groups[found->second].bytes + flat.nbytes() <= kJoinedBytes)

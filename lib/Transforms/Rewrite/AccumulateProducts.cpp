@@ -79,8 +79,7 @@ void accumulate(Operation *add, Value other, Value term, OpBuilder builder) {
       operands.push_back(operand + 1);
     return builder.getDenseI32ArrayAttr(operands);
   });
-  call.setRuleAttr(
-      RuleAttr::get(add->getContext(), rule.getKind(), rule.getTraits(), {}, linear));
+  call.setRuleAttr(RuleAttr::get(add->getContext(), rule.getKind(), rule.getTraits(), {}, linear));
   call.removeArgumentsAttr();
   if (ArrayAttr given = plain.getArgumentsAttr();
       given && !llvm::all_of(given, llvm::IsaPred<OperandAttr>)) {

@@ -34,9 +34,9 @@ Degree getDegree(const Nest::Node &node, ArrayRef<Degree> operands) {
   else if (node.is<arith::SelectOp>())
     isLinear = operands[0] <= Degree::Free && llvm::all_of(operands.drop_front(), isHomogeneous);
   else if (node.is<arith::MulFOp, arith::DivFOp>())
-    isLinear = (operands[0] == Degree::Linear && operands[1] <= Degree::Free) ||
-               (node.is<arith::MulFOp>() && operands[0] <= Degree::Free &&
-                operands[1] == Degree::Linear);
+    isLinear =
+        (operands[0] == Degree::Linear && operands[1] <= Degree::Free) ||
+        (node.is<arith::MulFOp>() && operands[0] <= Degree::Free && operands[1] == Degree::Linear);
   return isLinear && !node.type.isF16() ? Degree::Linear : Degree::Other;
 }
 

@@ -1,6 +1,6 @@
 """Writes a `Graph` as a graph file."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -11,7 +11,6 @@ from lowtide._emit.calls import Calls
 from lowtide._emit.eager import EagerStep
 from lowtide._emit.lowerings import has_lowering, lower
 from lowtide._errors import UnplannableError
-from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Graph, Node, Origin, Tensor
 from lowtide._ir.sizes import as_traced
 from lowtide._ops import collectives, convolution, operators
@@ -86,16 +85,7 @@ class _Importer:
         self.uploads = target.name != "host"
         self.builder = Builder(target.device.type)
         read = [tensor for node in (*graph.forward, *graph.backward) for tensor in node.inputs]
-        escaping, inputs = graph.escaping, set(graph.inputs.values())
-        self.needed = {tensor.storage for tensor in read} | escaping
-        self.shared_casts = {
-            node
-            for node in graph.forward
-            if node.op is torch.ops.aten._to_copy.default
-            and (node.args[0] in inputs or node.outputs[0].dtype in HALVES)
-            and node.outputs[0] not in escaping
-        }
-        self.casts: dict[Hashable, Tensor] = {}
+        self.needed = {tensor.storage for tensor in read} | graph.escaping
 
     def write(self, head: str) -> str:
         self.write_forward()
@@ -111,9 +101,6 @@ class _Importer:
             for storage in (t.storage for t in node.inputs if t.storage in self.graph.absent):
                 if storage not in self.builder.names:
                     self.builder.define_absent(storage, node.on_gpu)
-            if (earlier := self.find_same_cast(node)) is not None:
-                self.builder.names[node.outputs[0]] = self.builder.names[earlier]
-                continue
             if collectives.is_functional(node.op):
                 self.builder.call(
                     node, sent.get(node.inputs[0], ()) if collectives.is_wait(node) else ()
@@ -140,14 +127,6 @@ class _Importer:
         self.builder.call(call, faulty=() if is_relaid else self.calls.forms.find_faulty(call))
         for view in (result for result in call.outputs if result.base is not None):
             self.builder.define_storage(view)
-
-    def find_same_cast(self, node: Node) -> Tensor | None:
-        """Autocast casts anew at every use: an activation for q, k and v, and even a weight."""
-        if node not in self.shared_casts:
-            return None
-        result = node.outputs[0]
-        earlier = self.casts.setdefault((node.args, result.dtype, result.strides), result)
-        return None if earlier is result else earlier
 
     def on_device(self, node: Node) -> Node:
         """A GPU's kernel cannot read the CPU scalars that PyTorch lets an operator take."""

@@ -31,8 +31,9 @@ namespace {
 
 /// Whether two layouts of the same sizes put their elements in the same order.
 bool haveSameSteps(const Layout &a, const Layout &b) {
-  return llvm::all_of(llvm::seq(a.sizes.size()),
-                      [&](size_t dim) { return a.sizes[dim] == 1 || a.strides[dim] == b.strides[dim]; });
+  return llvm::all_of(llvm::seq(a.sizes.size()), [&](size_t dim) {
+    return a.sizes[dim] == 1 || a.strides[dim] == b.strides[dim];
+  });
 }
 
 /// Dimensions that two layouts both keep together, as one.
@@ -188,7 +189,7 @@ private:
     FormAttr form = call.describe().findForm(FormKind::Preferred);
     bool gains = form != nullptr;
     form = form ? form : call.describe().findForm(FormKind::Accepted);
-    if (!form || (!call.isRepeatable() && call.getEffect() != Effect::Opaque))
+    if (!form || !isReplaceable(call))
       return {};
     for (auto [tensor, attribute] : llvm::zip_equal(call.getTensors(), form.getLayouts())) {
       const Layout &wanted = attribute.getValue(), &given = getLayout(tensor);
@@ -215,7 +216,8 @@ private:
 
   /// The steps that `at` takes along each dimension of the result of `op`.
   SmallVector<int64_t> findSteps(Operation *op, const Linear &at) {
-    auto steps = llvm::map_to_vector(at.coefficients, [&](const Size &s) { return graph.bound(s); });
+    auto steps =
+        llvm::map_to_vector(at.coefficients, [&](const Size &s) { return graph.bound(s); });
     auto generic = dyn_cast<linalg::GenericOp>(op);
     if (!generic)
       return steps;
@@ -263,8 +265,8 @@ private:
     return generic;
   }
 
-  /// Neighbours in memory share the work of drawing random numbers. So a mask that numbers its draws
-  /// by its own memory moves with its first reader, and numbers them by its new memory.
+  /// Neighbours in memory share the work of drawing random numbers. So a mask that numbers its
+  /// draws by its own memory moves with its first reader, and numbers them by its new memory.
   bool moveDraws(OpOperand &operand, const Layout &layout) {
     Value mask = operand.get();
     auto maker = mask.getDefiningOp<linalg::GenericOp>();

@@ -41,7 +41,7 @@ bool counts(Value indices) {
 /// Whether `call` reads or adds to one element of each row of a matrix.
 bool picksFromRows(CallOp call) {
   IndexedAttr indexed = call.describe().getIndexed();
-  if (!indexed || indexed.getBy().size() != 2 || !call.isRepeatable())
+  if (!indexed || indexed.getBy().size() != 2 || !isReplaceable(call))
     return false;
   Value matrix = call.getInputs()[0], result = call.getResult(0);
   Value rows = call.getInputs()[indexed.getBy()[0]], columns = call.getInputs()[indexed.getBy()[1]];

@@ -64,7 +64,8 @@ bool isChannelsLast(Value tensor) {
 Layout getRows(Value tensor) {
   const Layout &layout = getLayout(tensor);
   const Size &channels = layout.sizes[1];
-  return {{layout.sizes[0] * product(getAxes(layout.sizes)), channels}, {channels, 1}, layout.offset};
+  return {
+      {layout.sizes[0] * product(getAxes(layout.sizes)), channels}, {channels, 1}, layout.offset};
 }
 
 Layout transpose(Layout matrix) {
@@ -197,9 +198,15 @@ private:
   Value sumDepthwise(Value tangent, Value source) {
     const Layout &weights = getLayout(call.getResult(0)), &given = getLayout(tangent);
     Type type = getElementTypeOrSelf(source), wide = type.isF64() ? type : builder.getF32Type();
-    Size room = product(getLayout(source).sizes) + kWeightCopies * product(weights.sizes);
+    int64_t room =
+        graph.bound(product(getLayout(source).sizes) + kWeightCopies * product(weights.sizes));
+    // Where the library has no kernel for halves, it is the call in fp32 that would run.
+    FormAttr form = call.describe().findForm(FormKind::Wide);
+    bool isWasteful =
+        graph.bound(call.getScratch()) > room * getElementBytes(type) ||
+        (form && graph.bound(form.getWorkspace().getValue()) > room * getElementBytes(wide));
     if (weights.sizes[0] != window.getGroups() || weights.sizes[1] != 1 || !type.isFloat() ||
-        graph.bound(call.getScratch()) <= graph.bound(room * getElementBytes(type)))
+        !isWasteful)
       return {};
     Value patches = viewPatches(tangent, source);
     const Layout &read = getLayout(patches);
@@ -251,7 +258,7 @@ struct UnfoldConvolutionsPass : tide::impl::UnfoldConvolutionsPassBase<UnfoldCon
     for (Operation &op : *graph.getBody()) {
       isInBackward |= isa<EndForwardOp>(op);
       auto call = dyn_cast<CallOp>(op);
-      if (device->isGpu || !call || !call.isRepeatable() || !call.describe().getWindow())
+      if (device->isGpu || !call || !isReplaceable(call) || !call.describe().getWindow())
         continue;
       if (Value storage = Unfolder(call, *device, isInBackward).run()) {
         OpBuilder builder(call);

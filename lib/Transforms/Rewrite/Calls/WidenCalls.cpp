@@ -52,10 +52,11 @@ bool canWiden(CallOp call, FormAttr form) {
         (holdsHalves(tensor) ? !stored.getDenseOrder() : isResult && wide != getLayout(tensor)))
       return false;
   }
-  return call.isRepeatable();
+  return isReplaceable(call);
 }
 
-/// A call in its wide form, with its casts. They are dead until their results take the call's place.
+/// A call in its wide form, with its casts. They are dead until their results take the call's
+/// place.
 struct Widened {
   CallOp call;
   SmallVector<Value> casts, results;

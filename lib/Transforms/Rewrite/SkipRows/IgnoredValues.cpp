@@ -61,7 +61,8 @@ IgnoredValues::IgnoredValues(GraphOp graph, Value labels, TypedAttr ignored)
     if (reads.empty() && Nest::describes(&op))
       noteConstants(&op);
     auto *read = llvm::find_if(reads, [&](Value storage) { return known.contains(storage); });
-    std::optional<Cut> cut = read != reads.end() ? findRowCut(graph, &op, *read, rows) : std::nullopt;
+    std::optional<Cut> cut =
+        read != reads.end() ? findRowCut(graph, &op, *read, rows) : std::nullopt;
     if (!cut)
       continue;
     for (auto [write, value] : llvm::zip_equal(cut->writes, evaluate(*cut)))
@@ -104,7 +105,8 @@ SmallVector<TypedAttr> IgnoredValues::evaluate(const Cut &cut) const {
   const Access *read = cut.reads.data();
   for (const Nest::Node &node : cut.nest->nodes) {
     auto operands = llvm::map_to_vector(node.operands, [&](int each) { return values[each]; });
-    TypedAttr value = node.kind == Kind::Load ? lookUp(*read++) : fold(node, operands, isInBackward);
+    TypedAttr value =
+        node.kind == Kind::Load ? lookUp(*read++) : fold(node, operands, isInBackward);
     // A masked load gives zero elsewhere, and a zero would change a maximum over the rows.
     bool isMasked = node.kind == Kind::Load && !operands.empty() && !isZero(value);
     bool isExtreme = node.kind == Kind::Reduce && cut.nest->isReduced(cut.loop) &&

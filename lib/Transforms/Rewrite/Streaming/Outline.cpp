@@ -330,8 +330,9 @@ private:
       call.setWorkspaceAttr(getShare(workspace, (fixed ? fixed : workspace).getValue()));
     }
     // An inner loop needs the call's factors, but a piece would no longer know where it lies.
-    call.setRuleAttr(tiling.innerLimit == 0 || cut.getPiece() ? rule.onlyForPricing()
-                                                              : getShare(rule.resize(rule.getFactors())));
+    call.setRuleAttr(tiling.innerLimit == 0 || cut.getPiece()
+                         ? rule.onlyForPricing()
+                         : getShare(rule.resize(rule.getFactors())));
     if (!addsInPlace) {
       for (auto [write, made] : llvm::zip_equal(cut.writes, call.getResults()))
         define(write, made);

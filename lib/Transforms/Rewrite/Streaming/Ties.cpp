@@ -31,8 +31,7 @@ using Roots = llvm::SparseBitVector<>;
 
 bool canCopy(Operation *op) {
   auto call = dyn_cast<CallOp>(op);
-  return (call ? call.canRunInPieces()
-               : Nest::describes(op)) &&
+  return (call ? call.canRunInPieces() : Nest::describes(op)) &&
          llvm::none_of(getStoragesRead(op), isForwardOnly);
 }
 

@@ -28,14 +28,14 @@ tide.graph version 2 {
 
   // Other rows than its own leave the call as it is.
   // CHECK: tide.call pure "example::read"
-  // CHECK-NOT: tide.call pure
+  // CHECK-NOT: example::
   %others = tide.call pure "example::read"(%x, %shifted, %columns) layouts [#tide.layout<[4]>]
       {rule = #read} : (!m, !i, !i) -> !v
 
   // CHECK: tide.kernel(%[[X]], %{{.*}}, %{{.*}}) space <[4, 8]> layouts
   // CHECK: %[[SUM:.*]] = arith.addf %[[OLD:.*]], %{{.*}} : f32
   // CHECK-NEXT: arith.select %{{.*}}, %[[SUM]], %[[OLD]]
-  %added = tide.call pure "example::add"(%x, %rows, %columns, %own) layouts [#tide.layout<[4, 8]>]
+  %added = tide.call opaque "example::add"(%x, %rows, %columns, %own) layouts [#tide.layout<[4, 8]>]
       {rule = #tide.rule<other indexed <add [1, 2]>>} : (!m, !i, !i, !v) -> !m
   tide.end_forward %others, %added : !v, !m
 }
