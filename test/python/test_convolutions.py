@@ -208,3 +208,16 @@ def test_halves_are_widened_where_the_library_pads_them(
     function, shapes = HALF_CALLS["convolution"]
     compiled(function)(*(torch.randn(sizes, dtype=torch.bfloat16) for sizes in shapes))
     assert list_operand_types("convolution") == {expected}
+
+
+ODD_CALLS = {
+    "turned weights": (lambda x, w: F.conv1d(x, w.mT, padding=1, groups=2), (1, 8, 6), (8, 3, 4)),
+    "doubles": (lambda x, w: F.conv1d(x.double(), w.double().mT, None, 3, 1), (3, 8, 2), (8, 2, 8)),
+    "wide padding": (lambda x, w: F.conv2d(x, w, None, 1, 2, 2), (3, 1, 4, 4), (4, 1, 1, 3)),
+}
+
+
+@pytest.mark.parametrize("name", ODD_CALLS)
+def test_the_library_does_every_form_of_an_odd_convolution_right(name):
+    function, *shapes = ODD_CALLS[name]
+    assert_agrees(function, *(leaf(*sizes) for sizes in shapes))

@@ -7,19 +7,12 @@ import pytest
 
 from bench.harness import dry_gpu
 
-FILES = {
-    80: ("attention", "allocator", "full_device", "kernels", "enclosed_kernels", "libraries"),
-    90: ("attention",),
-}
 
-
-@pytest.mark.parametrize(
-    ("architecture", "name"), [(sm, name) for sm, names in FILES.items() for name in names]
-)
-def test_on_the_dry_gpu(architecture, name, target):
+@pytest.mark.parametrize(("architecture", "part"), [(80, ""), (90, "test_attention.py")])
+def test_on_the_dry_gpu(architecture, part, target):
     if target != "host":
         pytest.skip("has a target of its own")
-    tests = Path(__file__).parent / "cuda" / f"test_{name}.py"
+    tests = Path(__file__).parent / "cuda" / part
     words = [*dry_gpu.command(architecture), "-m", "pytest", "-q", "--target=dry-cuda", tests]
     done = subprocess.run(words, capture_output=True, text=True)
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout + done.stderr

@@ -5,7 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from lowtide._ir.graph import Node, Tensor
+from lowtide._ir.sizes import Symbol
 from lowtide._ops import operators, trials
+from lowtide._ops.loops import find_loops
 from lowtide._rewrite import decompose, tangents
 from lowtide._rewrite.masks import Masks
 from lowtide._toolchain.targets import Target
@@ -155,3 +157,9 @@ def test_an_activation_is_cast_once_for_all_its_products():
     compiled(project)(torch.ones(4, 8))
     forward = simplify().partition("tide.end_forward")[0]
     assert forward.count("arith.truncf") == 1 + len(weights)
+
+
+def test_a_pointwise_call_never_claims_to_sum_over_a_size_that_a_guard_holds_at_one():
+    operand = Tensor.dense(torch.float32, (4, Symbol(0, 1)))
+    node = Node(torch.ops.aten.sin.default, (operand,), [Tensor.dense(torch.float32, (4, 1))])
+    assert find_loops(node) == [{operand: 0, node.outputs[0]: 0}]

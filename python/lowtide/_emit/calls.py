@@ -50,8 +50,13 @@ class Calls:
         is_plain = all(t.numel != 0 and t.dtype in GENERATED_TYPES for t in tensors)
         if not (is_pool or convolution.is_convolution(node)) or not is_plain or node.touches_host:
             return None
-        moving = (t for t in tensors if t.rank > 2 and t is not node.argument("weight"))
-        return self._try_form(node, moving, Tensor.channels_last)
+
+        def relay(tensor: Tensor) -> Tensor:
+            """oneDNN misreads weights whose strides are those of neither layout."""
+            is_kept = tensor is node.argument("weight") and tensor.is_contiguous
+            return Tensor.dense(tensor.dtype, tensor.sizes) if is_kept else tensor.channels_last()
+
+        return self._try_form(node, (tensor for tensor in tensors if tensor.rank > 2), relay)
 
     def _try_form(
         self, node: Node, tensors: Iterable[Tensor], change: Callable[[Tensor], Tensor]
@@ -69,10 +74,10 @@ class Calls:
         if operators.find_indices(node) and node.args[0].is_contiguous:
             # Its workspace depends on the indices alone, and what they index may be huge.
             one = Tensor.dense(node.args[0].dtype, (1,) * node.args[0].rank)
-            results = node.results if node.op is aten.index.Tensor else [replace(one)]
-            seen = self._workspaces.attach(
-                replace(node, args=(one, *node.args[1:]), results=results)
-            )
+            small = replace(node, args=(one, *node.args[1:]))
+            if node.op is not aten.index.Tensor:
+                small.results = [replace(one)]
+            seen = self._workspaces.attach(small)
             return replace(seen, args=node.args, results=node.results)
         measured = self._workspaces.attach(node)
         is_kind = convolution.is_convolution(node) or attention.is_attention(node)

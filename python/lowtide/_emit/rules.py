@@ -39,10 +39,8 @@ def spell_rule(
     is_plain = is_repeatable and len(tensors) == len(node.inputs) + 1 and not node.touches_host
     if is_plain and facts.adding and factors:
         parts.append(f'adding "{facts.adding}"')
-    elif is_plain and node.op is torch.ops.aten.embedding_dense_backward.default:
-        parts.append(
-            f'adding "{embeddings.ADDING}" workspace <{spell(embeddings.count_workspace(node))}>'
-        )
+    elif is_plain and (more := embeddings.count_workspace(node)):
+        parts.append(f'adding "{embeddings.ADDING}" workspace <{spell(more)}>')
     if role := convolution.find_role(node):
         geometry = (f"{key} <{mlir.sizes(node.argument(key))}>" for key in _GEOMETRY)
         timed = f" unfolded <{node.unfolded_flops}>" if node.unfolded_flops else ""

@@ -17,7 +17,9 @@ _ROUNDING_BYTES = 2**12  # Of those small blocks.
 
 
 def count_workspace(gradient: Node) -> Size:
-    """What adding takes beyond the workspace of the plain call."""
+    """What adding takes beyond the workspace of the plain call. Zero for any other operator."""
+    if gradient.op is not torch.ops.aten.embedding_dense_backward.default:
+        return 0
     tokens, result = gradient.args[1].numel, gradient.outputs[0]
     return tokens * (result.sizes[1] * result.dtype.itemsize + _BYTES_PER_TOKEN) + _ROUNDING_BYTES
 

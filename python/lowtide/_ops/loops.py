@@ -84,6 +84,7 @@ def _pointwise(node: Node) -> list[_Draft]:
     return [
         [_broadcast(tensor, result, dim) for tensor in (*node.inputs, *node.outputs)]
         for dim in range(result.rank)
+        if result.sizes[dim] != 1
     ]
 
 

@@ -103,7 +103,8 @@ def _keep_windows(node: Node, shapes: Shapes) -> None:
             if tensor is not None:
                 shapes[tensor][dim] = as_traced(tensor.sizes[dim])
     reach = max(node.argument("dilation")) + max(node.argument("stride"))
-    shapes[source][2:] = [reach * size + 1 for size in shapes[weight][2:]]
+    cropped = 2 * max(node.argument("padding")) * node.argument("transposed")
+    shapes[source][2:] = [reach * size + cropped + 1 for size in shapes[weight][2:]]
 
 
 def _shrink_attention(node: Node) -> Shapes:

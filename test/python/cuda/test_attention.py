@@ -57,7 +57,7 @@ def shapes_of_attention(tmp_path):
 @pytest.mark.parametrize("kv_heads", [1, 2, 4])
 @pytest.mark.parametrize("has_mask", [False, True])
 def test_a_decoder_runs_eagers_kernel_on_unrepeated_heads(kv_heads, has_mask, tmp_path):
-    model = decoder(kv_heads=kv_heads)
+    model = decoder(kv_heads=kv_heads, layers=1 + (kv_heads == 2))
     inputs = batch(attention_mask=torch.ones(2, LENGTH, dtype=torch.long) if has_mask else None)
     assert kernels(compiled(model), inputs) == kernels(model, inputs) != {"efficient"}
     calls = shapes_of_attention(tmp_path)
@@ -65,7 +65,7 @@ def test_a_decoder_runs_eagers_kernel_on_unrepeated_heads(kv_heads, has_mask, tm
 
 
 def test_so_does_one_under_autocast_with_symbolic_sizes():
-    model = decoder(torch.float32)
+    model = decoder(torch.float32, layers=1)
     planned = compiled(model, dynamic=True, budget="lean")
     with torch.autocast("cuda", torch.bfloat16):
         for length in (200, 131):
@@ -73,7 +73,7 @@ def test_so_does_one_under_autocast_with_symbolic_sizes():
 
 
 def test_the_users_choice_of_kernel_holds():
-    model = decoder(kv_heads=4)
+    model = decoder(kv_heads=4, layers=1)
     with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
         assert kernels(compiled(model), batch(256)) == {"efficient"}
 

@@ -9,7 +9,6 @@ calls would hold in eager PyTorch.
 """
 
 import math
-import warnings
 from collections import Counter, deque
 from collections.abc import Collection, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from lowtide import _native
-from lowtide._errors import BudgetError, describe_bytes
+from lowtide._errors import BudgetError, describe_bytes, warn_at_user
 from lowtide._options import parse_size
 from lowtide._run.account import sharing
 from lowtide._run.account.calls import Call, count_beside, covers
@@ -282,10 +281,10 @@ def _drop_spare_bounds(calls: list[Call]) -> bool:
 def _warn_of_losses(call: Call) -> None:
     if not call.record.has_warned:
         call.record.has_warned = True
-        warnings.warn(
+        warn_at_user(
             f"{_MANY_LOSSES} losses of one graph are waiting for backward, as in a summed loss, "
             f"and each keeps {describe_bytes(call.compiled.plan.saved_bytes)} alive. Call "
             "backward() on each in turn, detach() those that are only logged, or give Lowtide a "
             "budget other than 'auto', under which they run in sequence.",
-            stacklevel=2,
+            UserWarning,
         )
