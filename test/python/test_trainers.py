@@ -58,6 +58,7 @@ def test_trl_trains_the_same(kind, lora, folder, tmp_path):
         assert {name: ours[name] for name in timeless} == pytest.approx(timeless, 1e-3, 1e-4, True)
     assert 1 <= len(lowtide.plans()) <= (1 if kind == "sft" else 2)
     plan = lowtide.plans()[0]
+    assert "sort" in support.list_calls(support.simplify(plan)), "the head skips no rows"
     # TRL tiles its own head, so it is the fastest plan that holds the logits whole.
     whole = plan.frontier[0].peak_bytes - plan.library_bytes
     assert plan.peak_bytes - plan.library_bytes < whole / 4
