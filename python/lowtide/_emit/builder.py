@@ -40,11 +40,13 @@ class Builder:
 
     def name(self, tensor: Tensor) -> str:
         if tensor.base is not None:
-            types = f"{mlir.tensor_type(tensor.base)} to {mlir.tensor_type(tensor)}"
-            self.emit(
-                f"tide.view {self.names[tensor.base]} {mlir.layout(tensor)} : {types}", [tensor]
-            )
+            self.define_view(tensor, tensor.base)
         return self.names[tensor]
+
+    def define_view(self, tensor: Tensor, source: Tensor) -> None:
+        """Define `tensor` as another layout of the memory of `source`."""
+        types = f"{mlir.tensor_type(source)} to {mlir.tensor_type(tensor)}"
+        self.emit(f"tide.view {self.names[source]} {mlir.layout(tensor)} : {types}", [tensor])
 
     def typed(self, tensors: Sequence[Tensor]) -> str:
         """`%a, %b : type, type`"""
@@ -192,12 +194,6 @@ class Builder:
             f"{{{', '.join(attributes)}}} : ({types[0]}) -> ({types[1]})",
             results,
         )
-
-    def define_storage(self, view: Tensor) -> None:
-        """`view` has just been made as a storage of its own. Its storage becomes a view of that."""
-        whole = view.storage
-        types = f"{mlir.tensor_type(view)} to {mlir.tensor_type(whole)}"
-        self.emit(f"tide.view {self.names[view]} {mlir.layout(whole)} : {types}", [whole])
 
     def define_absent(self, storage: Tensor, on_gpu: bool) -> None:
         if storage.dtype in FLOATS and storage.order is not None and storage.numel != 0:

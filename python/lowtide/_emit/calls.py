@@ -46,9 +46,10 @@ class Calls:
 
     def find_channels_last(self, node: Node) -> Node | None:
         is_pool = node.op.overloadpacket in _POOLS and node.args[0].rank == 4
+        if not (is_pool or convolution.is_convolution(node)) or node.touches_host:
+            return None
         tensors = (*node.inputs, *node.outputs)
-        is_plain = all(t.numel != 0 and t.dtype in GENERATED_TYPES for t in tensors)
-        if not (is_pool or convolution.is_convolution(node)) or not is_plain or node.touches_host:
+        if any(t.numel == 0 or t.dtype not in GENERATED_TYPES for t in tensors):
             return None
 
         def relay(tensor: Tensor) -> Tensor:

@@ -126,7 +126,7 @@ class _Importer:
         is_relaid = "preferred" in dict(call.forms)
         self.builder.call(call, faulty=() if is_relaid else self.calls.forms.find_faulty(call))
         for view in (result for result in call.outputs if result.base is not None):
-            self.builder.define_storage(view)
+            self.builder.define_view(view.storage, view)  # The call has made the view itself.
 
     def on_device(self, node: Node) -> Node:
         """A GPU's kernel cannot read the CPU scalars that PyTorch lets an operator take."""

@@ -60,13 +60,13 @@ def time_unfolded(gradient: Node, bounds: Sequence[int]) -> int:
     """The arithmetic that takes as long as the gradient of a convolution's weights does as a
     product, with a kernel's time to write the unfolded input first. Zero if that is not known.
     """
+    rates = calibration.host_rates()
+    if rates is None or gradient.argument("groups") != 1:
+        return 0
     tangent, weight = map(at_sizes(gradient, bounds).argument, ("grad_output", "weight"))
     channels, columns = tangent.sizes[1], weight.numel // weight.sizes[0]
     left = Tensor.dense(weight.dtype, (channels, tangent.numel // channels), [0, 1])
     right, result = (Tensor.dense(weight.dtype, (n, columns)) for n in left.sizes[::-1])
-    rates = calibration.host_rates()
-    if rates is None or gradient.argument("groups") != 1:
-        return 0
     library = time_call(Node(torch.ops.aten.mm.default, (left, right), [result]), loop=-1)
     own = library * min(rates.eager_flops / rates.flops, 1) + int(right.nbytes) / rates.bytes
     return int(own * rates.flops) if library else 0

@@ -178,7 +178,7 @@ class Step:
             call.follow(args)
         watch = self._admit(call, ledger, occasion, args)
         program = compiled.load(call.limit)
-        if occasion.reading.skip and not program.uses_last_symbol:
+        if occasion.reading.skip and self._prologue.counts_labels and not program.uses_last_symbol:
             self._prologue.counts_labels = False
         options = self._make_options(program, occasion)
         options.limit = ledger.watcher.find_limit(call, program)
