@@ -7,13 +7,14 @@ once, as they would without the checkpoint.
 
 import contextlib
 import functools
+import inspect
 import traceback
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch._dynamo import exc, output_graph, symbolic_convert
+from torch._dynamo import config, convert_frame, exc, output_graph, symbolic_convert
 from torch._dynamo.variables import TensorVariable, higher_order_ops
 
 from lowtide._patches import report_missing
@@ -59,7 +60,10 @@ def find_eager_tile(node: torch.fx.Node) -> int:
 
 
 def _is_ours(output: Any) -> bool:
-    backend = output.compiler_fn
+    return _is_our_backend(output.compiler_fn)
+
+
+def _is_our_backend(backend: Any) -> bool:
     while backend is not None and not getattr(backend, _MARK, False):
         backend = getattr(
             backend, "_torchdynamo_orig_backend", getattr(backend, "compiler_fn", None)
@@ -69,6 +73,7 @@ def _is_ours(output: Any) -> bool:
 
 @functools.cache
 def _install() -> None:
+    convert_frame._compile = functools.partial(_compile_frame, convert_frame._compile)
     patches = [
         (higher_order_ops.CheckpointHigherOrderVariable, "_call_function", _trace_checkpoint),
         (symbolic_convert.InstructionTranslatorBase, "log_graph_break", _note_break),
@@ -80,6 +85,15 @@ def _install() -> None:
             setattr(owner, name, functools.partialmethod(replacement, original))
         else:
             report_missing("PyTorch", name, "graphs may break at checkpoints, or break unreported")
+
+
+def _compile_frame(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo traces the frame, and calls the backend, within this."""
+    backend = inspect.signature(original).bind(*args, **kwargs).arguments["compiler_fn"]
+    with contextlib.ExitStack() as stack:
+        if _is_our_backend(backend):
+            stack.enter_context(config.patch(trace_autograd_ops=True))
+        return original(*args, **kwargs)
 
 
 def _trace_checkpoint(self: Any, original: Any, tx: Any, args: Any, kwargs: Any) -> Any:
