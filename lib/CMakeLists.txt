@@ -90,15 +90,20 @@ add_library(LowtideTransforms STATIC
   Transforms/Rewrite/SkipRows/SkipRows.cpp
   Transforms/Rewrite/Streaming/Advance.cpp
   Transforms/Rewrite/Streaming/Cut.cpp
+  Transforms/Rewrite/Streaming/Halos.cpp
   Transforms/Rewrite/Streaming/Inflated.cpp
   Transforms/Rewrite/Streaming/JoinRows.cpp
   Transforms/Rewrite/Streaming/Large.cpp
+  Transforms/Rewrite/Streaming/Long.cpp
+  Transforms/Rewrite/Streaming/LoopBuilder.cpp
   Transforms/Rewrite/Streaming/Outline.cpp
+  Transforms/Rewrite/Streaming/OutlineStrips.cpp
   Transforms/Rewrite/Streaming/PlanTiles.cpp
   Transforms/Rewrite/Streaming/Preparations.cpp
   Transforms/Rewrite/Streaming/Rows.cpp
   Transforms/Rewrite/Streaming/Ties.cpp
   Transforms/Rewrite/Streaming/Tile.cpp
+  Transforms/Rewrite/Streaming/TileSize.cpp
   Transforms/Rewrite/Streaming/Tiling.cpp
   Transforms/Rewrite/Streaming/WidenRows.cpp
   Transforms/Schedule/MergeRecomputation.cpp

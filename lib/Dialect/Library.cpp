@@ -48,8 +48,7 @@ Value tide::buildProduct(OpBuilder &builder, Location loc, Value left, Value rig
   auto add = [&](FactorKind kind, const Size &extent, ArrayRef<int32_t> dimsWithBias) {
     if (extent != 1)
       factors.push_back(FactorAttr::get(
-          context, kind, builder.getDenseI32ArrayAttr(dimsWithBias.drop_front(bias ? 0 : 1)), {},
-          {}));
+          context, kind, builder.getDenseI32ArrayAttr(dimsWithBias.drop_front(bias ? 0 : 1))));
   };
   add(FactorKind::Parallel, rows, {-1, 0, -1, 0});
   add(FactorKind::Parallel, columns, {0, -1, 1, 1});
@@ -75,8 +74,8 @@ Value tide::buildTake(OpBuilder &builder, Location loc, Value matrix, Value indi
   call.setOut("out");
   SmallVector<FactorAttr> factors;
   if (width != 1)
-    factors.push_back(FactorAttr::get(context, FactorKind::Parallel,
-                                      builder.getDenseI32ArrayAttr({1, -1, 1}), {}, {}));
+    factors.push_back(
+        FactorAttr::get(context, FactorKind::Parallel, builder.getDenseI32ArrayAttr({1, -1, 1})));
   DenseI32ArrayAttr first = builder.getDenseI32ArrayAttr(0);
   call.setRuleAttr(
       RuleAttr::get(context, CallKind::Other, CallTraits::None, factors, first, first));

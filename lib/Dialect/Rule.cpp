@@ -12,6 +12,9 @@ using namespace lowtide::tide;
 static constexpr StringRef kRetiredNames[] = {"adding", "dense", "fixed_workspace",
                                               "loops",  "piece", "rate"};
 
+/// No window is wider, so sums of halos cannot overflow.
+static constexpr int64_t kMostRows = 1 << 20;
+
 FormAttr RuleAttr::findForm(FormKind kind) const {
   const auto *found =
       llvm::find_if(getForms(), [&](FormAttr form) { return form.getKind() == kind; });
@@ -34,8 +37,39 @@ SmallVector<Value> CallOp::getTensors() {
   return llvm::to_vector(llvm::concat<Value>(getInputs(), getResults()));
 }
 
+bool CallOp::races() {
+  return getEffect() == Effect::Opaque &&
+         llvm::any_of(describe().getFactors(),
+                      [](FactorAttr factor) { return factor.getKind() == FactorKind::Carried; });
+}
+
 static bool isNegative(SizeAttr bytes) {
   return bytes && bytes.getValue().getTerms().empty() && bytes.getValue().getConstant() < 0;
+}
+
+static LogicalResult verifySlide(CallOp call, FactorAttr factor) {
+  SlideAttr slide = factor.getSlide();
+  ArrayRef<int32_t> dims = factor.getDims();
+  if (slide.getRows().size() != dims.size())
+    return call.emitOpError("needs rows for each tensor of a sliding factor");
+  auto isSmall = [](int64_t rows) { return rows >= 0 && rows <= kMostRows; };
+  for (auto [index, dim, rows] : llvm::enumerate(dims, slide.getRows())) {
+    bool isResult = index >= call.getInputs().size();
+    if (rows.size() != 3 || !llvm::all_of(rows.asArrayRef(), isSmall) ||
+        (dim >= 0 && (rows[0] == 0 || (isResult && rows[1] != 0))))
+      return call.emitOpError("has a sliding factor with rows that no strip can have");
+  }
+  if (isNegative(slide.getWorkspace()))
+    return call.emitOpError("has a negative workspace in its rule");
+  return verifyArgument(call, slide.getArguments());
+}
+
+static LogicalResult verifyCarried(CallOp call, ArrayRef<int32_t> dims) {
+  if (call.getNumResults() != 1 || dims.size() < 3 || dims.front() != -1 || dims.back() != -1 ||
+      getLayout(call.getInputs()[0]).sizes != getLayout(call.getResult(0)).sizes ||
+      getElementTypeOrSelf(call.getInputs()[0]) != getElementTypeOrSelf(call.getResult(0)))
+    return call.emitOpError("needs one whole result like its first operand for a carried factor");
+  return success();
 }
 
 static LogicalResult verifyFactor(CallOp call, FactorAttr factor) {
@@ -58,15 +92,21 @@ static LogicalResult verifyFactor(CallOp call, FactorAttr factor) {
     return call.emitOpError("has a factor that cuts nothing");
   if (isNegative(factor.getFixed()))
     return call.emitOpError("has a negative workspace in its rule");
+  bool isWindow = factor.getKind() == FactorKind::Window;
+  if (isWindow != (factor.getPiece() != nullptr))
+    return call.emitOpError("needs a piece for each window, and for no other factor");
+  if ((factor.getKind() == FactorKind::Sliding) != (factor.getSlide() != nullptr))
+    return call.emitOpError("needs a slide for each sliding factor, and for no other");
+  if (factor.getSlide())
+    return verifySlide(call, factor);
   bool isGrouped = call.getFlopsAttr() && extents.size() == 2 &&
                    !llvm::is_contained(extents, Size(0)) &&
                    (extents[0].divideExactly(extents[1]) || extents[1].divideExactly(extents[0]));
   if (extents.size() > 1 && !isGrouped)
     return call.emitOpError("has a factor whose dimensions are missing or differ in size");
 
-  bool isWindow = factor.getKind() == FactorKind::Window;
-  if (isWindow != (factor.getPiece() != nullptr))
-    return call.emitOpError("needs a piece for each window, and for no other factor");
+  if (factor.getKind() == FactorKind::Carried)
+    return verifyCarried(call, dims);
   if (isWindow && (!call.getArguments() || call.getOut()))
     return call.emitOpError("needs arguments, and no `out` overload, to have a piece");
   bool sums = llvm::is_contained(dims.take_back(call.getNumResults()), -1);

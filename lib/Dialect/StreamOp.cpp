@@ -14,6 +14,11 @@ Size StreamOp::getCount(const Size &units, int64_t tile, size_t numSymbols) {
 
 GraphOp StreamOp::getGraph() { return cast<GraphOp>(getBody()->front()); }
 
+bool StreamOp::isRepeatable() {
+  return llvm::all_of(getGraph().getOps<ComputeOpInterface>(),
+                      [](ComputeOpInterface op) { return op.isRepeatable(); });
+}
+
 Value StreamOp::getEdge(size_t index) {
   size_t inputs = getInputs().size();
   return index < inputs ? getInputs()[index] : getResult(index - inputs);
@@ -71,8 +76,8 @@ LogicalResult tide::verifyStream(GraphOp graph, StreamOp stream) {
   for (Operation &op : *body.getBody()) {
     auto call = dyn_cast<CallOp>(op);
     auto end = dyn_cast<EndForwardOp>(op);
-    if ((call && !call.isRepeatable()) || isa<CopyOp>(op) || (end && !end.getOutputs().empty()) ||
-        (inBackward && !isa<ReleaseOp>(op)))
+    if ((call && !call.isRepeatable() && !call.races()) || isa<CopyOp>(op) ||
+        (end && !end.getOutputs().empty()) || (inBackward && !isa<ReleaseOp>(op)))
       return op.emitOpError("cannot be in a stream, which has no effects, outputs or backward");
     inBackward |= end != nullptr;
   }

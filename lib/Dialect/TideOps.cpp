@@ -1,6 +1,7 @@
 //===- TideOps.cpp - The ops of the tide dialect --------------------------===//
 
 #include "Upgrade.h"
+#include "Verifiers.h"
 #include "lowtide/Dialect/Outcome.h"
 #include "lowtide/Dialect/Tide.h"
 
@@ -112,7 +113,7 @@ LogicalResult GraphOp::verify() {
 
 EndForwardOp GraphOp::getEndForward() { return *getOps<EndForwardOp>().begin(); }
 
-static LogicalResult verifyArgument(CallOp call, Attribute argument) {
+LogicalResult tide::verifyArgument(CallOp call, Attribute argument) {
   if (auto list = dyn_cast<ArrayAttr>(argument))
     return success(
         llvm::all_of(list, [&](Attribute item) { return succeeded(verifyArgument(call, item)); }));

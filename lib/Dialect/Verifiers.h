@@ -17,6 +17,9 @@ mlir::LogicalResult verifyStream(GraphOp graph, StreamOp stream);
 /// The same for what a call says about running in pieces and in place.
 mlir::LogicalResult verifyRule(CallOp call);
 
+/// Checks one of the arguments that `call` or a stand-in for it takes, or a list of them.
+mlir::LogicalResult verifyArgument(CallOp call, mlir::Attribute argument);
+
 } // namespace lowtide::tide
 
 #endif // LOWTIDE_DIALECT_VERIFIERS_H

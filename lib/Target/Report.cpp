@@ -100,7 +100,7 @@ private:
   void findObstacles() {
     for (auto [step, op] : llvm::enumerate(liveness.getSteps())) {
       auto call = dyn_cast<CallOp>(op);
-      if (!call || call.canRunInPieces())
+      if (!call || call.canRunInPieces() || call.races())
         continue;
       for (Value tensor : llvm::concat<Value>(call.getInputs(), call.getResults()))
         obstacles.try_emplace(getStorage(tensor), static_cast<int64_t>(step));

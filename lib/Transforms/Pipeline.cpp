@@ -39,14 +39,16 @@ static void buildSimplificationPhase(OpPassManager &graph) {
 /// It is faster and mostly leaner. But its backward cannot stream, so the plain form may go lower.
 static void buildSequencedForm(OpPassManager &graph) { graph.addPass(createSequenceStepsPass()); }
 
-void tide::buildStreamingPhase(OpPassManager &graph, int64_t limit) {
+void tide::buildStreamingPhase(OpPassManager &graph, Limits limits) {
+  auto [limit, held] = limits;
   if (limit != 0) {
     graph.addPass(createMergeProductsPass({limit}));
     graph.addPass(createJoinRowsPass({limit}));
-    graph.addPass(createCopyTransientsPass({limit}));
+    graph.addPass(createCopySlicesPass({limit}));
+    graph.addPass(createCopyTransientsPass({limit, held}));
     graph.addPass(createCopyInflatedPass({limit}));
-    graph.addPass(createAdvanceBackwardPass({limit}));
-    graph.addPass(createTilePass({limit}));
+    graph.addPass(createAdvanceBackwardPass({limit, held}));
+    graph.addPass(createTilePass({limit, held}));
     graph.addPass(createTileWorkspacesPass({limit}));
   }
   graph.addPass(createTileTemporariesPass({limit}));
@@ -87,12 +89,12 @@ static OpPassManager makePhase(void (*build)(OpPassManager &)) {
   return phase;
 }
 
-void tide::buildPlanPipeline(OpPassManager &module, const std::string &budget,
-                             int64_t streamLimit) {
+void tide::buildPlanPipeline(OpPassManager &module, const std::string &budget, Limits limits) {
   OpPassManager &graph = module.nest<GraphOp>();
   buildSimplificationPhase(graph);
   graph.addPass(createSearchPass({.budget = budget,
-                                  .streamLimit = streamLimit,
+                                  .streamLimit = limits.large,
+                                  .streamHeld = limits.held,
                                   .forms = {makePhase(buildSequencedForm)},
                                   .preparation = {makePhase(buildPreparationPhase)},
                                   .alternatives = {makePhase(buildMergingAlternative)},
@@ -108,12 +110,16 @@ struct PlanOptions : PassPipelineOptions<PlanOptions> {
                              llvm::cl::desc("auto, lean, min, or a size such as 12GiB")};
   Option<int64_t> streamLimit{*this, "stream-limit", llvm::cl::init(-1),
                               llvm::cl::desc("The one limit of tide-stream to search")};
+  Option<int64_t> streamHeld{*this, "stream-held", llvm::cl::init(0),
+                             llvm::cl::desc("With that, what a tile of a long region may hold")};
 };
 
 /// The options of `--tide-stream`.
 struct StreamOptions : PassPipelineOptions<StreamOptions> {
   Option<int64_t> limit{*this, "limit", llvm::cl::init(0),
                         llvm::cl::desc("Stream values of more elements than this; 0 for none")};
+  Option<int64_t> held{*this, "held", llvm::cl::init(0),
+                       llvm::cl::desc("What a tile of a long region may hold; 0 for short ones")};
 };
 } // namespace
 
@@ -121,13 +127,13 @@ void tide::registerPlanPipeline() {
   PassPipelineRegistration<PlanOptions>(
       "tide-plan", "Plan a graph: schedule, buffers, arena and verification",
       [](OpPassManager &module, const PlanOptions &options) {
-        buildPlanPipeline(module, options.budget, options.streamLimit);
+        buildPlanPipeline(module, options.budget, {options.streamLimit, options.streamHeld});
       });
-  PassPipelineRegistration<StreamOptions>("tide-stream",
-                                          "The phase of tide-plan that runs regions tile by tile",
-                                          [](OpPassManager &graph, const StreamOptions &options) {
-                                            buildStreamingPhase(graph, options.limit);
-                                          });
+  PassPipelineRegistration<StreamOptions>(
+      "tide-stream", "The phase of tide-plan that runs regions tile by tile",
+      [](OpPassManager &graph, const StreamOptions &options) {
+        buildStreamingPhase(graph, {options.limit, options.held});
+      });
   PassPipelineRegistration<>("tide-prepare", "The phase of tide-plan that turns ops into kernels",
                              buildPreparationPhase);
   PassPipelineRegistration<>("tide-place", "The phase of tide-plan that gives values their memory",

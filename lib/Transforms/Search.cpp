@@ -123,7 +123,7 @@ private:
                       [this](OpPassManager &pipeline, GraphOp variant) {
                         return runPipeline(pipeline, variant);
                       });
-    if (failed(variants.make({streamLimit, *forms, *preparation, *alternatives})))
+    if (failed(variants.make({{streamLimit, streamHeld}, *forms, *preparation, *alternatives})))
       return failure();
     // Placement may drop the variant that was picked, and the search then starts again without it.
     do {

@@ -2,7 +2,7 @@
 
 #include "Variants.h"
 #include "Remarks.h"
-#include "Rewrite/Streaming/Large.h"
+#include "Rewrite/Streaming/Long.h"
 #include "Utils.h"
 #include "lowtide/Dialect/Outcome.h"
 #include "lowtide/Transforms/Passes.h"
@@ -20,12 +20,12 @@ StringRef Variant::getName() const {
   return graph.get()->getAttrOfType<StringAttr>(kVariantAttrName).getValue();
 }
 
-Variant Variants::nest(GraphOp copy, const Twine &name, int64_t proposedLimit) {
+Variant Variants::nest(GraphOp copy, const Twine &name, Limits proposed) {
   copy->setDiscardableAttr(kVariantAttrName, StringAttr::get(copy.getContext(), name));
   original.getBody()->push_back(copy);
   // Running a pipeline would make this analysis manager, but threads must not race to do so.
   (void)analyses.nest(copy);
-  return {copy, proposedLimit};
+  return {copy, proposed};
 }
 
 LogicalResult Variants::run(ArrayRef<OpPassManager> pipelines, Variant &variant) {
@@ -37,7 +37,7 @@ LogicalResult Variants::run(ArrayRef<OpPassManager> pipelines, Variant &variant)
 }
 
 LogicalResult Variants::runOrDrop(Variant &variant, function_ref<LogicalResult()> work) {
-  if (variant.proposedLimit == 0)
+  if (variant.proposed.large == 0)
     return work();
   Location loc = variant.graph->getLoc();
   std::string reason;
@@ -59,7 +59,7 @@ LogicalResult Variants::runOrDrop(Variant &variant, function_ref<LogicalResult()
     return success();
   variant.isDropped = true;
   withOutcome(emitWarning(loc), {Outcome::Kind::Fault})
-      << "the plans that stream above " << variant.proposedLimit
+      << "the plans that stream above " << variant.proposed.large
       << " elements are left out, by a fault of Lowtide's: " << reason;
   return failure();
 }
@@ -87,9 +87,9 @@ LogicalResult Variants::runOnEach(function_ref<LogicalResult(Variant &)> work) {
 
 LogicalResult Variants::stream(const VariantRecipe &recipe) {
   auto findLimit = [&](const Variant &variant) {
-    return std::max(variant.proposedLimit, recipe.streamLimit);
+    return std::max(variant.proposed, recipe.limits);
   };
-  for (int64_t limit : llvm::map_range(variants, findLimit))
+  for (Limits limit : llvm::map_range(variants, findLimit))
     if (auto [entry, isNew] = streaming.try_emplace(limit, GraphOp::getOperationName()); isNew)
       buildStreamingPhase(entry->second, limit);
   if (failed(runOnEach(
@@ -97,7 +97,8 @@ LogicalResult Variants::stream(const VariantRecipe &recipe) {
     return failure();
   auto repeats = std::ranges::unique(variants, {}, [](const Variant &variant) {
     SmallVector<uint64_t> tiles = {variant.form};
-    variant.graph.get().walk([&](StreamOp op) { tiles.push_back(op.getTile()); });
+    variant.graph.get().walk(
+        [&](StreamOp op) { tiles.append({op.getTile(), op.getDims().size()}); });
     return tiles;
   });
   variants.erase(repeats.begin(), repeats.end());
@@ -143,10 +144,13 @@ LogicalResult Variants::addForms(const VariantRecipe &recipe) {
     }
     variants.push_back(std::move(whole));
     variants.back().form = form;
-    bool proposes = !recipe.preparation.empty() && recipe.streamLimit < 0;
-    for (int64_t limit : proposes ? proposeLimits(copy) : SmallVector<int64_t>()) {
+    if (recipe.preparation.empty() || recipe.limits.large >= 0)
+      continue;
+    for (Limits limits : proposeVariants(copy)) {
       std::string prefix = form == 0 ? "" : name + ", ";
-      variants.push_back(nest(copy.clone(), prefix + "streamed above " + Twine(limit), limit));
+      std::string suffix = limits.held == 0 ? "" : ", holding " + std::to_string(limits.held);
+      variants.push_back(
+          nest(copy.clone(), prefix + "streamed above " + Twine(limits.large) + suffix, limits));
       variants.back().form = form;
     }
   }
@@ -162,7 +166,7 @@ LogicalResult Variants::make(const VariantRecipe &recipe) {
             failed(requireFused(*variant.graph, "tide-rematerialize")))
           return failure();
         // A plan that streams is short of memory, so it takes every alternative.
-        return variant.proposedLimit == 0 ? success() : run(recipe.alternatives, variant);
+        return variant.proposed.large == 0 ? success() : run(recipe.alternatives, variant);
       })))
     return failure();
   return addAlternativesAndVerify(recipe.alternatives);

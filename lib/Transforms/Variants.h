@@ -8,6 +8,7 @@
 //   alternative 1, ...    the plain form after one more pipeline
 //   streamed above N      the graph streamed at the limit N, prepared, and
 //                         then taken through every alternative's pipeline
+//   ..., holding M        the same with long regions, whose tiles hold M elements
 //   form 1, ...           the graph after one more pipeline, plain and streamed
 //
 // A pass may run pipelines only on ops that are nested in its own. So while the
@@ -20,6 +21,7 @@
 #define LOWTIDE_TRANSFORMS_VARIANTS_H
 
 #include "lowtide/Dialect/Tide.h"
+#include "lowtide/Transforms/Passes.h"
 
 #include "mlir/IR/OwningOpRef.h"
 #include "mlir/Pass/AnalysisManager.h"
@@ -31,8 +33,8 @@ namespace lowtide::tide {
 
 /// The phases that make variants from a graph.
 struct VariantRecipe {
-  /// The only limit at which to stream. If it is negative, limits are proposed from the graph.
-  int64_t streamLimit;
+  /// The only limits at which to stream. If they are negative, some are proposed from the graph.
+  Limits limits;
   /// Each gives one more graph to start from, if it changes the original.
   llvm::ArrayRef<mlir::OpPassManager> forms;
   /// Without a preparation the graph must be fused already, and nothing is streamed.
@@ -42,8 +44,8 @@ struct VariantRecipe {
 /// One form of the graph. It computes what the original does.
 struct Variant {
   mlir::OwningOpRef<GraphOp> graph;
-  /// The limit that the planner chose to stream it at, or 0. A plan can do without such a variant.
-  int64_t proposedLimit = 0;
+  /// The limits that the planner chose to stream it at, if any. A plan can do without it then.
+  Limits proposed;
   /// The number of the form that it starts from, or 0 for the original.
   size_t form = 0;
   /// Whether a pass has failed on it. Its graph may then be broken, and must not be read.
@@ -79,7 +81,7 @@ public:
   void replaceOriginalBy(Variant &winner);
 
 private:
-  Variant nest(GraphOp copy, const llvm::Twine &name, int64_t proposedLimit = 0);
+  Variant nest(GraphOp copy, const llvm::Twine &name, Limits proposed = {});
   mlir::LogicalResult addForms(const VariantRecipe &recipe);
   mlir::LogicalResult runOnEach(llvm::function_ref<mlir::LogicalResult(Variant &)> work);
   mlir::LogicalResult stream(const VariantRecipe &recipe);
@@ -90,7 +92,7 @@ private:
   PipelineRunner runner;
   llvm::SmallVector<Variant> variants;
   /// By limit. They outlive their runs, because MLIR's timers tell passes apart by their addresses.
-  std::map<int64_t, mlir::OpPassManager> streaming;
+  std::map<Limits, mlir::OpPassManager> streaming;
 };
 
 } // namespace lowtide::tide

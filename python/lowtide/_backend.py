@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from lowtide._emit.lowerings import has_lowering
 from lowtide._errors import UnplannableError, UnplannedWarning
 from lowtide._explain.plan import Plan, record_plan
-from lowtide._ops import quantized
+from lowtide._ops import operators
 from lowtide._options import Options
 from lowtide._run.step import Step
 from lowtide._run.terms import Caller
@@ -80,7 +80,7 @@ def compile_module(
         return Step(captured, options, target, caller, is_part=is_part, grad_mode=grad_mode)
 
     try:
-        planned = aot.trace(module, inputs, prepare, quantized.list_decompositions())
+        planned = aot.trace(module, inputs, prepare, operators.list_decompositions())
     except UnplannableError as error:
         note(error)
         return module.forward

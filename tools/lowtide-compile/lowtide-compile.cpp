@@ -38,6 +38,10 @@ struct Options {
       "stream-limit", cl::value_desc("elements"), cl::init(-1),
       cl::desc("Stream all larger values, or none for 0; by default the planner chooses"),
       cl::cat(category)};
+  cl::opt<int64_t> streamHeld{
+      "stream-held", cl::value_desc("elements"), cl::init(0),
+      cl::desc("With --stream-limit, make regions long, with tiles that hold this much at once"),
+      cl::cat(category)};
   cl::opt<Runner> target{
       "target", cl::desc("What runs the kernels; by default, the graph's device"),
       cl::values(clEnumValN(Runner::Host, "host", "this processor"),
@@ -162,7 +166,7 @@ LogicalResult compile(ModuleOp module, const Options &options, Verdict &verdict)
   if (isPlanned)
     passes.addNestedPass<GraphOp>(createVerifyPlanPass());
   else
-    buildPlanPipeline(passes, options.budget, options.streamLimit);
+    buildPlanPipeline(passes, options.budget, {options.streamLimit, options.streamHeld});
   // The passes promise to plan any valid graph that is not partly planned.
   if (!isPlanned &&
       llvm::none_of(*graph.getBody(), llvm::IsaPred<EndStageOp, BufferOp, DonateOp, SegmentOp>))

@@ -50,7 +50,9 @@ let cppNamespace = "::lowtide::tide" in {
   def Tide_FactorKind : I32EnumAttr<"FactorKind", "what a piece of a call touches", [
     I32EnumAttrCase<"Parallel", 0, "parallel">,
     I32EnumAttrCase<"Reduced", 1, "reduced">,
-    I32EnumAttrCase<"Window", 2, "window">
+    I32EnumAttrCase<"Window", 2, "window">,
+    I32EnumAttrCase<"Carried", 3, "carried">,
+    I32EnumAttrCase<"Sliding", 4, "sliding">
   ]>;
 
   def Tide_FormKind : I32EnumAttr<"FormKind", "when a call takes another form", [
@@ -141,6 +143,29 @@ def Tide_PieceAttr : AttrDef<Tide_Dialect, "Piece"> {
   let assemblyFormat = "`<` struct(params) `>`";
 }
 
+def Tide_SlideAttr : AttrDef<Tide_Dialect, "Slide"> {
+  let mnemonic = "slide";
+  let summary = "The call for a strip of a call whose windows overlap";
+  let description = [{
+    `rows` has `[step, before, after]` for each operand and then each result. The strip of `n` steps
+    from step `i` has the rows of a tensor from `step * i - before` up to `step * (i + n) + after`.
+    An operand has zeros beyond its ends. A result has nothing `before`, and its rows `after` mean nothing.
+
+    `callee` takes `arguments` with those strips for its operands, and then `i` if it is `placed`. Unless
+    it is the call's own operator, it returns the call's results and no others. `workspace` is what all
+    the strips take together, on top of the call's own.
+
+    `<rows [[2, 1, 0], [0, 0, 0], [1, 0, 0]] ...>` is a convolution of three rows, with a stride of two.
+  }];
+  let parameters = (ins ArrayRefParameter<"::mlir::DenseI64ArrayAttr">:$rows,
+                        "::mlir::StringAttr":$callee, "::mlir::ArrayAttr":$arguments,
+                        "bool":$placed, "SizeAttr":$workspace);
+  let assemblyFormat = [{
+    `<` `rows` ` ` `[` $rows `]` `callee` $callee `arguments` $arguments `placed` $placed
+    `workspace` $workspace `>`
+  }];
+}
+
 def Tide_FactorAttr : AttrDef<Tide_Dialect, "Factor"> {
   let mnemonic = "factor";
   let summary = "One way in which a call may run in pieces";
@@ -155,12 +180,23 @@ def Tide_FactorAttr : AttrDef<Tide_Dialect, "Factor"> {
     | `parallel` | Writes its own range of every result. |
     | `reduced` | Adds into each result that stays whole. |
     | `window` | Reads only a part of what stays whole, as causal attention does. It must know where it lies, so its `piece` stands in for the callee. |
+    | `carried` | Takes the one result of the piece before as its first operand, as a scatter does. Both stay whole. It is the only way to cut an `opaque` call. |
+    | `sliding` | Reads rows beyond its own, as a convolution does, so its dimensions may have any sizes. Its `slide` says which rows. It adds into each result that stays whole. |
 
     `fixed` is the part of the call's workspace that does not shrink with a piece. By default none does.
   }];
   let parameters = (ins EnumParameter<Tide_FactorKind>:$kind, "::mlir::DenseI32ArrayAttr":$dims,
-                        OptionalParameter<"SizeAttr">:$fixed, OptionalParameter<"PieceAttr">:$piece);
-  let assemblyFormat = "`<` $kind $dims (`fixed` $fixed^)? (`piece` $piece^)? `>`";
+                        OptionalParameter<"SizeAttr">:$fixed, OptionalParameter<"PieceAttr">:$piece,
+                        OptionalParameter<"SlideAttr">:$slide);
+  let builders = [
+    AttrBuilder<(ins "FactorKind":$kind, "::mlir::DenseI32ArrayAttr":$dims,
+                     CArg<"SizeAttr", "{}">:$fixed, CArg<"PieceAttr", "{}">:$piece), [{
+      return $_get($_ctxt, kind, dims, fixed, piece, SlideAttr());
+    }]>
+  ];
+  let assemblyFormat = [{
+    `<` $kind $dims (`fixed` $fixed^)? (`piece` $piece^)? (`slide` $slide^)? `>`
+  }];
 }
 
 def Tide_WindowAttr : AttrDef<Tide_Dialect, "Window"> {

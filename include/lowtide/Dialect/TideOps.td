@@ -263,6 +263,8 @@ def Tide_CallOp : Tide_GraphLevelOp<"call", [AttrSizedOperandSegments, Tide_Comp
     /// Its rule, or else one that says nothing.
     RuleAttr describe();
     bool canRunInPieces() { return isRepeatable() && !describe().getFactors().empty(); }
+    /// Whether only the order of its additions keeps it from being repeated, so that a loop may hold it.
+    bool races();
     /// Its operands, and then its results.
     llvm::SmallVector<mlir::Value> getTensors();
     Size getScratch() { return getWorkspaceAttr() ? getWorkspaceAttr().getValue() : Size(); }
@@ -347,7 +349,7 @@ def Tide_StreamOp : Tide_GraphLevelOp<"stream", [
     `layouts` $layouts attr-dict `:` functional-type($inputs, $results) $region
   }];
   let extraClassDeclaration = [{
-    bool isRepeatable() { return true; }
+    bool isRepeatable();
     bool allocatesResults() { return false; }
     Size getScratch() { return static_cast<int64_t>(getWorkspace()); }
     GraphOp getGraph();

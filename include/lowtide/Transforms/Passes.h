@@ -14,8 +14,16 @@ namespace lowtide::tide {
 #define GEN_PASS_REGISTRATION
 #include "lowtide/Transforms/Passes.h.inc"
 
-/// Adds the passes that put the values of over `limit` elements into loops over tiles.
-void buildStreamingPhase(mlir::OpPassManager &graph, int64_t limit);
+/// How finely a graph is streamed.
+struct Limits {
+  int64_t large = 0; ///< A value of more elements is large. Zero streams nothing.
+  int64_t held = 0;  ///< The elements that a tile holds at once if regions are long, or else zero.
+
+  auto operator<=>(const Limits &) const = default;
+};
+
+/// Adds the passes that put the large values into loops over tiles.
+void buildStreamingPhase(mlir::OpPassManager &graph, Limits limits);
 
 /// Adds the passes that take a graph of ops to one of kernels.
 void buildPreparationPhase(mlir::OpPassManager &graph);
@@ -24,9 +32,9 @@ void buildPreparationPhase(mlir::OpPassManager &graph);
 void buildPlacementPhase(mlir::OpPassManager &graph);
 
 /// Adds every pass from an imported graph to a verified plan, nested in a module.
-/// A negative `streamLimit` leaves the regions and their tiles to the planner.
+/// A negative limit leaves the regions and their tiles to the planner.
 void buildPlanPipeline(mlir::OpPassManager &module, const std::string &budget,
-                       int64_t streamLimit = -1);
+                       Limits limits = {.large = -1});
 
 /// Registers that pipeline as `tide-plan`, and those phases as `tide-stream`, `tide-prepare` and
 /// `tide-place`.

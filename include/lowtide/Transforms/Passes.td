@@ -19,6 +19,15 @@ class Tide_StreamingPass<string name> : Tide_Pass<name> {
   ];
 }
 
+class Tide_RegionPass<string name> : Tide_Pass<name> {
+  let options = [
+    Option<"limit", "limit", "int64_t", "0",
+           "A value of more elements than this is large; 0 for none">,
+    Option<"held", "held", "int64_t", "0",
+           "The elements that a tile of a long region may hold at once; 0 for short regions">
+  ];
+}
+
 //===----------------------------------------------------------------------===//
 // The driver
 //===----------------------------------------------------------------------===//
@@ -72,6 +81,8 @@ def SearchPass : Tide_Pass<"tide-search"> {
            "Also write the scheduling problem to this file, for the benchmarks">,
     Option<"streamLimit", "stream-limit", "int64_t", "-1",
            "The one limit of tide-stream to search, instead of the planner's own">,
+    Option<"streamHeld", "stream-held", "int64_t", "0",
+           "With stream-limit, what a tile of a long region may hold">,
     ListOption<"forms", "forms", "::mlir::OpPassManager",
                "Pipelines that each give another graph to start from, as tide.graph(...)">,
     ListOption<"preparation", "preparation", "::mlir::OpPassManager",
@@ -532,7 +543,7 @@ def JoinRowsPass : Tide_StreamingPass<"tide-join-rows"> {
   }];
 }
 
-def CopyTransientsPass : Tide_StreamingPass<"tide-copy-transients"> {
+def CopyTransientsPass : Tide_RegionPass<"tide-copy-transients"> {
   let summary = "Copy a small transient input from which backward needs a large value";
   let description = [{
     Backward may not read a transient input, so nothing can be made again from one. A teacher's logits
@@ -566,6 +577,35 @@ def CopyTransientsPass : Tide_StreamingPass<"tide-copy-transients"> {
     %copy = tide.kernel(%x) space <[512]> ...
     ...
     %h = tide.call pure "aten::mm"(%copy, %w) ...
+    ```
+  }];
+}
+
+def CopySlicesPass : Tide_StreamingPass<"tide-copy-slices"> {
+  let summary = "Copy a thin slice of a large value for the call that reads it";
+  let description = [{
+    A call that cannot join a loop keeps all of a storage whole, even if it reads one column. A kernel
+    that copies the column can join.
+
+    **Needs** a graph without stages, buffers or releases.
+
+    ```mlir
+    tide.graph version 2 {
+      %x = tide.input 0 <[64, 256]> : tensor<64x256xf32>
+      %h = tide.call pure "aten::sin"(%x) layouts [#tide.layout<[64, 256]>]
+          : (tensor<64x256xf32>) -> tensor<64x256xf32>
+      %column = tide.view %h <[64] strides [256]> : tensor<64x256xf32> to tensor<64xf32>
+      %y = tide.call pure "aten::cos"(%column) layouts [#tide.layout<[64]>] {out = "out"}
+          : (tensor<64xf32>) -> tensor<64xf32>
+      tide.end_forward %y : tensor<64xf32>
+    }
+    ```
+
+    ```mlir
+    // $ lowtide-opt --tide-copy-slices=limit=4096
+    %copy = tide.kernel(%h) space <[64]> ...
+    ...
+    %y = tide.call pure "aten::cos"(%copy) ...
     ```
   }];
 }
@@ -605,12 +645,13 @@ def CopyInflatedPass : Tide_StreamingPass<"tide-copy-inflated"> {
   }];
 }
 
-def AdvanceBackwardPass : Tide_StreamingPass<"tide-advance-backward"> {
+def AdvanceBackwardPass : Tide_RegionPass<"tide-advance-backward"> {
   let summary = "Run the head of backward within forward";
   let description = [{
     Streaming a loss would compute its logits twice, once in each direction. Where the ops around
     backward's first large values are linear in a scalar tangent, they move into forward and run for a
     tangent of one. Backward only scales their results. fp16 is left alone, since it needs the scale.
+    With `held`, all of a long region's backward may move, so that each tile runs once, from end to end.
 
     **Needs** a graph without stages, buffers or releases.
 
@@ -649,7 +690,7 @@ def AdvanceBackwardPass : Tide_StreamingPass<"tide-advance-backward"> {
   }];
 }
 
-def TilePass : Tide_StreamingPass<"tide-tile"> {
+def TilePass : Tide_RegionPass<"tide-tile"> {
   let summary = "Run regions tile by tile, so that their large values are never whole";
   let description = [{
     No schedule peaks below its largest value, unless that value is never whole. Ops that cut the
@@ -662,6 +703,9 @@ def TilePass : Tide_StreamingPass<"tide-tile"> {
     A copy may differ from its original in the last bit. Where it meets a value that forward picked
     from the original, such as a maximum, backward picks that value again from the copy. If it
     cannot, the original is saved.
+
+    Regions end at the narrow values between blocks. With `held` they are long: they go on through
+    those, and through sliding factors, and all that a tile holds at once has about `held` elements.
 
     **Needs** a graph without stages, buffers or releases.
 
@@ -755,8 +799,9 @@ def TileTemporariesPass : Tide_StreamingPass<"tide-tile-temporaries"> {
 def PlanTilesPass : Tide_Pass<"tide-plan-tiles"> {
   let summary = "Fuse the body of each loop, and give it its memory";
   let description = [{
-    The body's peak becomes the loop's `workspace`. A body is not searched: its order is good as it is,
-    and a smaller tile beats recomputing in it.
+    The body's peak becomes the loop's `workspace`. A short body is not searched: its order is good as
+    it is, and a smaller tile beats recomputing in it. That of a long region is marked with the
+    `tide.share` of its peak that it should keep to, and makes values again to come near that.
 
     **Needs** a graph without stages, buffers or releases.
 

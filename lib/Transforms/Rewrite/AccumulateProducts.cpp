@@ -79,7 +79,18 @@ void accumulate(Operation *add, Value other, Value term, OpBuilder builder) {
       operands.push_back(operand + 1);
     return builder.getDenseI32ArrayAttr(operands);
   });
-  call.setRuleAttr(RuleAttr::get(add->getContext(), rule.getKind(), rule.getTraits(), {}, linear));
+  // The pieces of a sum now add to what the piece before has left.
+  SmallVector<FactorAttr> factors;
+  for (FactorAttr factor : rule.getFactors()) {
+    if (factor.getKind() != FactorKind::Reduced || rule.addsProducts())
+      continue;
+    SmallVector<int32_t> dims = {-1};
+    llvm::append_range(dims, factor.getDims().asArrayRef());
+    factors.push_back(FactorAttr::get(add->getContext(), FactorKind::Carried,
+                                      builder.getDenseI32ArrayAttr(dims)));
+  }
+  call.setRuleAttr(
+      RuleAttr::get(add->getContext(), rule.getKind(), rule.getTraits(), factors, linear));
   call.removeArgumentsAttr();
   if (ArrayAttr given = plain.getArgumentsAttr();
       given && !llvm::all_of(given, llvm::IsaPred<OperandAttr>)) {

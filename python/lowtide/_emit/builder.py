@@ -6,15 +6,15 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-import sympy
 import torch
 
 from lowtide._emit import mlir
+from lowtide._emit.arguments import spell_argument, spell_size
 from lowtide._emit.rules import spell_rule
 from lowtide._emit.scalars import GENERATED_TYPES, Expr, NotGeneratedError, load, require
 from lowtide._ir.dtypes import ELEMENT_TYPES, FLOATS
 from lowtide._ir.graph import Node, Origin, Tensor
-from lowtide._ir.sizes import Shape, Size, spell
+from lowtide._ir.sizes import Shape, Size
 from lowtide._ops import collectives, forms, operators, races
 
 _COMBINERS = {"add": ("addf", "addi"), "max": ("maximumf", "maxsi"), "min": ("minimumf", "minsi")}
@@ -148,22 +148,14 @@ class Builder:
         the `faulty` forms.
         """
         operands: dict[Tensor, int] = {}
-
-        def argument(value: Any) -> str:
-            if isinstance(value, Tensor):
-                return f"#tide.operand<{operands.setdefault(value, len(operands))}>"
-            if isinstance(value, list | tuple):
-                return f"[{', '.join(map(argument, value))}]"
-            return _spell_constant(value)
-
         facts, results = operators.describe(node), node.outputs
         if forms.OUT in faulty:
             facts = replace(facts, out=None, adding=None)
         elif forms.ADDING in faulty:
             facts = replace(facts, adding=None)
-        attributes = [f"arguments = {argument(node.args)}"]
+        attributes = [f"arguments = {spell_argument(node.args, operands)}"]
         for tensor in held:
-            argument(tensor)
+            spell_argument(tensor, operands)
         if collectives.is_start(node):
             attributes.append("pending")
         if results and len(results) < len(node.results):
@@ -173,15 +165,15 @@ class Builder:
             attributes.append(f'out = "{facts.out}"')
         for key, amount in (("flops", facts.flops), ("workspace", facts.workspace)):
             if amount != 0:
-                attributes.append(f"{key} = {_spell_size(amount)}")
+                attributes.append(f"{key} = {spell_size(amount)}")
         if facts.index_limit is not None:
-            attributes.append(f"index_limit = {_spell_size(facts.index_limit)}")
+            attributes.append(f"index_limit = {spell_size(facts.index_limit)}")
         effect = "opaque" if facts.effect == "pure" and races.may_race(node) else facts.effect
         rule = spell_rule(
             node,
             facts,
             [*operands, *results],
-            is_repeatable=effect == "pure",
+            is_repeatable=facts.effect == "pure",
             is_in_forward=self.is_in_forward,
             faulty=faulty,
         )
@@ -232,23 +224,3 @@ def _broadcast(sizes: Shape, loops: Shape) -> list[str]:
         require(dim >= 0 and size in (1, loops[dim]))
         indices.append(f"d{dim}" if size == loops[dim] else "0")
     return indices
-
-
-def _spell_size(size: Size) -> str:
-    return f"#tide.size<{spell(size)}>"
-
-
-def _spell_constant(value: Any) -> str:
-    if value is None:
-        return "unit"
-    if isinstance(value, bool | int):
-        return str(value).lower()
-    if isinstance(value, float):
-        return mlir.number(value, torch.float64)
-    if isinstance(value, sympy.Expr):
-        return _spell_size(value)
-    if isinstance(value, torch.dtype):
-        return mlir.string(ELEMENT_TYPES[value])
-    if isinstance(value, torch.layout | torch.memory_format):
-        return mlir.string(str(value).removeprefix("torch."))
-    return mlir.string(str(value))

@@ -6,12 +6,15 @@ from dataclasses import replace
 import torch
 
 from lowtide._emit import mlir
-from lowtide._ir.graph import Node, Tensor
-from lowtide._ir.sizes import spell
-from lowtide._ops import attention, contracts, convolution, embeddings, forms, operators
-from lowtide._ops.loops import Loop, find_loops, find_piece_loop, narrowed
+from lowtide._emit.arguments import spell_argument
+from lowtide._ir.graph import Excess, Node, Tensor
+from lowtide._ir.sizes import Size, spell
+from lowtide._ops import attention, contracts, convolution, embeddings, forms, indexed, operators
+from lowtide._ops.loops import Loop, find_index_loops, find_loops, find_piece_loop, narrowed
+from lowtide._ops.strips import Rows, Strip, find_strips
 
 _GEOMETRY = "stride", "padding", "dilation"
+_SCRATCH_BYTES = 2**20
 
 
 def spell_rule(
@@ -93,6 +96,14 @@ def _list_factors(
         least = operators.describe(narrowed(node, loop)).workspace if facts.workspace != 0 else None
         fixed = "" if least is None else f" fixed <{spell(least)}>"
         yield f"<{'reduced' if sums else 'parallel'} {spell_dims(loop)}{fixed}>"
+    for loop in find_index_loops(node):
+        kind = "parallel" if node.outputs[0] in loop else "reduced"
+        kind = "carried" if node.op in indexed.SCATTERS else kind
+        yield f"<{kind} {spell_dims(loop)} fixed <{spell(_estimate_fixed(node, loop))}>>"
+    for strip in find_strips(node):
+        loop = dict.fromkeys(strip.rows, strip.dim)
+        fixed = spell(_estimate_fixed(node, loop))
+        yield f"<sliding {spell_dims(loop)} fixed <{fixed}> slide {_spell_slide(strip, tensors)}>"
     if forms.PIECES not in faulty and (queries := find_piece_loop(node)):
         rest, piece = narrowed(node, queries), attention.describe_piece(node)
         least = operators.describe(rest).workspace + attention.describe_piece(rest).extra_workspace
@@ -103,6 +114,26 @@ def _list_factors(
             f"workspace = <{spell(facts.workspace + piece.extra_workspace)}>, "
             f"rounds = {str(piece.rounds).lower()}>>"
         )
+
+
+def _estimate_fixed(node: Node, loop: Loop) -> Size:
+    """The workspace that no piece is without, along a loop that no trial has measured.
+
+    What a trial found is taken to shrink, down to two copies of what stays whole.
+    """
+    whole = sum(t.nbytes for t in (*node.inputs, *node.outputs) if t not in loop)
+    found = node.excess.fixed + node.excess.scaled
+    kept = min(found, 2 * whole + _SCRATCH_BYTES) if isinstance(whole, int) else found
+    return operators.describe(replace(narrowed(node, loop), excess=Excess(kept))).workspace
+
+
+def _spell_slide(strip: Strip, tensors: list[Tensor]) -> str:
+    rows = ", ".join(str(list(strip.rows.get(tensor, Rows(0)))) for tensor in tensors)
+    arguments = spell_argument(strip.args, {tensor: i for i, tensor in enumerate(tensors)})
+    return (
+        f'<rows [{rows}] callee "{strip.callee}" arguments {arguments} '
+        f"placed {str(strip.is_placed).lower()} workspace <{spell(strip.workspace)}>>"
+    )
 
 
 def _spell_list(numbers: Iterable[int]) -> str:

@@ -11,7 +11,7 @@ import torch
 from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Node, Tensor, is_same
 from lowtide._ir.sizes import Size, product
-from lowtide._ops import attention_layouts, causal_pieces, tiled_attention
+from lowtide._ops import attention_layouts, causal_pieces, seeded_attention, tiled_attention
 
 aten = torch.ops.aten
 
@@ -29,8 +29,8 @@ _KERNELS = (
 )
 FORWARDS = {getattr(aten, f"_scaled_dot_product_{kernel}") for kernel in _KERNELS}
 BACKWARDS = {getattr(aten, f"_scaled_dot_product_{kernel}_backward") for kernel in _KERNELS}
-FORWARDS.update(tiled_attention.FORWARDS.values())
-BACKWARDS.update(tiled_attention.BACKWARDS.values())
+FORWARDS.update(tiled_attention.FORWARDS.values(), seeded_attention.FORWARDS.values())
+BACKWARDS.update(tiled_attention.BACKWARDS.values(), seeded_attention.BACKWARDS.values())
 
 
 def is_attention(node: Node) -> bool:
@@ -54,7 +54,7 @@ def mirrors(backward: Node, forward: Node) -> bool:
 
 
 class Piece(NamedTuple):
-    """What stands in for a causal call in a loop over its queries."""
+    """What stands in for a call in a loop whose pieces must know where they lie."""
 
     callee: str
     flops: Size
@@ -72,6 +72,9 @@ def has_piece(node: Node) -> bool:
 
 def describe_piece(node: Node) -> Piece:
     is_backward, is_plain = node.op.overloadpacket in BACKWARDS, find_mask(node)[1] is None
+    if node.op in seeded_attention.PIECES:
+        flops = _flops(node, 5 if is_backward else 2)
+        return Piece(seeded_attention.PIECES[node.op], flops, 0, rounds=False)
     # The keys' gradients are copied to their full length, one at a time.
     extra = node.argument("key").nbytes if is_backward else 0
     if is_plain:

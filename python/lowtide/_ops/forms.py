@@ -20,7 +20,16 @@ import torch
 from lowtide import _torch
 from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Node, Tensor
-from lowtide._ops import attention, contracts, loops, operators, plain_calls, samples, trials
+from lowtide._ops import (
+    attention,
+    contracts,
+    loops,
+    operators,
+    plain_calls,
+    samples,
+    seeded_attention,
+    trials,
+)
 from lowtide._ops.samples import Sample
 from lowtide._toolchain import cache
 from lowtide._toolchain.targets import Target, describe_driver
@@ -58,6 +67,23 @@ class Forms:
         if key not in self._known:
             self._known[key] = frozenset(self._judge(node))
         return self._known[key]
+
+    def can_seed(self, kernel: str, dtype: torch.dtype) -> bool:
+        """Whether attention with dropout gets eager's masks when it runs again, by samples."""
+        device = self._target.device
+
+        def run() -> dict[str, str]:
+            found: list[Any] = []
+
+            def compare() -> list[Any]:
+                pieces, found[:] = seeded_attention.compare_pieces(kernel, dtype, device)
+                return pieces
+
+            fault = find_fault(compare, found)
+            return {"by samples": fault} if fault else {}
+
+        subject = f"{kernel} attention with dropout"
+        return not self._target.is_present or not judge(subject, str(dtype), device, run)
 
     def _judge(self, node: Node) -> dict[str, str]:
         if (shapes := samples.shrink(node)) is None:
@@ -130,7 +156,7 @@ def _measure_error(got: torch.Tensor, want: torch.Tensor) -> float:
 def _has_forms(node: Node) -> bool:
     """A guessed loop has had a trial of its own, and its tiles are ordinary dense tensors."""
     if node.op.namespace != "aten":
-        return attention.is_attention(node)
+        return attention.is_attention(node) and not node.argument("dropout_p")
     is_known = operators.writes_in_place(node.op) or loops.are_stated(node)
     is_pure = operators.effect(node) == "pure" and not node.touches_host
     return is_known and is_pure and bool(node.inputs) and all(t.numel != 0 for t in node.inputs)

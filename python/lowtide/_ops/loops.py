@@ -1,7 +1,7 @@
 """The loops along which a library call may run in pieces.
 
 A loop maps tensors to the dimension that it cuts in each. An operand that it leaves out is shared
-by all the pieces, and a result that it leaves out is their sum.
+by all the pieces, and a result that it leaves out is their sum, or a scatter's last piece's.
 """
 
 from collections.abc import Callable
@@ -11,18 +11,17 @@ from typing import Any
 import torch
 
 from lowtide._ir.graph import Node, Tensor
-from lowtide._ops import attention, tiled_attention
+from lowtide._ops import attention, indexed, seeded_attention, tiled_attention, window_pieces
+from lowtide._ops.indexed import Draft
 from lowtide._ops.samples import loop_holds
 from lowtide._torch import tree_map
 
 aten = torch.ops.aten
 
 Loop = dict[Tensor, int]
-# A loop before it is checked. A tensor may be None, and one with None for its dimension is whole.
-_Draft = list[tuple[Any, int | None]]
 
 
-def _find_drafter(node: Node) -> Callable[[Node], list[_Draft]]:
+def _find_drafter(node: Node) -> Callable[[Node], list[Draft]]:
     is_pointwise = torch.Tag.pointwise in node.op.tags and node.op.namespace == "aten"
     return _pointwise if is_pointwise else _DRAFTS.get(node.op, _across_dim)
 
@@ -40,8 +39,19 @@ def find_loops(node: Node) -> list[Loop]:
     return [loop for loop in loops if describe is not _across_dim or loop_holds(node, loop)]
 
 
+def find_index_loops(node: Node) -> list[Loop]:
+    """The loops over the indices of a gather or a scatter."""
+    drafts = indexed.draft_loops(node) if node.outputs and not node.touches_host else []
+    return [loop for draft in drafts if (loop := _check(draft, False))]
+
+
 def find_piece_loop(node: Node) -> Loop:
-    """The loop over the queries of causal attention, or an empty one."""
+    """The loop whose pieces must know where they lie, or an empty one.
+
+    It is over the queries of causal attention, or over the samples of attention with dropout.
+    """
+    if seeded_attention.has_piece(node):
+        return _check(_attention(node)[0], False)
     return (
         _check(_attention(node, may_be_causal=True)[2], False) if attention.has_piece(node) else {}
     )
@@ -57,7 +67,7 @@ def narrowed(node: Node, loop: Loop) -> Node:
     return replace(node, args=tree_map(narrow, node.args), results=tree_map(narrow, node.results))
 
 
-def _check(draft: _Draft, has_groups: bool) -> Loop:
+def _check(draft: Draft, has_groups: bool) -> Loop:
     """One tensor in two roles must be cut alike in both, and all the cuts must be of one size.
 
     With `has_groups`, one size may be a multiple of the other.
@@ -79,7 +89,7 @@ def _broadcast(tensor: Any, result: Tensor, dim: int) -> tuple[Any, int | None]:
     return tensor, own if own >= 0 and tensor.sizes[own] != 1 else None
 
 
-def _pointwise(node: Node) -> list[_Draft]:
+def _pointwise(node: Node) -> list[Draft]:
     result = node.outputs[0]
     return [
         [_broadcast(tensor, result, dim) for tensor in (*node.inputs, *node.outputs)]
@@ -88,7 +98,7 @@ def _pointwise(node: Node) -> list[_Draft]:
     ]
 
 
-def _across_dim(node: Node) -> list[_Draft]:
+def _across_dim(node: Node) -> list[Draft]:
     """An operator that works along a `dim` mostly treats the other dimensions apart.
 
     That takes in sorts, scans, reductions, gathers and scatters. It is only a guess, which a trial
@@ -111,12 +121,12 @@ def _across_dim(node: Node) -> list[_Draft]:
     return [[(t, place(t, dim)) for t in tensors] for dim in range(rank) if dim not in used]
 
 
-def _product(node: Node) -> list[_Draft]:
+def _product(node: Node) -> list[Draft]:
     has_bias = node.op in (aten.addmm.default, aten.baddbmm.default)
     bias, left, right = node.args[:3] if has_bias else (None, *node.args[:2])
     result = node.outputs[0]
     rows, columns = result.rank - 2, result.rank - 1
-    drafts: list[_Draft] = [
+    drafts: list[Draft] = [
         [
             (left, None if dim == columns else dim),
             (right, None if dim == rows else dim),
@@ -129,18 +139,18 @@ def _product(node: Node) -> list[_Draft]:
     return drafts if has_bias else [*drafts, [(left, columns), (right, rows)]]
 
 
-def _convolution(node: Node) -> list[_Draft]:
+def _convolution(node: Node) -> list[Draft]:
     source, weight, bias = node.args[:3]
     result = node.outputs[0]
-    samples: _Draft = [(source, 0), (weight, None), (result, 0)]
-    channels: _Draft = [(source, None), (weight, 0), (bias, 0), (result, 1)]
+    samples: Draft = [(source, 0), (weight, None), (result, 0)]
+    channels: Draft = [(source, None), (weight, 0), (bias, 0), (result, 1)]
     return [samples, channels] if _is_plain(node) else [samples]
 
 
-def _convolution_backward(node: Node) -> list[_Draft]:
+def _convolution_backward(node: Node) -> list[Draft]:
     (tangent, source, weight), (of_source, of_weight, of_bias) = node.args[:3], node.results
-    samples: _Draft = [(tangent, 0), (source, 0), (weight, None), (of_source, 0)]
-    channels: _Draft = [(tangent, 1), (source, None), (weight, 0), (of_weight, 0)]
+    samples: Draft = [(tangent, 0), (source, 0), (weight, None), (of_source, 0)]
+    channels: Draft = [(tangent, 1), (source, None), (weight, 0), (of_weight, 0)]
     # The size of the bias is an argument, which would not follow the pieces.
     return [samples, channels] if _is_plain(node) and of_bias is None else [samples]
 
@@ -149,12 +159,15 @@ def _is_plain(convolution: Node) -> bool:
     return not convolution.argument("transposed") and convolution.argument("groups") == 1
 
 
-def _pool(node: Node) -> list[_Draft]:
+def _pool(node: Node) -> list[Draft]:
     tensors = (*node.inputs, *node.outputs)
-    return [[(tensor, dim) for tensor in tensors] for dim in range(tensors[0].rank - 2)]
+    return [
+        [(tensor, dim) for tensor in tensors]
+        for dim in range(tensors[0].rank - window_pieces.AXES[node.op])
+    ]
 
 
-def _attention(node: Node, may_be_causal: bool = False) -> list[_Draft]:
+def _attention(node: Node, may_be_causal: bool = False) -> list[Draft]:
     """Samples, groups of heads that share their keys, and queries.
 
     A piece of the queries is given all the keys, and adds to their gradients. A causal one must be
@@ -179,12 +192,12 @@ def _attention(node: Node, may_be_causal: bool = False) -> list[_Draft]:
     ]
 
 
-def _embedding(node: Node) -> list[_Draft]:
+def _embedding(node: Node) -> list[Draft]:
     weight, indices = node.args[:2]
     return [[(weight, None), (indices, d), (node.outputs[0], d)] for d in range(indices.rank)]
 
 
-def _concatenation(node: Node) -> list[_Draft]:
+def _concatenation(node: Node) -> list[Draft]:
     result = node.outputs[0]
     if any(tensor.rank != result.rank for tensor in node.inputs):
         return []
@@ -192,18 +205,15 @@ def _concatenation(node: Node) -> list[_Draft]:
     return [[(tensor, dim) for tensor in (*node.inputs, result)] for dim in others]
 
 
-_DRAFTS: dict[Any, Callable[[Node], list[_Draft]]] = {
+_DRAFTS: dict[Any, Callable[[Node], list[Draft]]] = {
     aten.mm.default: _product,
     aten.addmm.default: _product,
     aten.bmm.default: _product,
     aten.baddbmm.default: _product,
     aten.convolution.default: _convolution,
     aten.convolution_backward.default: _convolution_backward,
-    aten.max_pool2d_with_indices.default: _pool,
-    aten.max_pool2d_with_indices_backward.default: _pool,
-    aten.avg_pool2d.default: _pool,
-    aten.avg_pool2d_backward.default: _pool,
-    aten.upsample_bilinear2d.default: _pool,
+    # The backward of an upsampling has the batch among its arguments.
+    **{op: _pool for op in window_pieces.AXES if not window_pieces.takes_sizes(op)},
     aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention,
     **{op.default: _attention for op in tiled_attention.FORWARDS.values()},

@@ -10,7 +10,15 @@ import torch
 from lowtide._errors import UnplannableError
 from lowtide._ir.graph import Node, Tensor
 from lowtide._ir.sizes import Size, at_bounds, product
-from lowtide._ops import attention, collectives, contracts, convolution, enclosed, quantized
+from lowtide._ops import (
+    attention,
+    collectives,
+    contracts,
+    convolution,
+    enclosed,
+    indexed,
+    quantized,
+)
 from lowtide._torch import OpOverload, schema
 
 aten = torch.ops.aten
@@ -24,7 +32,8 @@ _WRITE_IN_PLACE = {
     for name in """
         mm addmm bmm baddbmm cat index_select gather cumsum sin cos tan atan pow exp2 log2 log10
         elu elu_backward mish softplus softplus_backward max_pool2d_with_indices
-        max_pool2d_with_indices_backward avg_pool2d avg_pool2d_backward
+        max_pool2d_with_indices_backward avg_pool2d avg_pool2d_backward index_add scatter_add
+        scatter_reduce
     """.split()  # noqa: SIM905
 }
 
@@ -64,6 +73,11 @@ class Facts:
     index_limit: Size | None  # Above every element of its integer results.
     kind: str  # As a rule names it. It picks the rate of the FLOPs.
     traits: list[str]  # What else decides its time.
+
+
+def list_decompositions() -> dict[OpOverload, Callable[..., Any]]:
+    """The operators that are traced as others, which can be repeated or run in pieces."""
+    return quantized.list_decompositions() | indexed.list_decompositions()
 
 
 def is_view(op: OpOverload) -> bool:
@@ -245,10 +259,10 @@ def _count_sort(node: Node) -> Size:
 def _count_embedding_sums(node: Node) -> Size:
     """For many tokens, a GPU sorts them, and sums the gradients of each run of ten in fp32."""
     tangent, count, words = node.args[0], node.args[1].numel, node.args[2]
-    if isinstance(count, int) and count <= _FEW_TOKENS:
-        return 0
-    runs = min(count, words) if isinstance(count, int) and isinstance(words, int) else count
     row = max(tangent.dtype.itemsize, 4) * tangent.sizes[-1]
+    if isinstance(count, int) and count <= _FEW_TOKENS:
+        return 0 if count else words * row  # With no tokens, it is what no tile makes smaller.
+    runs = min(count, words) if isinstance(count, int) and isinstance(words, int) else count
     copy = 0 if tangent.is_contiguous else tangent.nbytes
     return runs * row + count * (row // 10 + 50) + copy
 

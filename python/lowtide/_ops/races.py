@@ -21,7 +21,9 @@ _ON_GPUS = {
 
 
 def may_race(node: Node) -> bool:
-    """Only floats can tell the order in which they were added."""
+    """Only floats can tell the order in which they were added. An extreme has no order."""
+    if node.argument("reduce") in ("amax", "amin"):
+        return False
     is_listed = node.op.overloadpacket in _ON_GPUS or node.argument("reduce") is not None
     adds_in_any_order = node.argument("accumulate") or (node.on_gpu and is_listed)
     return bool(adds_in_any_order) and any(

@@ -1,4 +1,4 @@
-"""Gives a GPU's fused attention the operators that can run in pieces, where it has no dropout."""
+"""Gives a GPU's fused attention the operators that can run in pieces."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from lowtide._ir.graph import Graph, Node, Tensor
-from lowtide._ops import attention, tiled_attention
+from lowtide._ir.sizes import normal
+from lowtide._ops import attention, seeded_attention, tiled_attention
 from lowtide._ops.forms import WHOLE, Forms
 from lowtide._rewrite.tangents import without_dead_nodes
 from lowtide._torch import OpOverload, schema
@@ -17,8 +18,12 @@ _KERNELS = {
     for kernel in tiled_attention.KERNELS
 }
 
+# With no more keys, attention is a small part of a layer's time.
+_FEW_KEYS = 512
 
-def convert(graph: Graph, forms: Forms) -> Graph:
+
+def convert(graph: Graph, forms: Forms, keeps_masks: bool) -> Graph:
+    """If it `keeps_masks`, dropout stays with the kernel that eager calls."""
     forwards = [node for node in graph.forward if node.op.overloadpacket in _KERNELS]
     if not forwards:
         return graph
@@ -28,33 +33,58 @@ def convert(graph: Graph, forms: Forms) -> Graph:
             readers[tensor.storage].add(node)
     escaping = graph.escaping
     makers = {result: node for node in graph.forward for result in node.outputs}
-    changes: dict[Node, Node] = {}
+    changes: dict[Node, list[Node]] = {}
     for forward in forwards:
         state = set(filter(None, forward.results[1:]))
         backwards = set().union(*(readers[tensor] for tensor in state))
         is_private = all(attention.mirrors(node, forward) for node in backwards)
-        if forward.argument("dropout_p") or state & escaping or not is_private:
-            continue
-        kernel, query = _KERNELS[forward.op.overloadpacket], forward.argument("query")
-        statistics = Tensor.dense(torch.float32, query.sizes[:3])
-        mask = (
-            find_unpadded(forward.argument("attn_bias"), makers) if kernel == "efficient" else None
-        )
-        given: dict[str, Any] = {"aligns_bias": False}
-        if mask is not None:
-            given = {"attn_bias": mask, "aligns_bias": True}
-        op = tiled_attention.FORWARDS[kernel].default
-        recast = {forward: _recast(forward, op, [forward.results[0], statistics], given)}
-        for node in backwards:
-            op = tiled_attention.BACKWARDS[kernel].default
-            saved = {"grad_out": node.args[0], "logsumexp": statistics}
-            recast[node] = _recast(node, op, node.results[:3], given | saved)
-        if not any(WHOLE in forms.find_faulty(node) for node in recast.values()):
-            changes |= recast
+        if not state & escaping and is_private:
+            changes |= _convert(forward, backwards, makers, forms, keeps_masks)
     forward_nodes, backward_nodes = (
-        [changes.get(node, node) for node in phase] for phase in (graph.forward, graph.backward)
+        [part for node in phase for part in changes.get(node, [node])]
+        for phase in (graph.forward, graph.backward)
     )
     return without_dead_nodes(replace(graph, forward=forward_nodes, backward=backward_nodes))
+
+
+def _convert(
+    forward: Node, backwards: set[Node], makers: dict[Tensor, Node], forms: Forms, keeps_masks: bool
+) -> dict[Node, list[Node]]:
+    kernel, query = _KERNELS[forward.op.overloadpacket], forward.argument("query")
+    mask = find_unpadded(forward.argument("attn_bias"), makers) if kernel == "efficient" else None
+    given: dict[str, Any] = {"aligns_bias": False}
+    if mask is not None:
+        given = {"attn_bias": mask, "aligns_bias": True}
+    family: Any = tiled_attention
+    draws = []
+    if forward.argument("dropout_p"):
+        if kernel == "cudnn" and not keeps_masks and _suits_efficient(forward, backwards):
+            kernel, given = "efficient", {"aligns_bias": True}
+        if kernel not in seeded_attention.KERNELS or not forms.can_seed(kernel, query.dtype):
+            return {}
+        each = seeded_attention.count_draws(kernel, query.sizes, forward.argument("key").sizes)
+        args = normal(query.sizes[0] * each), torch.device("cuda")
+        family, given["state"] = seeded_attention, Tensor.dense(torch.int64, (2,))
+        draws = [replace(forward, op=seeded_attention.DRAW, args=args, results=[given["state"]])]
+    statistics = Tensor.dense(torch.float32, query.sizes[:3])
+    results = [forward.results[0], statistics]
+    recast = {forward: [*draws, _recast(forward, family.FORWARDS[kernel].default, results, given)]}
+    for node in backwards:
+        saved = given | {"grad_out": node.args[0], "logsumexp": statistics}
+        recast[node] = [_recast(node, family.BACKWARDS[kernel].default, node.results[:3], saved)]
+    return {} if any(WHOLE in forms.find_faulty(nodes[-1]) for nodes in recast.values()) else recast
+
+
+def _suits_efficient(forward: Node, backwards: set[Node]) -> bool:
+    """cuDNN does not say how it draws its masks, so its dropout can neither be cut nor repeated."""
+    query, key, _ = map(forward.argument, attention.OPERANDS)
+    made = [forward.outputs[0], *(result for node in backwards for result in node.outputs)]
+    return (
+        query.sizes[1] == key.sizes[1]
+        and isinstance(key.sizes[2], int)
+        and key.sizes[2] <= _FEW_KEYS
+        and all(map(attention.lies_by_token, made))
+    )
 
 
 def find_unpadded(mask: Tensor | None, makers: dict[Tensor, Node]) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""Splits a convolution's backward into a call for each result, where each has a better form."""
+"""Splits a convolution's backward into a call for each result, since each has forms of its own."""
 
 from dataclasses import replace
 
@@ -6,7 +6,6 @@ import torch
 
 from lowtide._ir.graph import Node, Tensor
 from lowtide._ir.sizes import normal
-from lowtide._ops import convolution
 from lowtide._torch import tree_map
 
 aten = torch.ops.aten
@@ -19,7 +18,7 @@ def split(node: Node) -> list[Node]:
     node = _in_two_dimensions(node)
     if node.op is aten.convolution.default:
         return [node]
-    tangent, source, weight, _, *geometry, transposed, _, groups, wanted = node.args
+    tangent, *_, transposed, _, groups, wanted = node.args
     of_source, of_weight, of_bias = (
         r if w else None for r, w in zip(node.results, wanted, strict=True)
     )
@@ -30,13 +29,10 @@ def split(node: Node) -> list[Node]:
 
     args = tangent, [0, *range(2, tangent.rank)], False, None
     parts = [Node(aten.sum.dim_IntList, args, [of_bias], node.origin)] if of_bias else []
-    is_padded = convolution.is_depthwise(weight, groups) and convolution.weight_gradient_padding(
-        source, weight, geometry, groups
-    )
-    if transposed or (node.on_gpu and of_weight) or not (groups == 1 or is_padded):
-        return parts + call_for(of_source, of_weight)
-    as_transposed = groups == 1 and of_source and _as_transposed(node, of_source)
-    return parts + (as_transposed or call_for(of_source, None)) + call_for(None, of_weight)
+    rewritten = []
+    if of_source and (transposed or groups == 1):
+        rewritten = (_as_plain if transposed else _as_transposed)(node, of_source)
+    return parts + (rewritten or call_for(of_source, None)) + call_for(None, of_weight)
 
 
 def _in_two_dimensions(node: Node) -> Node:
@@ -68,3 +64,11 @@ def _as_transposed(node: Node, result: Tensor) -> list[Node]:
     args = (tangent, weight, None, *geometry, True, unread, 1)
     call = replace(node, op=aten.convolution.default, args=args, results=[result])
     return [call] if all(isinstance(count, int) for count in unread) else []
+
+
+def _as_plain(node: Node, result: Tensor) -> list[Node]:
+    """The gradient of a transposed convolution's input, which likewise does not ask for it."""
+    (tangent, _, weight), (*geometry, _, added, groups) = node.args[:3], node.args[4:10]
+    args = (tangent, weight, None, *geometry, False, [0] * len(added), groups)
+    fits = all(isinstance(n, int) and n < s for n, s in zip(added, geometry[0], strict=True))
+    return [replace(node, op=aten.convolution.default, args=args, results=[result])] if fits else []

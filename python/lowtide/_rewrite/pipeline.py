@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from lowtide._ir.graph import Graph
 from lowtide._ops.forms import Forms
+from lowtide._options import Options
 from lowtide._rewrite import attention_tiles, decompose, tangents
 from lowtide._rewrite.labels import Skip
 from lowtide._rewrite.masks import Flags, Masks
@@ -30,8 +31,10 @@ class Rewritten:
     skip: Skip | None
 
 
-def rewrite(request: Request, target: Target) -> Rewritten:
+def rewrite(request: Request, target: Target, options: Options) -> Rewritten:
     graph = request.masks.drop(request.graph, request.flags) if request.masks else request.graph
     as_eager = tangents.specialize(graph, request.differentiated)
-    graph = attention_tiles.convert(decompose.expand(as_eager), Forms(target))
+    graph = attention_tiles.convert(
+        decompose.expand(as_eager), Forms(target), options.rng == "eager"
+    )
     return Rewritten(as_eager, graph, request.skip)

@@ -15,7 +15,7 @@ from torch import Tensor, fx, nn
 
 from lowtide import _torch
 from lowtide._errors import UnplannableError
-from lowtide._ops import quantized
+from lowtide._ops import operators
 from lowtide._toolchain import targets
 from lowtide._torch import aot, autograd, dynamo, tracer, tracing
 from lowtide._trace import absent_gpu, deepen, stacks
@@ -63,7 +63,7 @@ def trace(
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         outputs = _describe_outputs(module)
         try:
-            decompositions = quantized.list_decompositions()
+            decompositions = operators.list_decompositions()
             unwrap = aot.trace(module, inputs, lambda j: _stop(capture(j, is_core)), decompositions)
         except UnplannableError as error:
             raise _Stopped(error) from None

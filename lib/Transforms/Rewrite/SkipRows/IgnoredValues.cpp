@@ -48,7 +48,10 @@ static TypedAttr fold(const Nest::Node &node, ArrayRef<TypedAttr> operands, bool
 
 std::optional<Cut> tide::findRowCut(GraphOp graph, Operation *op, Value storage, const Size &rows) {
   std::optional<Cut> cut = findCut(graph, op, storage, getLayout(storage).getSpan());
-  return cut && !cut->getPiece() && cut->extent.divideExactly(rows) ? cut : std::nullopt;
+  if (!cut || cut->getPiece() || cut->is(FactorKind::Carried) || !cut->extent.divideExactly(rows) ||
+      llvm::any_of(cut->reads, [](const Access &read) { return !read.skipped.empty(); }))
+    return std::nullopt;
+  return cut;
 }
 
 IgnoredValues::IgnoredValues(GraphOp graph, Value labels, TypedAttr ignored)

@@ -10,6 +10,7 @@
 #include "../../Utils.h"
 #include "../Linearity.h"
 #include "Large.h"
+#include "Long.h"
 
 #include "mlir/IR/IRMapping.h"
 #include "llvm/ADT/SetVector.h"
@@ -51,8 +52,8 @@ SmallVector<Operation *> findHead(GraphOp graph, const DenseSet<Value> &large) {
 
 } // namespace
 
-void tide::advanceBackward(GraphOp graph, int64_t limit) {
-  DenseSet<Value> large = findLarge(graph, limit);
+void tide::advanceBackward(GraphOp graph, Limits limits) {
+  DenseSet<Value> large = findStreamed(graph, limits);
   Value tangent = findScalarTangent(graph);
   auto isLarge = [&](Value output) { return large.contains(getStorage(output)); };
   EndForwardOp end = graph.getEndForward();
@@ -61,12 +62,14 @@ void tide::advanceBackward(GraphOp graph, int64_t limit) {
     return;
   SmallVector<Operation *> head = findHead(graph, large);
   Linearity flow(tangent);
-  // Of the calls, only a product can be added to a sum over the tiles in place.
+  // Of the calls, only a product can be added to a sum over the tiles in place. A long region
+  // would have those sums in backward too.
   auto canAdvance = [&](Operation *op) {
     auto call = dyn_cast<CallOp>(op);
     return succeeded(flow.add(op)) &&
-           (!call || (call.describe().addsProducts() && call.isRepeatable() &&
-                      flow.isLinear(call.getResult(0))));
+           (!call || (limits.held > 0 ? call.canRunInPieces() || call.races()
+                                      : call.describe().addsProducts() && call.isRepeatable() &&
+                                            flow.isLinear(call.getResult(0))));
   };
   if (head.empty() || !llvm::all_of(head, canAdvance))
     return;

@@ -4,12 +4,13 @@
 #define LOWTIDE_TRANSFORMS_REWRITE_STREAMING_ADVANCE_H
 
 #include "lowtide/Dialect/Tide.h"
+#include "lowtide/Transforms/Passes.h"
 
 namespace lowtide::tide {
 
-/// Moves the ops around backward's first values of over `limit` elements into forward, if they are
+/// Moves the ops around backward's first large values into forward, if they are
 /// linear in a scalar tangent.
-void advanceBackward(GraphOp graph, int64_t limit);
+void advanceBackward(GraphOp graph, Limits limits);
 
 } // namespace lowtide::tide
 

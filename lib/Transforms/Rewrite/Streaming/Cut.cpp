@@ -2,8 +2,10 @@
 
 #include "Cut.h"
 
+#include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/IR/TypeUtilities.h"
 
+#include <bit>
 #include <numeric>
 
 using namespace mlir;
@@ -27,9 +29,33 @@ bool Access::staysInTile() const {
          getLayout(storage).getSpan().divideExactly(getPeriod());
 }
 
+std::optional<std::pair<int64_t, int64_t>> Access::findFirstRow(const Size &period) const {
+  if (dim < 0 || period == 0 || !period.isStatic() || layout.strides[dim] == 0 ||
+      !getLayout(storage).getSpan().divideExactly(period))
+    return std::nullopt;
+  Size first = layout.offset.divide(period).second, last = first;
+  for (auto [other, size, stride] : llvm::enumerate(layout.sizes, layout.strides))
+    if (std::cmp_not_equal(other, dim) && !stride.divideExactly(period))
+      last += (size - 1) * stride;
+  Size end = last + (layout.sizes[dim] - 1) * layout.strides[dim];
+  if (!first.isStatic() || !last.isStatic() || !end.isStatic() || !layout.strides[dim].isStatic() ||
+      first.getConstant() < 0 || end.getConstant() >= period.getConstant())
+    return std::nullopt;
+  return std::pair(first.getConstant(), last.getConstant());
+}
+
+Linear Access::getLinear(const Layout &located) const {
+  Linear at{located.strides, located.offset};
+  for (auto [steps, stride] : llvm::zip_first(skipped, located.strides))
+    at.offset = at.offset - steps * stride;
+  return at;
+}
+
 bool Cut::follows(Value storage, const Size &period) const {
   return llvm::all_of(llvm::concat<const Access>(reads, writes), [&](const Access &access) {
-    return access.storage != storage || (access.getPeriod() == period && access.staysInTile());
+    return access.storage != storage ||
+           (slides ? access.slidesIn == period
+                   : access.getPeriod() == period && access.staysInTile());
   });
 }
 
@@ -57,8 +83,47 @@ static bool storesOnlyReductions(const Nest &nest) {
          llvm::all_of(nest.stores, [&](const Nest::Store &store) { return isReduce(store.node); });
 }
 
-static std::optional<Cut> cutNest(Operation *op, Nest nest, unsigned loop) {
-  if (nest.isReduced(loop) && !storesOnlyReductions(nest))
+/// Narrows `read` to where `mask` holds. Fails unless that only cuts the ends off some loops.
+static LogicalResult narrow(Access &read, const Nest &nest, int mask) {
+  const Nest::Node &test = nest.nodes[mask];
+  if (test.is<arith::AndIOp>())
+    return success(
+        llvm::all_of(test.operands, [&](int part) { return succeeded(narrow(read, nest, part)); }));
+  if (!test.is<arith::CmpIOp>() ||
+      test.attributes.getAs<arith::CmpIPredicateAttr>("predicate").getValue() !=
+          arith::CmpIPredicate::ult)
+    return failure();
+  const Nest::Node &index = nest.nodes[test.operands[0]], &limit = nest.nodes[test.operands[1]];
+  if (index.kind != Kind::Index || limit.kind != Kind::Index || Nest::getDims(limit.at) != 0 ||
+      !std::has_single_bit(Nest::getDims(index.at)))
+    return failure();
+  int dim = std::countr_zero(Nest::getDims(index.at));
+  Size first = 0 - index.at.offset, count = limit.at.offset;
+  bool isRepeated = read.layout.strides[dim] == 0;
+  if (index.at.coefficients[dim] != 1 || !Size(0).isAtMost(first) || !Size(1).isAtMost(count) ||
+      !(first + count).isAtMost(nest.extents[dim]) ||
+      (!isRepeated && read.layout.sizes[dim] != nest.extents[dim]))
+    return failure();
+  read.skipped.resize(nest.getRank(), 0);
+  read.skipped[dim] = first;
+  read.layout.offset += first * read.layout.strides[dim];
+  read.layout.sizes[dim] = isRepeated ? 1 : count;
+  return success();
+}
+
+/// Past the ends of a sliding loop, operands hold anything. And strips that overlap do not give the
+/// very same bits, which an extreme would need.
+static bool canSlide(const Nest &nest, unsigned loop) {
+  return llvm::none_of(nest.nodes, [&](const Nest::Node &node) {
+    bool isExtreme = node.kind == Kind::Reduce && static_cast<Combiner>(node.id) != Combiner::Add;
+    return (isExtreme && nest.isReduced(loop) && isa<FloatType>(node.type)) ||
+           node.is<arith::DivSIOp, arith::DivUIOp, arith::RemSIOp, arith::RemUIOp,
+                   arith::FloorDivSIOp, arith::CeilDivSIOp, arith::CeilDivUIOp>();
+  });
+}
+
+static std::optional<Cut> cutNest(Operation *op, Nest nest, unsigned loop, bool slides) {
+  if ((nest.isReduced(loop) && !storesOnlyReductions(nest)) || (slides && !canSlide(nest, loop)))
     return std::nullopt;
   Cut cut{.op = op, .loop = loop, .extent = nest.extents[loop]};
   auto locate = [&](Value storage, const Linear &at) {
@@ -74,9 +139,11 @@ static std::optional<Cut> cutNest(Operation *op, Nest nest, unsigned loop) {
       continue;
     Access read = locate(getStorage(op->getOperand(node.id)), node.at);
     // A masked load strays outside its storage, and only its mask says where it does not.
-    bool isSafe = node.operands.empty() || ((variation[node.operands[0]] >> loop & 1) == 0 &&
-                                            (read.getPeriod() == 0 || read.isOutermost()));
-    if (!isSafe || node.type != getElementTypeOrSelf(read.storage))
+    bool isMasked = !node.operands.empty();
+    bool isAlong = isMasked && (variation[node.operands[0]] >> loop & 1) != 0;
+    bool strays = isMasked && read.getPeriod() != 0 && (slides || !read.isOutermost());
+    if ((isAlong && !slides) || (strays && failed(narrow(read, nest, node.operands[0]))) ||
+        node.type != getElementTypeOrSelf(read.storage))
       return std::nullopt;
     cut.reads.push_back(std::move(read));
   }
@@ -86,8 +153,22 @@ static std::optional<Cut> cutNest(Operation *op, Nest nest, unsigned loop) {
   return cut;
 }
 
+/// The loop that goes furthest within a period. Others of the same stride are a window's taps.
+static std::optional<Cut> findSlidingNestCut(Operation *op, Nest nest, const Linear &at,
+                                             int64_t period) {
+  std::optional<unsigned> best;
+  int64_t furthest = 0;
+  for (auto [loop, extent, step] : llvm::enumerate(nest.extents, at.coefficients)) {
+    Size reach = extent * step;
+    if (step.isStatic() && step.getConstant() < period && reach.isStatic() &&
+        reach.getConstant() > furthest)
+      std::tie(best, furthest) = std::pair(loop, reach.getConstant());
+  }
+  return best ? cutNest(op, std::move(nest), *best, /*slides=*/true) : std::nullopt;
+}
+
 static std::optional<Cut> findNestCut(GraphOp graph, Operation *op, Value storage,
-                                      const Size &period) {
+                                      const Size &period, bool slides) {
   // Joined loops can be cut more finely: by tokens, say, and not only by samples.
   Nest nest = Nest::read(op);
   nest.simplify();
@@ -102,27 +183,74 @@ static std::optional<Cut> findNestCut(GraphOp graph, Operation *op, Value storag
       nest.split(loop, *periods, *steps);
       loop = nest.getRank() - 1;
     }
-    return cutNest(op, std::move(nest), loop);
+    return cutNest(op, std::move(nest), loop, slides);
   }
-  return std::nullopt;
+  return at && slides ? findSlidingNestCut(op, std::move(nest), *at, period.getConstant())
+                      : std::nullopt;
 }
 
-static std::optional<Cut> findCallCut(CallOp call, Value storage, const Size &period) {
-  if (!call.isRepeatable())
-    return std::nullopt;
+/// Gives each access the shortest period that it stays within, or `period` if it is to `storage`.
+static void makeSliding(Cut &cut, Value storage, const Size &period) {
+  cut.slides = true;
+  for (Access &access : llvm::concat<Access>(cut.reads, cut.writes)) {
+    const Layout &whole = getLayout(access.storage);
+    Sizes candidates = access.layout.strides;
+    candidates.append({access.getPeriod(), whole.getSpan()});
+    candidates.append(whole.strides);
+    for (const Size &each : access.storage == storage ? ArrayRef(period) : ArrayRef(candidates))
+      if (access.findFirstRow(each) && (access.slidesIn == 0 || each.isAtMost(access.slidesIn)))
+        access.slidesIn = each;
+  }
+}
+
+static bool canCutAlong(CallOp call, FactorKind kind, bool slides) {
+  if (kind == FactorKind::Carried)
+    return !slides && (call.isRepeatable() || call.races());
+  return call.isRepeatable() && kind != (slides ? FactorKind::Window : FactorKind::Sliding);
+}
+
+static Cut cutCall(CallOp call, FactorAttr factor) {
+  Cut cut{.op = call, .factor = factor};
   SmallVector<Value> tensors = call.getTensors();
-  if (llvm::any_of(tensors, isReinterpreted))
+  for (auto [index, tensor, dim] : llvm::enumerate(tensors, factor.getDims().asArrayRef())) {
+    Access &access = (index < call.getInputs().size() ? cut.reads : cut.writes)
+                         .emplace_back(Access{getStorage(tensor), getLayout(tensor), dim});
+    if (dim < 0)
+      continue;
+    const Size &size = access.layout.sizes[dim];
+    if (!factor.getSlide()) {
+      cut.extent = cut.extent == 0 || cut.extent.divideExactly(size) ? size : cut.extent;
+      continue;
+    }
+    DenseI64ArrayAttr rows = factor.getSlide().getRows()[index];
+    std::tie(access.rows, access.before, access.after) = std::tuple(rows[0], rows[1], rows[2]);
+    int64_t steps = llvm::divideCeilSigned(call.getParentOp().bound(size), access.rows);
+    cut.extent = std::max(cut.extent.getConstant(), steps);
+  }
+  return cut;
+}
+
+static std::optional<Cut> findCallCut(CallOp call, Value storage, const Size &period, bool slides) {
+  if (llvm::any_of(call.getTensors(), isReinterpreted))
     return std::nullopt;
   for (FactorAttr factor : call.describe().getFactors()) {
-    Cut cut{.op = call, .factor = factor};
-    for (auto [tensor, dim] : llvm::zip_equal(tensors, factor.getDims().asArrayRef())) {
-      (tensor.getDefiningOp() == call ? cut.writes : cut.reads)
-          .push_back({getStorage(tensor), getLayout(tensor), dim});
-      if (dim >= 0)
-        cut.extent = cut.extent == 0 || cut.extent.divideExactly(getLayout(tensor).sizes[dim])
-                         ? getLayout(tensor).sizes[dim]
-                         : cut.extent;
-    }
+    if (!canCutAlong(call, factor.getKind(), slides))
+      continue;
+    Cut cut = cutCall(call, factor);
+    // Rows of the other dimensions are only a part of the period.
+    auto fitsStrips = [&](const Access &access) {
+      if (access.dim < 0)
+        return true;
+      const Size &size = access.layout.sizes[access.dim];
+      return size.isStatic() && (factor.getSlide() || size == cut.extent) &&
+             holdsScalars(access.storage) &&
+             (access.storage != storage ||
+              period.isAtMost(2 * size * access.layout.strides[access.dim]));
+    };
+    if (slides && !llvm::all_of(llvm::concat<Access>(cut.reads, cut.writes), fitsStrips))
+      continue;
+    if (slides)
+      makeSliding(cut, storage, period);
     // What a loop around this one has cut to a single step has the period of the next loop.
     if (cut.extent != 1 && cut.follows(storage, period))
       return cut;
@@ -130,19 +258,31 @@ static std::optional<Cut> findCallCut(CallOp call, Value storage, const Size &pe
   return std::nullopt;
 }
 
-std::optional<Cut> tide::findCut(GraphOp graph, Operation *op, Value storage, const Size &period) {
+/// Whether the steps of the loop fill each period of a dense storage in order, or sum over it.
+static bool isTileable(Access write, bool slides) {
+  Size period = std::exchange(write.slidesIn, 0);
+  return getLayout(write.storage).getDenseOrder() &&
+         (write.getPeriod() == 0 ||
+          (write.staysInTile() && (!slides || write.getPeriod() == period)));
+}
+
+std::optional<Cut> tide::findCut(GraphOp graph, Operation *op, Value storage, const Size &period,
+                                 bool slides) {
   std::optional<Cut> cut;
+  if (slides && !period.isStatic())
+    return std::nullopt;
   if (auto call = dyn_cast<CallOp>(op))
-    cut = findCallCut(call, storage, period);
+    cut = findCallCut(call, storage, period, slides);
   else if (Nest::describes(op))
-    cut = findNestCut(graph, op, storage, period);
+    cut = findNestCut(graph, op, storage, period, slides);
+  if (cut && cut->nest && slides)
+    makeSliding(*cut, storage, period);
   auto isEmpty = [](const Access &access) { return access.layout.isEmpty(); };
-  auto isTileable = [](const Access &write) {
-    return getLayout(write.storage).getDenseOrder() &&
-           (write.getPeriod() == 0 || write.staysInTile());
-  };
-  if (!cut || !cut->follows(storage, period) || !llvm::all_of(cut->writes, isTileable) ||
+  if (!cut || !cut->follows(storage, period) || (slides && !cut->extent.isStatic()) ||
+      !llvm::all_of(cut->writes, [&](const Access &write) { return isTileable(write, slides); }) ||
       llvm::any_of(llvm::concat<Access>(cut->reads, cut->writes), isEmpty))
+    return std::nullopt;
+  if (cut->is(FactorKind::Carried) && !holdsScalars(cut->writes[0].storage))
     return std::nullopt;
   return cut;
 }
@@ -162,4 +302,17 @@ Size tide::getCommonFactor(const Size &a, const Size &b) {
     llvm::for_each(size->getTerms(), meet);
   }
   return common ? Size(0, {*common}) : Size(0);
+}
+
+Layout tide::getDenseLike(GraphOp graph, const Sizes &sizes, const Layout &like) {
+  auto order = llvm::to_vector(llvm::reverse(llvm::seq(sizes.size())));
+  std::ranges::stable_sort(order, {}, [&](size_t dim) {
+    int64_t stride = graph.bound(like.strides[dim]);
+    return std::pair(stride == 0 ? kMaxSize : stride, like.sizes[dim] != 1);
+  });
+  Layout dense{sizes, Sizes(sizes.size()), 0};
+  Size stride = 1;
+  for (size_t dim : order)
+    dense.strides[dim] = std::exchange(stride, stride * sizes[dim]);
+  return dense;
 }

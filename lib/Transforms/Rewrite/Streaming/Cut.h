@@ -9,6 +9,9 @@
 // Any two loops with one period therefore cut the storage alike, whatever their
 // extents are, if the number of tiles divides both.
 //
+// A cut that slides may also touch its neighbours' parts, as a convolution or a
+// pad does. Its period then only names the dimension. See Halos.h.
+//
 //===----------------------------------------------------------------------===//
 
 #ifndef LOWTIDE_TRANSFORMS_REWRITE_STREAMING_CUT_H
@@ -23,13 +26,25 @@ struct Access {
   mlir::Value storage;
   Layout layout;
   int dim = -1; ///< The dimension that is cut, if any.
+  /// If a mask has narrowed `layout`, the steps of each loop that come before it.
+  Sizes skipped = {};
+  /// In a cut that slides: the period, and the rows of `dim` in a step, before it and after it.
+  Size slidesIn = 0;
+  int64_t rows = 1, before = 0, after = 0;
 
   /// Zero if every tile touches the same elements.
-  Size getPeriod() const { return dim < 0 ? 0 : layout.sizes[dim] * layout.strides[dim]; }
+  Size getPeriod() const {
+    return slidesIn != 0 ? slidesIn : dim < 0 ? 0 : layout.sizes[dim] * layout.strides[dim];
+  }
   /// Whether each tile is one contiguous range of the storage.
   bool isOutermost() const { return getPeriod() == getLayout(storage).getSpan(); }
   /// Whether each tile touches only its own part of each period.
   bool staysInTile() const;
+  /// The first and the last element of a period that the first row touches, unless the rows leave
+  /// the period or a size is symbolic.
+  std::optional<std::pair<int64_t, int64_t>> findFirstRow(const Size &period) const;
+  /// Where a nest has this access, if `located` is its layout in another storage.
+  Linear getLinear(const Layout &located) const;
 };
 
 /// One op with one of its loops. A result without a period is reduced over the tiles.
@@ -43,9 +58,11 @@ struct Cut {
   std::vector<Access> reads, writes;
   /// That of a call, in the place of a nest's loop.
   FactorAttr factor;
+  bool slides = false;
 
   /// The operator that stands in for a call's own, if its pieces must know where they lie.
   PieceAttr getPiece() const { return factor ? factor.getPiece() : PieceAttr(); }
+  bool is(FactorKind kind) const { return factor && factor.getKind() == kind; }
   /// Whether all its accesses to `storage` cut it by `period`.
   bool follows(mlir::Value storage, const Size &period) const;
 };
@@ -58,7 +75,10 @@ std::optional<Linear> findAccess(mlir::Operation *op, const Nest &nest, mlir::Va
 
 /// The loop of `op` that cuts `storage` by `period`, if it may run in pieces.
 std::optional<Cut> findCut(GraphOp graph, mlir::Operation *op, mlir::Value storage,
-                           const Size &period);
+                           const Size &period, bool slides = false);
+
+/// `sizes` without gaps, with the dimensions in the order that they have in `like`.
+Layout getDenseLike(GraphOp graph, const Sizes &sizes, const Layout &like);
 
 /// The greatest monomial that divides both. Zero is the neutral element.
 Size getCommonFactor(const Size &a, const Size &b);

@@ -1,11 +1,8 @@
 //===- Inflated.cpp - Large values that are made from small ones ----------===//
 
 #include "Inflated.h"
+#include "Cut.h"
 #include "Large.h"
-#include "Rows.h"
-#include "lowtide/Nest/NestBuilder.h"
-
-#include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;
 using namespace lowtide;
@@ -13,17 +10,12 @@ using namespace lowtide::tide;
 
 /// A value is inflated if it has this many times the elements of each of its sources.
 static constexpr int64_t kInflation = 64;
+/// A slice is thin if its storage has this many times its elements.
+static constexpr int64_t kThin = 8;
 /// Each reader repeats the chain of ops behind an inflated value, so it must be short.
 static constexpr int kLongestChain = 32;
 
-static Value copyStorage(OpBuilder &builder, Value storage) {
-  Nest nest{.extents = {getLayout(storage).getSpan()}};
-  NestBuilder b(builder.getContext(), nest);
-  b.store(0, b.load(0, getElementTypeOrSelf(storage), NestBuilder::flat()), NestBuilder::flat());
-  return b.createKernel(builder, storage.getLoc(), {storage}, getLayout(storage));
-}
-
-void tide::keepTransientSources(GraphOp graph, int64_t limit) {
+void tide::keepTransientSources(GraphOp graph, Limits limits) {
   DenseSet<Value> needed;
   bool inBackward = true;
   for (Operation &op : llvm::reverse(*graph.getBody())) {
@@ -32,17 +24,45 @@ void tide::keepTransientSources(GraphOp graph, int64_t limit) {
     if (isa<ViewOp>(op) || (!inBackward && llvm::none_of(op.getResults(), isNeeded)))
       continue;
     for (Value read : getStoragesRead(&op))
-      if (countElements(graph, read) > limit)
+      if (countElements(graph, read) > limits.large)
         needed.insert(read);
-    int64_t growth = isProduct(&op) ? kLeastGrowth : kInflation;
+    auto call = dyn_cast<CallOp>(op);
+    int64_t growth = call || limits.held > 0 ? kLeastGrowth : kInflation;
     for (OpOperand &operand : op.getOpOperands()) {
       Value source = getStorage(operand.get());
       if (!inBackward && isForwardOnly(source) && holdsScalars(source) &&
-          (isProduct(&op) || Nest::describes(&op)) && getLayout(source).getDenseOrder() &&
+          (call ? isProduct(call) || call.canRunInPieces() : Nest::describes(&op)) &&
+          getLayout(source).getDenseOrder() &&
           countElements(graph, source) <= countElements(graph, op.getResult(0)) / growth) {
         OpBuilder builder(&op);
-        operand.set(viewLike(builder, operand.get(), copyStorage(builder, source)));
+        Value copy =
+            buildCopy(builder, source.getLoc(), source, getLayout(source), getLayout(source));
+        operand.set(viewLike(builder, operand.get(), copy));
       }
+    }
+  }
+}
+
+/// A call with any of these has been shown to depend on its operands' values, and not their places.
+static bool takesAnyLayout(CallOp call) {
+  RuleAttr rule = call.describe();
+  return rule.getKind() == CallKind::Other &&
+         (!call.allocatesResults() || !rule.getFactors().empty() || !rule.getLinear().empty());
+}
+
+void tide::copyThinSlices(GraphOp graph, int64_t limit) {
+  for (CallOp call : graph.getOps<CallOp>()) {
+    for (OpOperand &operand : call.getInputsMutable()) {
+      Value slice = operand.get(), storage = getStorage(slice);
+      const Layout &layout = getLayout(slice);
+      int64_t elements = countElements(graph, storage);
+      if (elements <= limit || graph.bound(product(layout.sizes)) > elements / kThin ||
+          layout.isEmpty() || isa<InputOp, TangentOp>(storage.getDefiningOp()) ||
+          !holdsScalars(slice) || isReinterpreted(slice) || !takesAnyLayout(call))
+        continue;
+      OpBuilder builder(call);
+      operand.set(buildCopy(builder, call.getLoc(), storage, layout,
+                            getDenseLike(graph, layout.sizes, layout)));
     }
   }
 }

@@ -128,7 +128,7 @@ static void addWaists(GraphOp graph, ArrayRef<Operation *> steps, const DenseSet
   }
 }
 
-static bool isIntermediate(Value storage, const Liveness::Range &range) {
+bool tide::isIntermediate(Value storage, const Liveness::Range &range) {
   return !isa<InputOp, TangentOp>(storage.getDefiningOp()) && !range.isGradient;
 }
 

@@ -8,7 +8,7 @@
 #ifndef LOWTIDE_TRANSFORMS_REWRITE_STREAMING_LARGE_H
 #define LOWTIDE_TRANSFORMS_REWRITE_STREAMING_LARGE_H
 
-#include "lowtide/Dialect/Tide.h"
+#include "lowtide/Analysis/Liveness.h"
 
 namespace lowtide::tide {
 
@@ -27,6 +27,12 @@ constexpr int64_t kUnfoldedTile = 1 << 22;
 
 /// Making a value again is worth it if it is this many times larger than what it is made from.
 constexpr int64_t kLeastGrowth = 4;
+
+/// A value that is this many times smaller than what a tile of a long region holds may stay whole.
+constexpr int64_t kSmallShare = 16;
+
+/// Whether the graph makes `storage` for its own use.
+bool isIntermediate(mlir::Value storage, const Liveness::Range &range);
 
 /// Whether `op` is a matrix product, a convolution or attention.
 bool isProduct(mlir::Operation *op);

@@ -1,10 +1,12 @@
 //===- PlanTiles.cpp - Give the body of each loop its memory --------------===//
 
 #include "../../Remarks.h"
-#include "../../Utils.h"
+#include "../../Schedule/Rematerializer.h"
 #include "Large.h"
+#include "Tiling.h"
 #include "lowtide/Analysis/Cost.h"
 #include "lowtide/Analysis/Liveness.h"
+#include "lowtide/Planning/Budget.h"
 #include "lowtide/Runtime/Program.h"
 #include "lowtide/Transforms/Passes.h"
 
@@ -41,10 +43,32 @@ int64_t countCopiedBytes(StreamOp stream) {
   return copied;
 }
 
-/// A body is not searched. Its order is good as it is, and a smaller tile beats recomputing in it.
-OpPassManager makeBodyPlanning() {
+/// Makes values again within a tile: where that is nearly free, and as far as it takes to come
+/// down to a `share` of the peak. The last schedules gain little for much time, and are left out.
+void rematerialize(GraphOp body, const planning::Device &device, double share) {
+  constexpr double kMostSlowdown = 1.6;
+  Rematerializer rematerializer(body, device);
+  planning::Frontier frontier = planning::solveFrontier(rematerializer.getProblem());
+  const planning::Schedule &fastest = frontier.front(), *picked = &fastest;
+  for (const planning::Schedule &next : llvm::drop_begin(frontier)) {
+    bool isOver =
+        static_cast<double>(picked->peakBytes) > share * static_cast<double>(fastest.peakBytes) &&
+        share < 1;
+    if (next.seconds > fastest.seconds * (isOver ? kMostSlowdown : planning::kAutoSlowdown))
+      break;
+    picked = &next;
+  }
+  rematerializer.apply(picked->sequence);
+}
+
+OpPassManager makeFusion() {
   OpPassManager passes(GraphOp::getOperationName());
   passes.addPass(createFusePass());
+  return passes;
+}
+
+OpPassManager makePlacement() {
+  OpPassManager passes(GraphOp::getOperationName());
   passes.addPass(createAssignBuffersPass());
   passes.addPass(createInsertReleasesPass());
   passes.addPass(createAssignOffsetsPass());
@@ -54,7 +78,7 @@ OpPassManager makeBodyPlanning() {
 struct PlanTilesPass : tide::impl::PlanTilesPassBase<PlanTilesPass> {
   void runOnOperation() override {
     GraphOp graph = getOperation();
-    const planning::Device *device = getDevice(graph);
+    std::optional<planning::Device> device = getCostModel(graph);
     if (!device || failed(requireValues(graph, getArgument())))
       return signalPassFailure();
     int64_t numTiles = 0;
@@ -66,14 +90,18 @@ struct PlanTilesPass : tide::impl::PlanTilesPassBase<PlanTilesPass> {
       GraphOp body = stream.getGraph();
       if (body.getPeakBytes())
         continue;
-      if (failed(runPipeline(bodyPlanning, body)))
+      if (failed(runPipeline(fusion, body)))
+        return signalPassFailure();
+      if (auto share = dyn_cast_or_null<FloatAttr>(body->removeDiscardableAttr(kShare)))
+        rematerialize(body, *device, share.getValueAsDouble());
+      if (failed(runPipeline(placement, body)))
         return signalPassFailure();
       stream.setWorkspace(*body.getPeakBytes() + (device->isGpu ? countCopiedBytes(stream) : 0));
     }
     Remarks(graph, kStreaming).statistics({{"Streams", streams.size()}, {"Tiles", numTiles}});
   }
 
-  OpPassManager bodyPlanning = makeBodyPlanning();
+  OpPassManager fusion = makeFusion(), placement = makePlacement();
 };
 
 } // namespace

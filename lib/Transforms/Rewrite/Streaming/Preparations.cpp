@@ -10,6 +10,7 @@
 namespace lowtide::tide {
 #define GEN_PASS_DEF_MERGEPRODUCTSPASS
 #define GEN_PASS_DEF_JOINROWSPASS
+#define GEN_PASS_DEF_COPYSLICESPASS
 #define GEN_PASS_DEF_COPYTRANSIENTSPASS
 #define GEN_PASS_DEF_COPYINFLATEDPASS
 #define GEN_PASS_DEF_ADVANCEBACKWARDPASS
@@ -51,9 +52,14 @@ struct JoinRowsPass : LimitedPass<tide::impl::JoinRowsPassBase<JoinRowsPass>> {
   void rewrite(GraphOp graph) override { widenRows(graph, joinRows(graph, limit), limit); }
 };
 
+struct CopySlicesPass : LimitedPass<tide::impl::CopySlicesPassBase<CopySlicesPass>> {
+  using LimitedPass::LimitedPass;
+  void rewrite(GraphOp graph) override { copyThinSlices(graph, limit); }
+};
+
 struct CopyTransientsPass : LimitedPass<tide::impl::CopyTransientsPassBase<CopyTransientsPass>> {
   using LimitedPass::LimitedPass;
-  void rewrite(GraphOp graph) override { keepTransientSources(graph, limit); }
+  void rewrite(GraphOp graph) override { keepTransientSources(graph, {limit, held}); }
 };
 
 struct CopyInflatedPass : LimitedPass<tide::impl::CopyInflatedPassBase<CopyInflatedPass>> {
@@ -63,7 +69,7 @@ struct CopyInflatedPass : LimitedPass<tide::impl::CopyInflatedPassBase<CopyInfla
 
 struct AdvanceBackwardPass : LimitedPass<tide::impl::AdvanceBackwardPassBase<AdvanceBackwardPass>> {
   using LimitedPass::LimitedPass;
-  void rewrite(GraphOp graph) override { advanceBackward(graph, limit); }
+  void rewrite(GraphOp graph) override { advanceBackward(graph, {limit, held}); }
 };
 
 } // namespace

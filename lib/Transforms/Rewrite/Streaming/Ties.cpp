@@ -67,6 +67,23 @@ SmallVector<Value> getSensitiveReads(Operation *op, Hazard hazard) {
   return reads;
 }
 
+/// Whether `op` divides a sum by a multiple of its number of terms. Such a mean picks no element.
+bool takesMean(Operation *op, ArrayRef<Value> reads) {
+  if (!Nest::describes(op) || reads.size() != 1 || !Nest::describes(reads[0].getDefiningOp()))
+    return false;
+  Nest nest = Nest::read(op), sum = Nest::read(reads[0].getDefiningOp());
+  Size terms = sum.count(sum.reduced);
+  return sumsFloats(sum) && terms != 1 && llvm::any_of(nest.nodes, [&](const Nest::Node &node) {
+           if (!node.is<arith::DivFOp>() ||
+               nest.nodes[node.operands[0]].kind != Nest::Node::Kind::Load ||
+               !nest.nodes[node.operands[1]].is<arith::ConstantOp>() || !terms.isStatic())
+             return false;
+           double by =
+               nest.nodes[node.operands[1]].attributes.getAs<FloatAttr>("value").getValueAsDouble();
+           return by > 0 && std::fmod(by, static_cast<double>(terms.getConstant())) == 0;
+         });
+}
+
 /// Traces which values of backward come from copies, and adds or drops copies until no tie breaks.
 class TieFinder {
 public:
@@ -76,6 +93,7 @@ public:
     for (Operation *op : liveness.getSteps()) {
       positions[op] = static_cast<int>(steps.size());
       steps.push_back({op, getStoragesRead(op), Nest::describes(op) && sumsFloats(Nest::read(op))});
+      steps.back().averages = takesMean(op, steps.back().reads);
     }
   }
 
@@ -106,7 +124,7 @@ private:
   struct Step {
     Operation *op;
     SmallVector<Value> reads;
-    bool sums = false;
+    bool sums = false, averages = false;
     bool runsInBackward = false;
     /// Whether it descends from a tangent. Gradients are made once, so they have no ties.
     bool isGradient = false;
@@ -129,12 +147,13 @@ private:
 
   /// Whether no result is bound to equal anything that is made from the operands in another way.
   static bool blends(const Step &step, Hazard hazard) {
-    return isProduct(step.op) || (step.sums && hazard == Hazard::Slope);
+    return isProduct(step.op) || step.averages || (step.sums && hazard == Hazard::Slope);
   }
 
   void trace(Hazard hazard) {
     for (Step &step : steps)
-      step = {step.op, std::move(step.reads), step.sums, /*runsInBackward=*/!isInForward(step)};
+      step = {step.op, std::move(step.reads), step.sums, step.averages,
+              /*runsInBackward=*/!isInForward(step)};
     for (Step &step : llvm::reverse(steps))
       for (Value read : step.reads)
         if (step.runsInBackward && copies.isCopiedFor(step.op, read))

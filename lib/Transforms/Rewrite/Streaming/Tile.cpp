@@ -11,6 +11,7 @@
 
 #include "../../Remarks.h"
 #include "Large.h"
+#include "Long.h"
 #include "Ties.h"
 #include "Tiling.h"
 #include "lowtide/Analysis/Cost.h"
@@ -32,6 +33,8 @@ namespace {
 
 /// Far more than any tiling that is chosen can need.
 constexpr int kMaxPasses = 64;
+/// Each pass of a long region runs all that came before it, so after these it leaves values whole.
+constexpr int kMostLongPasses = 16;
 /// A smaller workspace is not worth a loop of its own, which must copy the call's results.
 constexpr int64_t kLeastWorkspace = 1 << 30;
 /// A tile of a widened call has an element for each operation that the host does in this time. So
@@ -39,11 +42,11 @@ constexpr int64_t kLeastWorkspace = 1 << 30;
 constexpr double kWideTileSeconds = 2e-6;
 constexpr double kLeastWideTile = 1 << 18, kMostWideTile = 1 << 24;
 
-/// Puts the ops around a set of large storages into loops, whose tiles have about `limit` elements.
+/// Puts the ops around a set of large storages into loops.
 class Streamer {
 public:
-  Streamer(GraphOp graph, DenseSet<Value> large, int64_t limit, const Remarks &remarks)
-      : graph(graph), large(std::move(large)), limit(limit), remarks(remarks) {}
+  Streamer(GraphOp graph, DenseSet<Value> large, Limits limits, const Remarks &remarks)
+      : graph(graph), large(std::move(large)), limits(limits), remarks(remarks) {}
 
   LogicalResult run(bool recomputes) {
     if (recomputes)
@@ -100,16 +103,20 @@ private:
       if (inBackward != backward && !isa<ViewOp>(op))
         otherPhase.insert(&op);
       for (Value result : op.getResults())
-        if (inBackward == backward && large.contains(result) && meetsCall(result))
+        if (inBackward == backward && large.contains(result) && meetsCall(result) &&
+            (limits.held == 0 || countElements(graph, result) > limits.large))
           seeds.push_back(result);
     }
-    std::ranges::stable_sort(seeds, std::greater(),
-                             [&](Value seed) { return countElements(graph, seed); });
+    // A long region grows from its start, since what comes later may have to wait for a sum.
+    if (limits.held == 0)
+      std::ranges::stable_sort(seeds, std::greater(),
+                               [&](Value seed) { return countElements(graph, seed); });
+    Scope scope{graph, large, otherPhase, limits};
     DenseSet<Value> searched;
     for (Value seed : seeds) {
       if (!large.contains(seed) || searched.contains(seed))
         continue;
-      std::optional<Tiling> tiling = findTiling(graph, seed, large, otherPhase, limit, searched);
+      std::optional<Tiling> tiling = findTiling(scope, seed, searched);
       if (!tiling) {
         remarks.missed(seed.getLoc(), "NotStreamed",
                        "no loop that its producer and its readers share would save memory");
@@ -120,7 +127,7 @@ private:
                          " run in " +
                          Twine(llvm::divideCeilSigned(graph.bound(tiling->units), tiling->tile)) +
                          " tiles");
-      if (failed(outlinePasses(std::move(*tiling), otherPhase)))
+      if (failed(outlinePasses(scope, std::move(*tiling))))
         return failure();
     }
     return success();
@@ -132,25 +139,31 @@ private:
   }
 
   /// A copy that a later pass failed to take would be made whole, with other bits than its tiles
-  /// had. So that is a failure.
-  LogicalResult outlinePasses(Tiling tiling, const DenseSet<Operation *> &otherPhase) {
+  /// had. So that is a failure, except among strips, where nothing relies on those bits.
+  LogicalResult outlinePasses(const Scope &scope, Tiling tiling) {
     SmallVector<std::pair<Value, Size>> copies;
-    for (int pass = 0; pass < kMaxPasses; ++pass) {
+    bool slides = tiling.slides();
+    for (int pass = 1; pass <= kMaxPasses; ++pass) {
       feedWaiting(tiling, copies);
-      if (!tiling.cuts.empty()) {
+      if (slides && !tiling.cuts.empty())
+        (void)chooseTile(scope, tiling);
+      if (!tiling.cuts.empty() && (!slides || tiling.halos)) {
         GraphOp body = outline(graph, tiling, [&](Value gone) { forget(gone); }).getGraph();
         if (int64_t inner = tiling.innerLimit; inner > 0)
-          return Streamer(body, findLarge(body, inner), inner, remarks).run(/*recomputes=*/false);
+          return Streamer(body, findLarge(body, inner), {inner}, remarks).run(/*recomputes=*/false);
       }
       llvm::erase_if(copies, [&](const auto &copy) { return !large.contains(copy.first); });
       if (copies.empty())
         return success();
       auto &[seed, period] = copies.front();
-      std::optional<Tiling> next = findNextPass(graph, seed, period, large, otherPhase, tiling);
+      bool isLast = limits.held > 0 && pass >= kMostLongPasses;
+      std::optional<Tiling> next = findNextPass(scope, seed, period, tiling, slides, isLast);
       if (!next)
         break;
       tiling = std::move(*next);
     }
+    if (slides)
+      return success();
     return emitError(graph.getLoc(), "tide-tile found no loop for a further pass over the tiles");
   }
 
@@ -184,7 +197,7 @@ private:
 
   GraphOp graph;
   DenseSet<Value> large;
-  int64_t limit;
+  Limits limits;
   const Remarks &remarks;
   DenseMap<Value, Value>
       originals;        ///< The storage of forward that each of backward's copies is of.
@@ -196,11 +209,13 @@ struct TilePass : tide::impl::TilePassBase<TilePass> {
 
   void runOnOperation() override {
     GraphOp graph = getOperation();
-    if (failed(requireLimit(graph, getArgument(), limit)))
+    if (failed(requireLimit(graph, getArgument(), std::min<int64_t>(limit, held))))
       return signalPassFailure();
     Remarks remarks(graph, kStreaming);
+    Limits limits{limit, held};
     if (limit > 0 &&
-        failed(Streamer(graph, findLarge(graph, limit), limit, remarks).run(/*recomputes=*/true)))
+        failed(
+            Streamer(graph, findStreamed(graph, limits), limits, remarks).run(/*recomputes=*/true)))
       signalPassFailure();
   }
 };
@@ -233,7 +248,8 @@ struct TileTemporariesPass : tide::impl::TileTemporariesPassBase<TileTemporaries
     Remarks remarks(graph, kStreaming);
     auto stream = [&](DenseSet<Value> found, int64_t tile) {
       return found.empty() ||
-             succeeded(Streamer(graph, std::move(found), tile, remarks).run(/*recomputes=*/false));
+             succeeded(
+                 Streamer(graph, std::move(found), {tile}, remarks).run(/*recomputes=*/false));
     };
     auto wideTile = static_cast<int64_t>(
         std::clamp(device->flopsPerSecond * kWideTileSeconds, kLeastWideTile, kMostWideTile));

@@ -10,7 +10,6 @@
 
 #include "Tiling.h"
 #include "Large.h"
-#include "lowtide/Analysis/Cost.h"
 
 #include "llvm/ADT/SetVector.h"
 
@@ -24,41 +23,27 @@ bool Tiling::hides(Value storage) const {
 
 bool tide::keepsOrder(Operation *op) {
   auto call = dyn_cast<CallOp>(op);
-  return call && !call.isRepeatable();
+  return call && !call.isRepeatable() && !call.races();
 }
 
 namespace {
 
-/// More tiles than this cost more than they save, until a tile has `kAmpleTile` elements. Beside
-/// those, launches cost nothing, and so a tile never grows with the square of a length.
-constexpr int64_t kMaxTiles = 64, kAmpleTile = 1 << 26;
+/// A region whose loops have this many units needs no finer one.
+constexpr int64_t kEnoughUnits = 64;
 /// A region of more storages than this is grown only once. An unrolled recurrence is one region,
 /// and seeding it everywhere is quadratic.
 constexpr size_t kLongRegion = 512;
-
-/// The queries, of all heads, that keep one multiprocessor busy for most of a call.
-constexpr int64_t kBusyQueries = 384;
 /// Each reduction across the tiles may cost a pass. More than this many are not worth it.
 constexpr ptrdiff_t kMaxWaits = 8;
 /// So that a tiling with one pass wins, if it hides about as much.
 constexpr double kWorthOfPasses = 0.7;
 
-/// Equal tiles need no symbolic size, and multiples of eight keep vectors aligned.
-int64_t roundTile(const Size &units, int64_t most, int64_t trips) {
-  auto isAligned = [](int64_t tile) { return tile < 16 || tile % 8 == 0; };
-  for (int64_t more = trips; units.isStatic() && more < 2 * trips; ++more)
-    if (most % more == 0 && isAligned(most / more))
-      return most / more;
-  int64_t tile = llvm::divideCeilSigned(most, trips);
-  return isAligned(tile) ? tile : tile / 8 * 8;
-}
-
 /// Grows a region from one storage, by taking in each op around it that can be cut alike.
 class Grower {
 public:
-  Grower(GraphOp graph, const DenseSet<Value> &large, const DenseSet<Operation *> &otherPhase,
-         int64_t limit, int64_t leastUnits)
-      : graph(graph), large(large), otherPhase(otherPhase), limit(limit), leastUnits(leastUnits) {}
+  Grower(const Scope &scope, int64_t leastUnits, bool slides)
+      : scope(scope), graph(scope.graph), large(scope.large), leastUnits(leastUnits),
+        slides(slides) {}
 
   std::optional<Tiling> grow(Value seed, const Size &period) {
     std::optional<Tiling> tiling = gather(seed, period);
@@ -66,28 +51,55 @@ public:
       return std::nullopt;
     if (arePassesWorthIt())
       findWaiting(*tiling);
-    if (!isNeverWhole(*tiling, seed) || !chooseTile(*tiling))
+    if (!tiling->isNeverWhole(seed) || failed(chooseTileOfAllPasses(*tiling)))
       return std::nullopt;
+    tiling->savings *= tiling->waiting.empty() ? 1 : kWorthOfPasses;
     return tiling;
   }
 
-  std::optional<Tiling> growAlike(Value seed, const Size &period, const Tiling &earlier) {
+  std::optional<Tiling> growAlike(Value seed, const Size &period, const Tiling &earlier,
+                                  bool isLast) {
     fixedUnits = earlier.units;
     std::optional<Tiling> tiling = gather(seed, period);
     if (tiling) {
-      findWaiting(*tiling);
+      if (!isLast)
+        findWaiting(*tiling);
       tiling->units = earlier.units;
       tiling->tile = earlier.tile;
+      tiling->share = earlier.share;
     }
     return tiling;
   }
 
   const DenseSet<Value> &getLinked() const { return linked; }
+  /// Whether it met a large storage that its ops do not all cut alike.
+  bool leaks() const { return hasLeak; }
 
 private:
+  bool isLong() const { return scope.limits.held > 0; }
+
+  /// Strips need no common factor, since the last may run past the end.
   bool isFineEnough(const Size &factor) {
+    if (slides)
+      return true;
     return fixedUnits ? factor.divideExactly(*fixedUnits).has_value()
                       : graph.bound(factor) >= leastUnits;
+  }
+
+  /// The first pass of a long region may be a small part of it.
+  LogicalResult chooseTileOfAllPasses(Tiling &tiling) {
+    if (!isLong() || tiling.waiting.empty())
+      return chooseTile(scope, tiling);
+    Tiling all{.units = tiling.units};
+    auto [first, last] = findEnds();
+    for (Operation *op = first; op != last->getNextNode(); op = op->getNextNode())
+      if (auto candidate = candidates.find(op); candidate != candidates.end())
+        all.cuts.insert(*candidate);
+    LogicalResult result = chooseTile(scope, all);
+    std::tie(tiling.tile, tiling.share, tiling.savings) =
+        std::tie(all.tile, all.share, all.savings);
+    tiling.units = all.units;
+    return result;
   }
 
   /// The ops of the first pass. The one that makes `seed` is among them.
@@ -118,7 +130,7 @@ private:
         waits += cut.nest && write.getPeriod() == 0 ? 1 : 0;
       }
     }
-    return waits <= kMaxWaits && made >= kLeastGrowth * given;
+    return (isLong() || waits <= kMaxWaits) && made >= kLeastGrowth * given;
   }
 
   void findWaiting(Tiling &tiling) {
@@ -128,7 +140,8 @@ private:
         SmallVector<Operation *> readers = getReaders(write.storage);
         auto isCandidate = [&](Operation *reader) { return candidates.contains(reader); };
         if (!large.contains(write.storage) || write.getPeriod() == 0 ||
-            !llvm::all_of(readers, isCandidate))
+            !llvm::all_of(readers, isCandidate) ||
+            countElements(graph, write.storage) <= scope.limits.held / kSmallShare)
           continue;
         auto follows = [&](Operation *reader) {
           return candidates.at(reader).follows(write.storage, write.getPeriod());
@@ -141,6 +154,8 @@ private:
             waiting.insert(reader);
       }
     }
+    if (slides && !waiting.empty())
+      remakePicks(tiling, waiting);
     tiling.waiting = llvm::to_vector(waiting);
     if (waiting.empty())
       tiling.remade.clear();
@@ -148,30 +163,53 @@ private:
       tiling.units = getCommonFactor(tiling.units, units);
   }
 
-  static bool isNeverWhole(const Tiling &tiling, Value storage) {
-    return tiling.hides(storage) || tiling.remade.contains(storage);
+  /// The strips of two passes differ, and so may their last bits. What was picked from a value that
+  /// is made again, such as the largest of its channels, must then be picked again.
+  void remakePicks(Tiling &tiling, llvm::SetVector<Operation *> &waiting) {
+    auto isRemade = [&](const Access &read) { return tiling.remade.contains(read.storage); };
+    for (auto &[op, cut] : tiling.cuts) {
+      if (isProduct(op) || llvm::none_of(cut.reads, isRemade))
+        continue;
+      for (const Access &write : cut.writes) {
+        if (write.getPeriod() == 0 ||
+            !tiling.remade.insert({write.storage, write.getPeriod()}).second)
+          continue;
+        for (Operation *reader : getReaders(write.storage))
+          if (!tiling.cuts.contains(reader) &&
+              (candidates.contains(reader) || feedsCandidate(reader)))
+            waiting.insert(reader);
+      }
+    }
+  }
+
+  bool feedsCandidate(Operation *op) {
+    return Nest::describes(op) && !scope.otherPhase.contains(op) &&
+           llvm::any_of(getReaders(op->getResult(0)),
+                        [&](Operation *reader) { return candidates.contains(reader); });
   }
 
   /// Outputs must not depend on the plan.
   bool changesOutputs(const Cut &cut) {
     return cut.getPiece() && cut.getPiece().getRounds() &&
-           otherPhase.contains(graph.getEndForward());
+           scope.otherPhase.contains(graph.getEndForward());
   }
 
   /// Takes in all the ops that touch `storage`, or none.
   void link(Value storage, const Size &period) {
     SmallVector<Operation *> ops = getReaders(storage);
     ops.push_back(storage.getDefiningOp());
-    if (llvm::any_of(ops, [&](Operation *op) { return otherPhase.contains(op); }))
+    if (llvm::any_of(ops, [&](Operation *op) { return scope.otherPhase.contains(op); }))
       return;
     std::vector<Cut> cuts;
     Size common = units;
     for (Operation *op : ops) {
       auto known = candidates.find(op);
       std::optional<Cut> cut =
-          known != candidates.end() ? known->second : findCut(graph, op, storage, period);
-      if (!cut || !cut->follows(storage, period) || changesOutputs(*cut))
+          known != candidates.end() ? known->second : findCut(graph, op, storage, period, slides);
+      if (!cut || !cut->follows(storage, period) || changesOutputs(*cut)) {
+        hasLeak = true;
         return;
+      }
       common = getCommonFactor(common, cut->extent);
       cuts.push_back(std::move(*cut));
     }
@@ -192,7 +230,7 @@ private:
     if (auto known = candidates.find(op); known != candidates.end())
       cut = known->second;
     else if (!tiled.empty() && Nest::describes(op))
-      cut = findCut(graph, op, tiled[0], periods.at(tiled[0]));
+      cut = findCut(graph, op, tiled[0], periods.at(tiled[0]), slides);
     if (!cut || !isFineEnough(getCommonFactor(units, cut->extent)) ||
         !llvm::all_of(tiled, [&](Value read) { return cut->follows(read, periods.at(read)); }))
       return std::nullopt;
@@ -263,67 +301,11 @@ private:
     return tiling;
   }
 
-  /// A piece of a GPU's attention works through all the keys, so with few queries it would leave
-  /// most of the multiprocessors idle for long.
-  int64_t limitTrips(const Cut &cut, int64_t trips) {
-    const planning::Device &device = *getDevice(graph);
-    if (!device.isGpu || !isProduct(cut.op))
-      return trips;
-    planning::Work work = getWork(graph, cut.op, device);
-    bool isAttention = work.algorithm != planning::Algorithm::Product &&
-                       work.algorithm != planning::Algorithm::Other;
-    if (!isAttention || cut.reads.front().dim != 2)
-      return trips;
-    auto queries = static_cast<int64_t>(work.matrices * work.rows);
-    return std::min(trips, std::max<int64_t>(queries / (kBusyQueries * device.multiprocessors), 2));
-  }
-
-  bool chooseTile(Tiling &tiling) {
-    int64_t largest = 0, hidden = 0, exposed = 0, shared = 0;
-    DenseSet<Value> counted;
-    for (auto &[op, cut] : tiling.cuts) {
-      for (const Access &access : llvm::concat<Access>(cut.reads, cut.writes)) {
-        if (!counted.insert(access.storage).second)
-          continue;
-        int64_t elements = countElements(graph, access.storage);
-        if (access.getPeriod() == 0) {
-          shared += elements;
-        } else if (access.storage.getDefiningOp() == op && large.contains(access.storage)) {
-          bool isHidden = isNeverWhole(tiling, access.storage);
-          if (isHidden && meetsCall(access.storage)) {
-            largest = std::max(largest, elements);
-            hidden += elements;
-          }
-          // Fusion would have spared this one, but the loop must write it whole.
-          exposed += isHidden || meetsCall(access.storage) ? 0 : elements;
-        }
-      }
-    }
-    // Every tile reads the weights and the sums again, and those exist whole anyway.
-    int64_t wanted = std::max(
-        std::clamp<int64_t>(std::max(limit, largest / kMaxTiles), 1, kAmpleTile), shared / 4);
-    int64_t most = graph.bound(tiling.units);
-    int64_t trips = std::min(llvm::divideCeilSigned(largest, wanted), most);
-    for (auto &[op, cut] : tiling.cuts)
-      trips = limitTrips(cut, trips);
-    if (trips < 2)
-      return false;
-    tiling.tile = roundTile(tiling.units, most, trips);
-    tiling.savings = static_cast<double>(hidden) * static_cast<double>(hidden) /
-                     static_cast<double>(hidden + exposed) *
-                     (1 - static_cast<double>(tiling.tile) / static_cast<double>(most)) *
-                     (tiling.waiting.empty() ? 1 : kWorthOfPasses);
-    // An inner loop has sums of its own, and several passes must have the very same tiles.
-    if (tiling.tile == 1 && largest / most > 2 * wanted && hidden / most > 2 * shared &&
-        tiling.waiting.empty() && !graph->getParentOfType<StreamOp>())
-      tiling.innerLimit = wanted;
-    return true;
-  }
-
+  const Scope &scope;
   GraphOp graph;
   const DenseSet<Value> &large;
-  const DenseSet<Operation *> &otherPhase;
-  int64_t limit, leastUnits;
+  int64_t leastUnits;
+  bool slides, hasLeak = false;
   SmallVector<std::pair<Value, Size>> pending;
   DenseSet<Value> linked;
   DenseMap<Operation *, Cut> candidates;
@@ -334,26 +316,36 @@ private:
 
 } // namespace
 
-std::optional<Tiling> tide::findTiling(GraphOp graph, Value seed, const DenseSet<Value> &large,
-                                       const DenseSet<Operation *> &otherPhase, int64_t limit,
-                                       DenseSet<Value> &searched) {
+std::optional<Tiling> tide::findTiling(const Scope &scope, Value seed, DenseSet<Value> &searched) {
   const Layout &layout = getLayout(seed);
   SmallVector<unsigned> order = layout.getDenseOrder().value_or(SmallVector<unsigned>());
-  int64_t trips =
-      std::clamp<int64_t>(countElements(graph, seed) / std::max<int64_t>(limit, 1), 2, kMaxTiles);
+  auto [limit, held] = scope.limits;
+  int64_t trips = std::clamp<int64_t>(
+      countElements(scope.graph, seed) / std::max<int64_t>(limit, 1), 2, kEnoughUnits);
   std::optional<Tiling> best;
-  // An op with a short loop makes all the tiles coarse, so it may be better left out.
-  for (int64_t leastUnits :
-       llvm::SmallSetVector<int64_t, 2>(llvm::from_range, ArrayRef<int64_t>{trips, 2})) {
+  DenseSet<Value> linked;
+  bool isBestClosed = false;
+  auto tryEachDimension = [&](int64_t leastUnits, bool slides) {
     for (unsigned dim : llvm::reverse(order)) {
-      Grower grower(graph, large, otherPhase, limit, leastUnits);
+      Grower grower(scope, leastUnits, slides);
       std::optional<Tiling> found = grower.grow(seed, layout.sizes[dim] * layout.strides[dim]);
       if (grower.getLinked().size() > kLongRegion)
-        searched.insert_range(grower.getLinked());
-      if (found && (!best || found->savings > 1.1 * best->savings))
+        linked.insert_range(grower.getLinked());
+      if (found && (!best || found->savings > 1.1 * best->savings)) {
+        isBestClosed = !grower.leaks() && found->share > 0.5;
         best = std::move(found);
+      }
     }
-  }
+  };
+  // An op with a short loop makes all the tiles coarse, so it may be better left out.
+  for (int64_t leastUnits :
+       llvm::SmallSetVector<int64_t, 2>(llvm::from_range, ArrayRef<int64_t>{trips, 2}))
+    tryEachDimension(leastUnits, /*slides=*/false);
+  if (held > 0 && !isBestClosed)
+    tryEachDimension(/*leastUnits=*/0, /*slides=*/true);
+  // Of a long region, only a part may have been ready to run.
+  if (held == 0 || !best)
+    searched.insert_range(linked);
   return best;
 }
 
@@ -380,10 +372,7 @@ std::optional<Tiling> tide::findLoneTiling(GraphOp graph, CallOp call, int64_t b
   return best;
 }
 
-std::optional<Tiling> tide::findNextPass(GraphOp graph, Value seed, const Size &period,
-                                         const DenseSet<Value> &large,
-                                         const DenseSet<Operation *> &otherPhase,
-                                         const Tiling &earlier) {
-  return Grower(graph, large, otherPhase, /*limit=*/0, /*leastUnits=*/0)
-      .growAlike(seed, period, earlier);
+std::optional<Tiling> tide::findNextPass(const Scope &scope, Value seed, const Size &period,
+                                         const Tiling &earlier, bool slides, bool isLast) {
+  return Grower(scope, /*leastUnits=*/0, slides).growAlike(seed, period, earlier, isLast);
 }

@@ -79,7 +79,7 @@ class Programs:
                     return compiled
             if self._refusal is not None:
                 raise UnplannableError(self._refusal)
-            graph = rewrite(make_request(), self.target)
+            graph = rewrite(make_request(), self.target, self.options)
             trained = (args[index] for index in graph.as_eager.gradients)
             self._trained = [weakref.ref(tensor) for tensor in trained if tensor.is_leaf]
             self._terms = terms or self._terms

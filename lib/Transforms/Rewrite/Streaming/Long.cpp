@@ -1,0 +1,206 @@
+//===- Long.cpp - Regions that go on through the values between blocks ----===//
+
+#include "Long.h"
+#include "Cut.h"
+#include "Large.h"
+#include "lowtide/Analysis/Liveness.h"
+
+#include "llvm/ADT/MapVector.h"
+#include "llvm/ADT/SetOperations.h"
+
+using namespace mlir;
+using namespace lowtide;
+using namespace lowtide::tide;
+
+namespace {
+
+/// An axis with fewer units cannot make tiles small, so windows must do that.
+constexpr int64_t kLeastUnits = 8;
+/// Each storage that is needed whole, and each sum of forward, may cost a pass over all before it.
+constexpr size_t kMostStalls = 16;
+/// A region has narrowed to its end where it holds this many times less than it once did.
+constexpr int64_t kNeck = 256;
+/// Tiles that hold less spend their time in launches, and those that hold more gain no more speed.
+constexpr int64_t kLeastHeld = 1 << 18, kMostHeld = int64_t{1} << 31;
+/// The coarsest tiles hold one part in this many of forward's values, and each further size a
+/// quarter of the one before.
+constexpr int64_t kCoarsest = 8, kSizes = 3;
+/// A graph of more steps tries only one size, unless it is huge.
+constexpr size_t kManySteps = 8000;
+
+/// All that one axis, such as the samples, runs through in forward and in backward.
+struct Axis {
+  llvm::MapVector<Value, Size> periods;
+  /// Some op needs these whole: it cannot be cut alike, or it sums over the axis to make them.
+  DenseSet<Value> blocked, sums;
+  Size units;
+  size_t stalls = 0;
+  int64_t elements = 0;
+};
+
+class AxisFinder {
+public:
+  AxisFinder(GraphOp graph, Limits limits) : graph(graph), limits(limits), liveness(graph) {}
+
+  DenseSet<Value> run() {
+    SmallVector<Value> seeds;
+    for (auto &[storage, range] : liveness.getStorages())
+      if (isIntermediate(storage, range) && countElements(graph, storage) > limits.large)
+        seeds.push_back(storage);
+    DenseSet<Value> streamed(llvm::from_range, seeds), kept;
+    std::ranges::stable_sort(seeds, std::greater(),
+                             [&](Value seed) { return countElements(graph, seed); });
+    for (Value seed : seeds) {
+      if (claimed.contains(seed) || !meetsCall(seed))
+        continue;
+      if (std::optional<Axis> axis = findBest(seed)) {
+        claimed.insert_range(axis->periods.keys());
+        streamed.insert_range(axis->periods.keys());
+        kept.insert_range(axis->blocked);
+        kept.insert_range(axis->sums);
+        kept.insert_range(findNecks(*axis));
+      }
+    }
+    llvm::set_subtract(streamed, kept);
+    return streamed;
+  }
+
+private:
+  std::optional<Axis> findBest(Value seed) {
+    std::optional<Axis> best;
+    const Layout &layout = getLayout(seed);
+    for (unsigned dim : llvm::reverse(layout.getDenseOrder().value_or(SmallVector<unsigned>()))) {
+      std::optional<Axis> axis = follow(seed, layout.sizes[dim] * layout.strides[dim]);
+      if (axis && (!best || axis->elements > best->elements))
+        best = std::move(axis);
+    }
+    return best;
+  }
+
+  bool isFollowed(Value storage) {
+    const auto *range = liveness.getStorages().find(storage);
+    return range != liveness.getStorages().end() && isIntermediate(storage, range->second) &&
+           !claimed.contains(storage);
+  }
+
+  void add(Axis &axis, const Cut &cut) {
+    axis.units = getCommonFactor(axis.units, cut.extent);
+    for (const Access &access : llvm::concat<const Access>(cut.reads, cut.writes))
+      if (access.getPeriod() != 0 && access.staysInTile() && isFollowed(access.storage))
+        axis.periods.try_emplace(access.storage, access.getPeriod());
+    for (const Access &write : cut.writes)
+      if (write.getPeriod() == 0 && axis.sums.insert(write.storage).second && cut.nest &&
+          sumsFloats(*cut.nest) && cut.op->isBeforeInBlock(graph.getEndForward()))
+        ++axis.stalls;
+  }
+
+  std::optional<Axis> follow(Value seed, const Size &period) {
+    Axis axis;
+    axis.periods[seed] = period;
+    DenseMap<Operation *, Cut> cuts;
+    for (size_t next = 0; next < axis.periods.size() && !refused.contains({seed, period}); ++next) {
+      auto [storage, its] = axis.periods.begin()[next];
+      SmallVector<Operation *> ops = getReaders(storage);
+      ops.push_back(storage.getDefiningOp());
+      for (Operation *op : ops) {
+        std::optional<Cut> cut =
+            cuts.contains(op) ? std::nullopt : findCut(graph, op, storage, its);
+        if (cut && graph.bound(getCommonFactor(axis.units, cut->extent)) >= kLeastUnits)
+          add(axis, cuts.try_emplace(op, std::move(*cut)).first->second);
+        if (auto known = cuts.find(op); known == cuts.end() || !known->second.follows(storage, its))
+          axis.blocked.insert(storage);
+      }
+      int64_t elements = countElements(graph, storage);
+      bool isBlocked = axis.blocked.contains(storage) && elements > kLeastHeld / kNeck;
+      axis.elements += elements;
+      axis.stalls += isBlocked && elements * kNeck > countElements(graph, seed) ? 1 : 0;
+      if (axis.stalls > kMostStalls || (isBlocked && 2 * elements > countElements(graph, seed)))
+        for (const auto &[each, itsPeriod] : axis.periods)
+          refused.insert({each, itsPeriod});
+    }
+    return refused.contains({seed, period}) ? std::nullopt : std::optional(std::move(axis));
+  }
+
+  /// The values that are all that is left of the axis after a block, such as pooled embeddings.
+  /// Backward reads them from forward, since they take a whole region to make.
+  SmallVector<Value> findNecks(const Axis &axis) {
+    ArrayRef<Operation *> steps = liveness.getSteps().take_front(liveness.getEndOfForward());
+    DenseMap<Value, Operation *> lastReads;
+    for (Operation *op : steps)
+      for (Value read : getStoragesRead(op))
+        if (axis.periods.contains(read))
+          lastReads[read] = op;
+    SmallVector<Value> necks;
+    int64_t live = 0, most = 0;
+    for (Operation *op : steps) {
+      for (Value read : getStoragesRead(op))
+        live -= lastReads.lookup(read) == op ? countElements(graph, read) : 0;
+      for (Value result : op->getResults())
+        live += lastReads.contains(result) ? countElements(graph, result) : 0;
+      most = std::max(most, live);
+      if (live <= most / kNeck || (most > limits.held && live <= limits.held / kSmallShare))
+        llvm::append_range(necks, op->getResults());
+    }
+    return necks;
+  }
+
+  GraphOp graph;
+  Limits limits;
+  Liveness liveness;
+  DenseSet<Value> claimed;
+  /// The cuts that lead to an axis which will not do, so that it is followed only once.
+  struct Refused {
+    bool contains(const std::pair<Value, Size> &cut) const {
+      auto found = periods.find(cut.first);
+      return found != periods.end() && llvm::is_contained(found->second, cut.second);
+    }
+    void insert(const std::pair<Value, Size> &cut) { periods[cut.first].push_back(cut.second); }
+
+    DenseMap<Value, Sizes> periods;
+  } refused;
+};
+
+bool slides(Operation *op) {
+  auto call = dyn_cast<CallOp>(op);
+  return call && llvm::any_of(call.describe().getFactors(),
+                              [](FactorAttr factor) { return factor.getSlide() != nullptr; });
+}
+
+/// Whether long regions could hide much that short ones leave whole.
+bool gains(GraphOp graph, Limits limits, int64_t total) {
+  DenseSet<Value> inShort = findLarge(graph, limits.large);
+  int64_t gained = 0;
+  for (Value storage : findStreamed(graph, limits))
+    if (meetsCall(storage) && (!inShort.contains(storage) || slides(storage.getDefiningOp())))
+      gained += countElements(graph, storage);
+  return gained >= total / kCoarsest;
+}
+
+} // namespace
+
+DenseSet<Value> tide::findStreamed(GraphOp graph, Limits limits) {
+  return limits.held == 0 ? findLarge(graph, limits.large) : AxisFinder(graph, limits).run();
+}
+
+SmallVector<Limits> tide::proposeVariants(GraphOp graph) {
+  SmallVector<int64_t> proposed = proposeLimits(graph);
+  auto variants = llvm::map_to_vector(proposed, [](int64_t limit) { return Limits{limit}; });
+  Liveness liveness(graph);
+  int64_t total = 0, gradients = 0;
+  for (auto &[storage, range] : liveness.getStorages()) {
+    gradients += range.isGradient ? countElements(graph, storage) : 0;
+    if (isIntermediate(storage, range) && range.first < liveness.getEndOfForward() &&
+        meetsCall(storage))
+      total += countElements(graph, storage);
+  }
+  // A loop holds the sums of all its gradients from its first tile on.
+  int64_t least = std::max(gradients / 2, kLeastHeld), coarsest = total / kCoarsest;
+  int64_t held = std::min(coarsest, std::max(kMostHeld, 4 * least));
+  if (proposed.empty() || held < least || !gains(graph, {proposed.front(), held}, total))
+    return variants;
+  bool triesAll = liveness.getSteps().size() <= kManySteps || coarsest > kMostHeld;
+  for (size_t size = 0; size < kSizes && held >= least; ++size, held /= 4)
+    if (triesAll || size == 1 || (size == 0 && held / 4 < least))
+      variants.push_back({proposed[std::min(size, proposed.size() - 1)], held});
+  return variants;
+}

@@ -1,0 +1,130 @@
+"""A GPU's fused attention with dropout, as operators that can run again and by samples.
+
+One call takes the generator's state and moves it on, just as the kernel would. The others run the
+kernel from that state and then put the generator back, so they have no effect. Each sample's mask
+has its own stretch of the random sequence, so a piece only starts further on, and gets the mask
+that eager gives it. The lengths of those stretches are in the kernels' sources: `Dropout` in flash
+attention's dropout.h, and `dropout_rng_offset` in efficient attention's gemm_kernel_utils.h.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide._ir.graph import Node
+from lowtide._ir.sizes import Size, normal
+from lowtide._ops import tiled_attention
+
+aten = torch.ops.aten
+
+KERNELS = ("flash", "efficient")
+_ALIGNMENT = 4  # Of the generator's offset.
+_WARP = 32
+
+
+def count_draws(kernel: str, query: Sequence[Size], key: Sequence[Size]) -> Size:
+    """How far one sample moves the generator, given the sizes of the operands."""
+    return normal(query[1] * (_WARP if kernel == "flash" else query[2] * key[2]))
+
+
+def has_piece(node: Node) -> bool:
+    if node.op not in PIECES:
+        return False
+    kernel = next(kernel for kernel in KERNELS if kernel in node.op.name())
+    draws = count_draws(kernel, node.argument("query").sizes, node.argument("key").sizes)
+    return bool(draws % _ALIGNMENT == 0)
+
+
+def _get_state(device: torch.device) -> Tensor:
+    """The seed and the offset, on the host."""
+    return torch.cuda.get_rng_state(device).view(torch.int64)
+
+
+def _set_state(state: Tensor, skipped: int, device: torch.device) -> None:
+    moved = state.clone()
+    moved[1] += -(-skipped // _ALIGNMENT) * _ALIGNMENT
+    torch.cuda.set_rng_state(moved.view(torch.uint8), device)
+
+
+def _draw(count: int, device: torch.device) -> Tensor:
+    state = _get_state(device)
+    _set_state(state, count, device)
+    return state
+
+
+@contextlib.contextmanager
+def _drawing_from(state: Tensor, skipped: int, device: torch.device) -> Iterator[None]:
+    before = _get_state(device)
+    _set_state(state, skipped, device)
+    try:
+        yield
+    finally:
+        _set_state(before, 0, device)
+
+
+def _run(kernel: str, is_backward: bool, *args: Any) -> tuple[Tensor, ...]:
+    """The last arguments are the probability, the state and the first sample."""
+    *given, dropout, state, first = args
+    query, key, value = given[is_backward : is_backward + 3]
+    skipped = first * count_draws(kernel, query.shape, key.shape)
+    with _drawing_from(state, skipped, query.device) if dropout else contextlib.nullcontext():
+        if not is_backward:
+            return tiled_attention.run_forward(kernel, *given, dropout=dropout)
+        # A call on one query gives the state in the form that backward's kernel takes it.
+        tiny = [tensor[:1, :1, :1] for tensor in (query, key, value)]
+        op = getattr(aten, f"_scaled_dot_product_{kernel}_attention").default
+        made = op(*tiny, dropout)[6:8] if kernel == "flash" else op(*tiny, None, True, dropout)[2:]
+    return tiled_attention.run_backward(kernel, *given, dropout=dropout, states=made)
+
+
+def compare_pieces(kernel: str, dtype: torch.dtype, device: torch.device) -> list[list[Tensor]]:
+    """The result and gradients of a small call: by samples, and by PyTorch's own operator."""
+    *operands, tangent = torch.randn(4, 2, 64, 2, 64, dtype=dtype, device=device).transpose(2, 3)
+    before, dropout = _get_state(device), 0.5
+    op = getattr(aten, f"_scaled_dot_product_{kernel}_attention").default
+    more = () if kernel == "flash" else (None, True)
+    result, statistics, *rest = op(*operands, *more, dropout)
+    settings, states = (False, None, False), rest[4:6] if kernel == "flash" else rest
+    saved = *operands, None, result, statistics[..., :64].contiguous(), *settings
+    whole = tiled_attention.run_backward(kernel, tangent, *saved, dropout=dropout, states=states)
+    pieces = []
+    for sample in range(2):
+        given, tail = [t[sample : sample + 1] for t in operands], (dropout, before, sample)
+        made = _run(kernel, False, *given, None, *settings, *tail)
+        given = [tangent[sample : sample + 1], *given]
+        pieces.append([made[0], *_run(kernel, True, *given, None, *made, *settings, *tail)])
+    return [[torch.cat(parts) for parts in zip(*pieces, strict=True)], [result, *whole]]
+
+
+def _define(kernel: str, is_backward: bool) -> Any:
+    name, run = f"{kernel}_attention_dropout", functools.partial(_run, kernel, is_backward)
+    operands, results = tiled_attention.OPERANDS, "Tensor, Tensor"
+    if is_backward:
+        operands = f"Tensor grad_out, {operands}, Tensor out, Tensor logsumexp"
+        name, results = f"{name}_backward", "Tensor, Tensor, Tensor"
+    formals = f"{operands}, {tiled_attention.SETTINGS}, float dropout_p, Tensor state"
+    torch.library.define(f"lowtide::{name}", f"({formals}) -> ({results})")
+    torch.library.impl(f"lowtide::{name}", "default", lambda *args: run(*args, 0))
+    torch.library.define(f"lowtide::{name}_piece", f"({formals}, int first) -> ({results})")
+    torch.library.impl(f"lowtide::{name}_piece", "default", run)
+    return getattr(torch.ops.lowtide, name)
+
+
+torch.library.define(
+    "lowtide::draw_state",
+    "(SymInt count, Device device) -> Tensor",
+    tags=torch.Tag.nondeterministic_seeded,
+)
+torch.library.impl("lowtide::draw_state", "default", _draw)
+DRAW = torch.ops.lowtide.draw_state.default
+
+FORWARDS = {kernel: _define(kernel, is_backward=False) for kernel in KERNELS}
+BACKWARDS = {kernel: _define(kernel, is_backward=True) for kernel in KERNELS}
+PIECES = {
+    packet.default: f"{packet.default.name()}_piece"
+    for packet in (*FORWARDS.values(), *BACKWARDS.values())
+}
