@@ -22,7 +22,8 @@ FormAttr RuleAttr::findForm(FormKind kind) const {
 }
 
 RuleAttr RuleAttr::resize(ArrayRef<FactorAttr> factors) const {
-  return get(getContext(), getKind(), getTraits(), factors, getLinear(), getDense(), getAdding(),
+  auto kept = llvm::filter_to_vector(factors, [](FactorAttr each) { return !each.getSlide(); });
+  return get(getContext(), getKind(), getTraits(), kept, getLinear(), getDense(), getAdding(),
              getAddingWorkspace(), {}, {}, {});
 }
 

@@ -22,6 +22,10 @@ const Access *tide::findWrite(const Cuts &cuts, const Access &read) {
   return write == maker->second.writes.end() ? nullptr : &*write;
 }
 
+static int64_t countUnits(const Cut &cut, const Strip &strip) {
+  return llvm::divideCeilSigned(cut.extent.getConstant(), strip.steps);
+}
+
 /// Gives each op the fewest steps for a unit with which all move through their storages alike.
 static LogicalResult findSteps(const Cuts &cuts, DenseMap<Operation *, Strip> &strips) {
   DenseMap<Value, SmallVector<std::pair<Operation *, const Access *>>> users;
@@ -29,6 +33,7 @@ static LogicalResult findSteps(const Cuts &cuts, DenseMap<Operation *, Strip> &s
     for (const Access &access : llvm::concat<const Access>(cut.reads, cut.writes))
       if (access.slidesIn != 0)
         users[access.storage].emplace_back(op, &access);
+  SmallVector<std::pair<SmallVector<Operation *>, int64_t>> groups; // Each with its units.
   for (Operation *root : cuts.keys()) {
     if (!strips.try_emplace(root, Strip{1}).second)
       continue;
@@ -48,7 +53,16 @@ static LogicalResult findSteps(const Cuts &cuts, DenseMap<Operation *, Strip> &s
         }
       }
     }
+    int64_t units = 0;
+    for (Operation *op : reached)
+      units = std::max(units, countUnits(cuts.find(op)->second, strips[op]));
+    groups.emplace_back(std::move(reached), units);
   }
+  // Ops that share no storage must still get to their ends together.
+  int64_t fewest = std::ranges::min(llvm::map_to_vector(groups, [](auto &g) { return g.second; }));
+  for (auto &[ops, units] : groups)
+    for (Operation *op : ops)
+      strips[op].steps = saturatingMul(strips[op].steps, llvm::divideCeilSigned(units, fewest));
   return success(llvm::all_of(
       cuts, [&](const auto &entry) { return strips[entry.first].steps <= kMaxSize >> 12; }));
 }
@@ -59,8 +73,7 @@ std::optional<Halos> tide::findHalos(const Cuts &cuts) {
     return std::nullopt;
   for (const auto &[op, cut] : llvm::reverse(cuts)) {
     Strip own = halos.strips[op];
-    halos.units =
-        std::max(halos.units, llvm::divideCeilSigned(cut.extent.getConstant(), own.steps));
+    halos.units = std::max(halos.units, countUnits(cut, own));
     // A sum would count the rows around a tile twice.
     auto isSum = [](const Access &write) { return write.getPeriod() == 0; };
     if (llvm::any_of(cut.writes, isSum) && !llvm::all_of(cut.writes, isSum))

@@ -379,16 +379,16 @@ private:
   /// tensor's rows. `loops` gets the call's loops over those rows.
   std::optional<SmallVector<Dims>> findCallDims(CallOp call, ArrayRef<Value> tensors,
                                                 size_t anchored, Dims &loops) {
-    auto all = llvm::map_to_vector(call.describe().getFactors(),
-                                   [](FactorAttr factor) { return factor.getDims(); });
+    ArrayRef<FactorAttr> all = call.describe().getFactors();
     SmallVector<Dims> dims(tensors.size());
     for (unsigned rowDim : findRowDims(getLayout(tensors[anchored]))) {
-      auto *loop = llvm::find_if(
-          all, [&](DenseI32ArrayAttr each) { return std::cmp_equal(each[anchored], rowDim); });
+      const auto *loop = llvm::find_if(all, [&](FactorAttr each) {
+        return !each.getSlide() && std::cmp_equal(each.getDims()[anchored], rowDim);
+      });
       if (loop == all.end())
         return std::nullopt;
       loops.push_back(loop - all.begin());
-      for (auto [own, dim] : llvm::zip_equal(dims, loop->asArrayRef()))
+      for (auto [own, dim] : llvm::zip_equal(dims, loop->getDims().asArrayRef()))
         if (dim >= 0)
           own.push_back(dim);
     }

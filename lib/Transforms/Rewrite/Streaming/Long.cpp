@@ -23,7 +23,7 @@ constexpr int64_t kNeck = 256;
 /// Tiles that hold less spend their time in launches, and those that hold more gain no more speed.
 constexpr int64_t kLeastHeld = 1 << 18, kMostHeld = int64_t{1} << 31;
 /// The coarsest tiles hold one part in this many of forward's values, and each further size a
-/// quarter of the one before.
+/// quarter of the one before. A graph too huge for the coarsest has one more.
 constexpr int64_t kCoarsest = 8, kSizes = 3;
 /// A graph of more steps tries only one size, unless it is huge.
 constexpr size_t kManySteps = 8000;
@@ -69,7 +69,8 @@ private:
   std::optional<Axis> findBest(Value seed) {
     std::optional<Axis> best;
     const Layout &layout = getLayout(seed);
-    for (unsigned dim : llvm::reverse(layout.getDenseOrder().value_or(SmallVector<unsigned>()))) {
+    SmallVector<unsigned> order = layout.getDenseOrder().value_or(SmallVector<unsigned>());
+    for (unsigned dim : llvm::reverse(order)) {
       std::optional<Axis> axis = follow(seed, layout.sizes[dim] * layout.strides[dim]);
       if (axis && (!best || axis->elements > best->elements))
         best = std::move(axis);
@@ -139,7 +140,8 @@ private:
         live += lastReads.contains(result) ? countElements(graph, result) : 0;
       most = std::max(most, live);
       if (live <= most / kNeck || (most > limits.held && live <= limits.held / kSmallShare))
-        llvm::append_range(necks, op->getResults());
+        llvm::copy_if(op->getResults(), std::back_inserter(necks),
+                      [&](Value result) { return axis.periods.contains(result); });
     }
     return necks;
   }
@@ -160,10 +162,12 @@ private:
   } refused;
 };
 
-bool slides(Operation *op) {
+/// Whether `op` has windows or scatters, whose regions are finer if they are long.
+bool spreads(Operation *op) {
   auto call = dyn_cast<CallOp>(op);
-  return call && llvm::any_of(call.describe().getFactors(),
-                              [](FactorAttr factor) { return factor.getSlide() != nullptr; });
+  return call && llvm::any_of(call.describe().getFactors(), [](FactorAttr factor) {
+           return factor.getSlide() || factor.getKind() == FactorKind::Carried;
+         });
 }
 
 /// Whether long regions could hide much that short ones leave whole.
@@ -171,7 +175,8 @@ bool gains(GraphOp graph, Limits limits, int64_t total) {
   DenseSet<Value> inShort = findLarge(graph, limits.large);
   int64_t gained = 0;
   for (Value storage : findStreamed(graph, limits))
-    if (meetsCall(storage) && (!inShort.contains(storage) || slides(storage.getDefiningOp())))
+    if (meetsCall(storage) &&
+        (!inShort.contains(storage) || llvm::any_of(getReaders(storage), spreads)))
       gained += countElements(graph, storage);
   return gained >= total / kCoarsest;
 }
@@ -198,8 +203,8 @@ SmallVector<Limits> tide::proposeVariants(GraphOp graph) {
   int64_t held = std::min(coarsest, std::max(kMostHeld, 4 * least));
   if (proposed.empty() || held < least || !gains(graph, {proposed.front(), held}, total))
     return variants;
-  bool triesAll = liveness.getSteps().size() <= kManySteps || coarsest > kMostHeld;
-  for (size_t size = 0; size < kSizes && held >= least; ++size, held /= 4)
+  bool isHuge = coarsest > kMostHeld, triesAll = isHuge || liveness.getSteps().size() <= kManySteps;
+  for (size_t size = 0; size < kSizes + (isHuge ? 1 : 0) && held >= least; ++size, held /= 4)
     if (triesAll || size == 1 || (size == 0 && held / 4 < least))
       variants.push_back({proposed[std::min(size, proposed.size() - 1)], held});
   return variants;

@@ -243,9 +243,7 @@ RuleAttr LoopBuilder::getRule(const Cut &cut, Part part) {
   RuleAttr rule = whole.describe();
   if ((tiling.innerLimit == 0 && !whole.races()) || cut.getPiece())
     return rule.onlyForPricing();
-  auto factors = llvm::filter_to_vector(rule.getFactors(),
-                                        [](FactorAttr factor) { return !factor.getSlide(); });
-  return cast<RuleAttr>(rule.resize(factors).replace([&](PieceAttr piece) {
+  return cast<RuleAttr>(rule.resize(rule.getFactors()).replace([&](PieceAttr piece) {
     return std::pair(PieceAttr::get(graph.getContext(), piece.getCallee(),
                                     getShare(piece.getFlops(), 0, part), piece.getWorkspace(),
                                     piece.getRounds()),

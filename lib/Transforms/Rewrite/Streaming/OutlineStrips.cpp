@@ -78,8 +78,10 @@ private:
     return {getOperand(read.storage, getLayout(read.storage), -1), layout};
   }
 
+  /// A shorter last tile counts, since the body's bounds do not say that it is shorter.
   bool overruns(const Strip &strip, int64_t steps) const {
-    return strip.before > 0 || strip.after > 0 || strip.steps * tiling.units != steps;
+    return strip.before > 0 || strip.after > 0 || !count.isStatic() ||
+           strip.steps * tiling.units != steps;
   }
 
   void copyNest(const Cut &cut) override {

@@ -35,6 +35,8 @@ namespace {
 constexpr int kMaxPasses = 64;
 /// Each pass of a long region runs all that came before it, so after these it leaves values whole.
 constexpr int kMostLongPasses = 16;
+/// The seeds of long regions count as equally large within this many powers of two.
+constexpr int64_t kAlikeBits = 3;
 /// A smaller workspace is not worth a loop of its own, which must copy the call's results.
 constexpr int64_t kLeastWorkspace = 1 << 30;
 /// A tile of a widened call has an element for each operation that the host does in this time. So
@@ -108,9 +110,13 @@ private:
           seeds.push_back(result);
     }
     // A long region grows from its start, since what comes later may have to wait for a sum.
-    if (limits.held == 0)
-      std::ranges::stable_sort(seeds, std::greater(),
-                               [&](Value seed) { return countElements(graph, seed); });
+    int64_t largest = 1;
+    for (Value seed : seeds)
+      largest = std::max(largest, countElements(graph, seed));
+    std::ranges::stable_sort(seeds, {}, [&](Value seed) {
+      int64_t elements = countElements(graph, seed);
+      return limits.held == 0 ? -elements : llvm::Log2_64(largest / elements) / kAlikeBits;
+    });
     Scope scope{graph, large, otherPhase, limits};
     DenseSet<Value> searched;
     for (Value seed : seeds) {

@@ -7,7 +7,7 @@ import torch
 from lowtide._emit.lowerings.registry import Context, lowers
 from lowtide._emit.scalars import Expr, index, load, require, where
 from lowtide._ir.graph import Node, Tensor
-from lowtide._ir.sizes import Size, normal
+from lowtide._ir.sizes import Size, as_traced, normal
 
 # Each part costs a masked load at every element, so longer lists go to the library.
 _MAX_PARTS = 4
@@ -85,8 +85,15 @@ def _slice_scatter(
 
 @lowers("constant_pad_nd")
 def _constant_pad(c: Context, x: Tensor, widths: Sequence[Size], fill: float) -> Expr:
-    require(x.numel != 0 and all(isinstance(width, int) and width >= 0 for width in widths))
-    low = [0] * (x.rank - len(widths) // 2) + list(widths[-2::-2])
+    """A negative width crops."""
+    require(all(isinstance(width, int) for width in widths))
+    low, high = ([0] * (x.rank - len(widths) // 2) + list(widths[end::-2]) for end in (-2, -1))
+    for dim, (before, after) in enumerate(zip(low, high, strict=True)):
+        x = x.narrow(dim, -min(before, 0), x.sizes[dim] + min(before, 0) + min(after, 0))
+    require(all(as_traced(size) > 0 for size in x.sizes))
+    low = [max(start, 0) for start in low]
+    if x.sizes == c.result.sizes:
+        return load(x, x.dtype)
     value = c.builder.pad(x, low, c.result)
     for dim, start in enumerate(low):
         if fill != 0 and x.sizes[dim] != c.result.sizes[dim]:
