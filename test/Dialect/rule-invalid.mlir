@@ -136,3 +136,51 @@ tide.graph version 2 {
   tide.ignored_rows %labels equal -100 but <9> : tensor<8xi64>
   tide.end_forward
 }
+
+// -----
+
+tide.graph version 2 {
+  %x = tide.input 0 <[8, 2]> : tensor<8x2xf32>
+  %w = tide.input 1 <[6, 2]> : tensor<6x2xf32>
+  // expected-error @below {{needs one whole result like its first operand for a carried factor}}
+  %y = tide.call pure "example::f"(%x, %w) layouts [#tide.layout<[6, 2]>]
+      {rule = #tide.rule<other factors [<carried [-1, 0, -1]>]>}
+      : (tensor<8x2xf32>, tensor<6x2xf32>) -> tensor<6x2xf32>
+  tide.end_forward
+}
+
+// -----
+
+tide.graph version 2 {
+  %x = tide.input 0 <[8, 2]> : tensor<8x2xf32>
+  %w = tide.input 1 <[6, 2]> : tensor<6x2xf32>
+  // expected-error @below {{needs a slide for each sliding factor}}
+  %y = tide.call pure "example::f"(%x, %w) layouts [#tide.layout<[6, 2]>]
+      {rule = #tide.rule<other factors [<sliding [0, -1, 0]>]>}
+      : (tensor<8x2xf32>, tensor<6x2xf32>) -> tensor<6x2xf32>
+  tide.end_forward
+}
+
+// -----
+
+tide.graph version 2 {
+  %x = tide.input 0 <[8, 2]> : tensor<8x2xf32>
+  %w = tide.input 1 <[6, 2]> : tensor<6x2xf32>
+  // expected-error @below {{needs rows for each tensor of a sliding factor}}
+  %y = tide.call pure "example::f"(%x, %w) layouts [#tide.layout<[6, 2]>]
+      {rule = #tide.rule<other factors [<sliding [0, -1, 0] slide <rows [[1, 0, 2]] callee "example::f" arguments [] placed false workspace <0>>>]>}
+      : (tensor<8x2xf32>, tensor<6x2xf32>) -> tensor<6x2xf32>
+  tide.end_forward
+}
+
+// -----
+
+tide.graph version 2 {
+  %x = tide.input 0 <[8, 2]> : tensor<8x2xf32>
+  %w = tide.input 1 <[6, 2]> : tensor<6x2xf32>
+  // expected-error @below {{has a sliding factor with rows that no strip can have}}
+  %y = tide.call pure "example::f"(%x, %w) layouts [#tide.layout<[6, 2]>]
+      {rule = #tide.rule<other factors [<sliding [0, -1, 0] slide <rows [[0, 0, 2], [0, 0, 0], [1, 0, 0]] callee "example::f" arguments [] placed false workspace <0>>>]>}
+      : (tensor<8x2xf32>, tensor<6x2xf32>) -> tensor<6x2xf32>
+  tide.end_forward
+}

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import tokenizers
+import torch
 import transformers as hf
 
 import lowtide
@@ -53,6 +54,21 @@ def test_example_with_trl(name, tmp_path, monkeypatch, capsys):
     assert lowtide.plans() and all(plan.unplanned_reason is None for plan in lowtide.plans())
     first = float(re.search(r"\bloss\W+(\d\.\d+)", capsys.readouterr().out)[1])
     assert first == pytest.approx(math.log(2 if name == "dpo" else 128), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("contrastive", 192), ("force_field", 400), ("large_image", 256)]
+)
+def test_example_in_tiles(name, size, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, f"--size={size}"])
+    try:
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    finally:
+        torch.set_default_device(None)
+    [plan] = lowtide.plans()
+    assert plan.peak_bytes - plan.library_bytes < plan.eager_peak_bytes / 8
+    losses = re.findall(r"\bloss (\d+\.\d+)", capsys.readouterr().out)
+    assert float(losses[-1]) < float(losses[0])
 
 
 def test_accelerate_takes_the_name_if_it_is_imported_later():

@@ -102,7 +102,7 @@ def _list_factors(
         yield f"<{kind} {spell_dims(loop)} fixed <{spell(_estimate_fixed(node, loop))}>>"
     for strip in find_strips(node):
         loop = dict.fromkeys(strip.rows, strip.dim)
-        fixed = spell(_estimate_fixed(node, loop))
+        fixed = spell(_estimate_fixed(node, loop, dict(node.excess.of_strips).get(strip.dim)))
         yield f"<sliding {spell_dims(loop)} fixed <{fixed}> slide {_spell_slide(strip, tensors)}>"
     if forms.PIECES not in faulty and (queries := find_piece_loop(node)):
         rest, piece = narrowed(node, queries), attention.describe_piece(node)
@@ -116,14 +116,14 @@ def _list_factors(
         )
 
 
-def _estimate_fixed(node: Node, loop: Loop) -> Size:
-    """The workspace that no piece is without, along a loop that no trial has measured.
-
-    What a trial found is taken to shrink, down to two copies of what stays whole.
+def _estimate_fixed(node: Node, loop: Loop, measured: int | None = None) -> Size:
+    """The workspace that no piece is without. Unless that has been `measured` along this loop,
+    what a trial found is taken to shrink, down to two copies of what stays whole.
     """
     whole = sum(t.nbytes for t in (*node.inputs, *node.outputs) if t not in loop)
     found = node.excess.fixed + node.excess.scaled
     kept = min(found, 2 * whole + _SCRATCH_BYTES) if isinstance(whole, int) else found
+    kept = kept if measured is None else measured
     return operators.describe(replace(narrowed(node, loop), excess=Excess(kept))).workspace
 
 

@@ -128,6 +128,8 @@ class Excess:
     scaled: int = 0  # The part that shrinks with dimension `dim` of input `operand`.
     operand: int = 0
     dim: int = 0
+    # By dimension, what a thin strip of a convolution takes beyond the estimate for it.
+    of_strips: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(eq=False)

@@ -5,7 +5,7 @@ zeros for those that lie past their ends.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from lowtide._ir.graph import Node, Tensor
 from lowtide._ir.sizes import Size
 from lowtide._ops import convolution, window_pieces
 from lowtide._ops.window_pieces import Side
-from lowtide._torch import tree_leaves
+from lowtide._torch import tree_leaves, tree_map
 
 aten = torch.ops.aten
 
@@ -22,9 +22,6 @@ _LEAST_ROWS = 4
 # As floats, the reciprocals of these round up or not at all. So a row's source is the same
 # wherever a strip starts.
 _NEAREST_FACTORS = {1, 2, 3, 4, 5, 6, 8, 16, 32}
-_PIECE_COPIES = (
-    3  # Of a strip's tensors: without gaps, before they are cut, and indices on the way.
-)
 
 
 class Rows(NamedTuple):
@@ -60,6 +57,19 @@ def find_strips(node: Node) -> list[Strip]:
         if all(isinstance(tensor.sizes[strip.dim], int) for tensor in strip.rows)
         and max(tensor.sizes[strip.dim] for tensor in strip.rows) >= _LEAST_ROWS
     ]
+
+
+def make_strip(node: Node, strip: Strip, steps: int) -> Node:
+    """The call for that many steps, where that is one of ATen's."""
+    made = {}
+    for tensor, rows in strip.rows.items():
+        sizes = list(tensor.sizes)
+        sizes[strip.dim] = rows.step * steps + rows.before + rows.after
+        made[tensor] = Tensor.dense(tensor.dtype, tuple(sizes), tensor.usual_order)
+    op = getattr(aten, strip.callee.split("::")[1]).default
+    given = strip.args, node.results if op is node.op else node.outputs
+    args, results = tree_map(lambda x: made.get(x, x) if isinstance(x, Tensor) else x, given)
+    return replace(node, op=op, args=args, results=results)
 
 
 def _replace_at(numbers: list[int], axis: int, number: int) -> list[int]:
@@ -126,7 +136,8 @@ def _cut_window(node: Node) -> Iterator[Strip]:
         rows |= dict.fromkeys(node.outputs, Rows(taken if is_backward else given))
         sides = Side(*of_x, planes[0]), Side(*of_y, planes[1])
         arguments = node.inputs, window_pieces.describe(node.op, args, axis, *sides)
-        workspace = _PIECE_COPIES * sum(tensor.nbytes for tensor in rows)
+        # A strip's tensors are copied without gaps, and made with more rows before they are cut.
+        workspace = 2 * sum(tensor.nbytes for tensor in rows)
         yield Strip(x.rank - axes + axis, rows, window_pieces.CALLEE, arguments, True, workspace)
 
 

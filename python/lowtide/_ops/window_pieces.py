@@ -79,12 +79,12 @@ def _run(tensors: list[Tensor], description: str, first: int) -> list[Tensor]:
     if "input_size" in named:
         named["input_size"] = [*tensors[0].shape[:2], *plane[:axis], rows, *plane[axis + 1 :]]
     if "indices" in named:
-        named["indices"], is_within = _move(named["indices"], plane, axis, plane[axis], rows, -low)
-        named["indices"].masked_fill_(~is_within, 0)
-        named["grad_output"] = named["grad_output"].masked_fill(~is_within, 0)
+        places = _move(named["indices"].clone(), plane, axis, (plane[axis], rows), -low)
+        named["grad_output"] = named["grad_output"].masked_fill(places < 0, 0)
+        named["indices"] = places.clamp_(min=0)
     results = trials.call(op, list(named.values()))
     if results[1:]:
-        results[1] = _move(results[1], plane, axis, rows, plane[axis], low)[0]
+        _move(results[1], plane, axis, (rows, plane[axis]), low)
     start = ranges["x" if is_backward else "y"][0]
     edges = own[0] - made.step * first, made.step * (first + steps) - own[1]
     return [
@@ -96,15 +96,20 @@ def _list_tensor_names(op: OpOverload) -> list[str]:
     return [f.name for f in schema(op).arguments if isinstance(f.type, torch.TensorType)]
 
 
-def _move(
-    places: Tensor, plane: list[int], axis: int, rows: int, new_rows: int, shift: int
-) -> tuple[Tensor, Tensor]:
-    """A pool's places in a plane with other rows along `axis`, and whether they lie within it."""
+def _move(places: Tensor, plane: list[int], axis: int, rows: tuple[int, int], shift: int) -> Tensor:
+    """Changes a pool's places to those in a plane with other `rows` along `axis`.
+
+    A place that falls outside it becomes negative.
+    """
     inner = math.prod(plane[axis + 1 :])
-    outer = places // (rows * inner) if math.prod(plane[:axis]) > 1 else None
-    moved = (places if outer is None else places % (rows * inner)) + shift * inner
-    is_within = (moved >= 0) & (moved < new_rows * inner)
-    return moved if outer is None else moved.add_(outer, alpha=new_rows * inner), is_within
+    outer = places // (rows[0] * inner) if math.prod(plane[:axis]) > 1 else None
+    if outer is not None:
+        places.sub_(outer, alpha=rows[0] * inner)
+    places.add_(shift * inner)
+    is_outside = (places < 0).logical_or_(places >= rows[1] * inner)
+    if outer is not None:
+        places.add_(outer, alpha=rows[1] * inner)
+    return places.masked_fill_(is_outside, -1)
 
 
 def _place(part: Tensor, dim: int, edges: tuple[int, int]) -> Tensor:

@@ -21,6 +21,7 @@ from lowtide._ir.graph import Excess, Node, Tensor
 from lowtide._ops import attention, contracts, operators, timings, trials
 from lowtide._ops.loops import find_loops
 from lowtide._ops.stand_ins import at_sizes, count_bytes, count_units, make_arguments, narrow, span
+from lowtide._ops.strips import Strip, find_strips, make_strip
 from lowtide._toolchain import cache
 from lowtide._toolchain.targets import Target
 
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 _NEGLIGIBLE_BYTES = 2**10  # Scalars and descriptors.
 _QUICK_BYTES = 2**20  # Of operands and results. A smaller call runs as fast as its entry is read.
 _SMALL_BYTES = 2**24  # A call up to this size runs whole, and a larger one in pieces of this size.
+_THIN_STRIP = 4
 _PREDICTION_BYTES = 2**28  # The most that `lowtide.plan` allocates for one call.
 
 
@@ -78,7 +80,17 @@ class Workspaces:
         if excess.fixed + excess.scaled <= _NEGLIGIBLE_BYTES:
             return node
         fixed, scaled = math.ceil(growth * excess.fixed), math.ceil(growth * excess.scaled)
-        return replace(node, excess=replace(excess, fixed=fixed, scaled=scaled))
+        of_strips = tuple(
+            (strip.dim, self._measure_strip(whole, strip))
+            for strip in find_strips(whole)
+            if not strip.is_placed and fixed + scaled > _QUICK_BYTES
+        )
+        excess = replace(excess, fixed=fixed, scaled=scaled, of_strips=of_strips)
+        return replace(node, excess=excess)
+
+    def _measure_strip(self, node: Node, strip: Strip) -> int:
+        excess = self._measure(make_strip(node, strip, _THIN_STRIP))
+        return excess.fixed + excess.scaled
 
     def _lacks_rate(self, node: Node) -> bool:
         """The host's rate for attention is that of fp32."""

@@ -53,7 +53,7 @@ SmallVector<Operation *> findHead(GraphOp graph, const DenseSet<Value> &large) {
 } // namespace
 
 void tide::advanceBackward(GraphOp graph, Limits limits) {
-  DenseSet<Value> large = findStreamed(graph, limits);
+  DenseSet<Value> large = findStreamed(graph, limits).storages;
   Value tangent = findScalarTangent(graph);
   auto isLarge = [&](Value output) { return large.contains(getStorage(output)); };
   EndForwardOp end = graph.getEndForward();

@@ -230,13 +230,45 @@ static Cut cutCall(CallOp call, FactorAttr factor) {
   return cut;
 }
 
-static std::optional<Cut> findCallCut(CallOp call, Value storage, const Size &period, bool slides) {
+/// Splits the cut dimension, if `period` is a part of it. The order of a call's rows does not
+/// matter unless it has pieces or carries a state.
+static void fold(Cut &cut, Value storage, const Size &period) {
+  auto accesses = llvm::concat<Access>(cut.reads, cut.writes);
+  auto own = llvm::find_if(accesses, [&](const Access &each) { return each.storage == storage; });
+  if ((!cut.is(FactorKind::Parallel) && !cut.is(FactorKind::Reduced)) || own == accesses.end() ||
+      own->getPeriod() == 0)
+    return;
+  std::optional<Size> inner = period.divideExactly(own->layout.strides[own->dim]);
+  std::optional<Size> outer = inner ? cut.extent.divideExactly(*inner) : std::nullopt;
+  auto canFold = [&](const Access &each) {
+    return each.dim < 0 || (each.layout.sizes[each.dim] == cut.extent &&
+                            each.layout.sizes.size() < kMaxRank && holdsScalars(each.storage));
+  };
+  if (!outer || *outer == 1 || !llvm::all_of(accesses, canFold))
+    return;
+  for (Access &access : accesses) {
+    if (access.dim < 0)
+      continue;
+    Layout &layout = access.layout;
+    int dim = access.dim++;
+    layout.sizes[dim] = *inner;
+    layout.sizes.insert(layout.sizes.begin() + dim, *outer);
+    layout.strides.insert(layout.strides.begin() + dim, *inner * layout.strides[dim]);
+  }
+  cut.extent = *inner;
+  cut.isFolded = true;
+}
+
+static std::optional<Cut> findCallCut(CallOp call, Value storage, const Size &period, Reach reach) {
+  bool slides = reach == Reach::Sliding;
   if (llvm::any_of(call.getTensors(), isReinterpreted))
     return std::nullopt;
   for (FactorAttr factor : call.describe().getFactors()) {
     if (!canCutAlong(call, factor.getKind(), slides))
       continue;
     Cut cut = cutCall(call, factor);
+    if (reach != Reach::Plain)
+      fold(cut, storage, period);
     // Rows of the other dimensions are only a part of the period.
     auto fitsStrips = [&](const Access &access) {
       if (access.dim < 0)
@@ -267,12 +299,13 @@ static bool isTileable(Access write, bool slides) {
 }
 
 std::optional<Cut> tide::findCut(GraphOp graph, Operation *op, Value storage, const Size &period,
-                                 bool slides) {
+                                 Reach reach) {
   std::optional<Cut> cut;
+  bool slides = reach == Reach::Sliding;
   if (slides && !period.isStatic())
     return std::nullopt;
   if (auto call = dyn_cast<CallOp>(op))
-    cut = findCallCut(call, storage, period, slides);
+    cut = findCallCut(call, storage, period, reach);
   else if (Nest::describes(op))
     cut = findNestCut(graph, op, storage, period, slides);
   if (cut && cut->nest && slides)

@@ -21,6 +21,13 @@
 
 namespace lowtide::tide {
 
+/// The cuts that are sought. Each takes in those before it, but for a few that cannot slide.
+enum class Reach : uint8_t {
+  Plain,   ///< A tile of a call is one range of a dimension.
+  Folded,  ///< Or it is a range in each part of one, as are a few samples among time-major rows.
+  Sliding, ///< Or it overlaps its neighbours.
+};
+
 /// How an op walks a storage.
 struct Access {
   mlir::Value storage;
@@ -59,6 +66,8 @@ struct Cut {
   /// That of a call, in the place of a nest's loop.
   FactorAttr factor;
   bool slides = false;
+  /// Whether a call's cut dimension has been split in two in each access. The second is cut.
+  bool isFolded = false;
 
   /// The operator that stands in for a call's own, if its pieces must know where they lie.
   PieceAttr getPiece() const { return factor ? factor.getPiece() : PieceAttr(); }
@@ -75,7 +84,7 @@ std::optional<Linear> findAccess(mlir::Operation *op, const Nest &nest, mlir::Va
 
 /// The loop of `op` that cuts `storage` by `period`, if it may run in pieces.
 std::optional<Cut> findCut(GraphOp graph, mlir::Operation *op, mlir::Value storage,
-                           const Size &period, bool slides = false);
+                           const Size &period, Reach reach = Reach::Plain);
 
 /// `sizes` without gaps, with the dimensions in the order that they have in `like`.
 Layout getDenseLike(GraphOp graph, const Sizes &sizes, const Layout &like);

@@ -1,12 +1,10 @@
 //===- Long.cpp - Regions that go on through the values between blocks ----===//
 
 #include "Long.h"
-#include "Cut.h"
 #include "Large.h"
 #include "lowtide/Analysis/Liveness.h"
 
 #include "llvm/ADT/MapVector.h"
-#include "llvm/ADT/SetOperations.h"
 
 using namespace mlir;
 using namespace lowtide;
@@ -42,27 +40,29 @@ class AxisFinder {
 public:
   AxisFinder(GraphOp graph, Limits limits) : graph(graph), limits(limits), liveness(graph) {}
 
-  DenseSet<Value> run() {
+  Streamed run() {
     SmallVector<Value> seeds;
     for (auto &[storage, range] : liveness.getStorages())
       if (isIntermediate(storage, range) && countElements(graph, storage) > limits.large)
         seeds.push_back(storage);
-    DenseSet<Value> streamed(llvm::from_range, seeds), kept;
+    found.storages.insert_range(seeds);
+    DenseSet<Value> kept;
     std::ranges::stable_sort(seeds, std::greater(),
                              [&](Value seed) { return countElements(graph, seed); });
     for (Value seed : seeds) {
-      if (claimed.contains(seed) || !meetsCall(seed))
+      if (found.periods.contains(seed) || !meetsCall(seed))
         continue;
       if (std::optional<Axis> axis = findBest(seed)) {
-        claimed.insert_range(axis->periods.keys());
-        streamed.insert_range(axis->periods.keys());
+        found.periods.insert_range(axis->periods);
+        found.storages.insert_range(axis->periods.keys());
         kept.insert_range(axis->blocked);
         kept.insert_range(axis->sums);
         kept.insert_range(findNecks(*axis));
       }
     }
-    llvm::set_subtract(streamed, kept);
-    return streamed;
+    for (Value storage : kept)
+      found.erase(storage);
+    return std::move(found);
   }
 
 private:
@@ -81,7 +81,7 @@ private:
   bool isFollowed(Value storage) {
     const auto *range = liveness.getStorages().find(storage);
     return range != liveness.getStorages().end() && isIntermediate(storage, range->second) &&
-           !claimed.contains(storage);
+           !found.periods.contains(storage);
   }
 
   void add(Axis &axis, const Cut &cut) {
@@ -105,8 +105,9 @@ private:
       ops.push_back(storage.getDefiningOp());
       for (Operation *op : ops) {
         std::optional<Cut> cut =
-            cuts.contains(op) ? std::nullopt : findCut(graph, op, storage, its);
-        if (cut && graph.bound(getCommonFactor(axis.units, cut->extent)) >= kLeastUnits)
+            cuts.contains(op) ? std::nullopt : findCut(graph, op, storage, its, Reach::Folded);
+        if (cut && found.suits(*cut) &&
+            graph.bound(getCommonFactor(axis.units, cut->extent)) >= kLeastUnits)
           add(axis, cuts.try_emplace(op, std::move(*cut)).first->second);
         if (auto known = cuts.find(op); known == cuts.end() || !known->second.follows(storage, its))
           axis.blocked.insert(storage);
@@ -149,12 +150,11 @@ private:
   GraphOp graph;
   Limits limits;
   Liveness liveness;
-  DenseSet<Value> claimed;
+  Streamed found;
   /// The cuts that lead to an axis which will not do, so that it is followed only once.
   struct Refused {
     bool contains(const std::pair<Value, Size> &cut) const {
-      auto found = periods.find(cut.first);
-      return found != periods.end() && llvm::is_contained(found->second, cut.second);
+      return llvm::is_contained(periods.lookup(cut.first), cut.second);
     }
     void insert(const std::pair<Value, Size> &cut) { periods[cut.first].push_back(cut.second); }
 
@@ -174,7 +174,7 @@ bool spreads(Operation *op) {
 bool gains(GraphOp graph, Limits limits, int64_t total) {
   DenseSet<Value> inShort = findLarge(graph, limits.large);
   int64_t gained = 0;
-  for (Value storage : findStreamed(graph, limits))
+  for (Value storage : findStreamed(graph, limits).storages)
     if (meetsCall(storage) &&
         (!inShort.contains(storage) || llvm::any_of(getReaders(storage), spreads)))
       gained += countElements(graph, storage);
@@ -183,8 +183,28 @@ bool gains(GraphOp graph, Limits limits, int64_t total) {
 
 } // namespace
 
-DenseSet<Value> tide::findStreamed(GraphOp graph, Limits limits) {
-  return limits.held == 0 ? findLarge(graph, limits.large) : AxisFinder(graph, limits).run();
+bool Streamed::suits(const Cut &cut) const {
+  return llvm::all_of(llvm::concat<const Access>(cut.reads, cut.writes), [&](const Access &access) {
+    auto known = periods.find(access.storage);
+    return known == periods.end() || access.getPeriod() == 0 || access.getPeriod() == known->second;
+  });
+}
+
+void Streamed::addCopy(Value original, Value copy) {
+  if (storages.contains(original))
+    storages.insert(copy);
+  if (periods.contains(original))
+    periods[copy] = periods.lookup(original);
+}
+
+void Streamed::erase(Value storage) {
+  storages.erase(storage);
+  periods.erase(storage);
+}
+
+Streamed tide::findStreamed(GraphOp graph, Limits limits) {
+  return limits.held == 0 ? Streamed{findLarge(graph, limits.large)}
+                          : AxisFinder(graph, limits).run();
 }
 
 SmallVector<Limits> tide::proposeVariants(GraphOp graph) {

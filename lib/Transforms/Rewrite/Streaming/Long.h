@@ -10,14 +10,27 @@
 #ifndef LOWTIDE_TRANSFORMS_REWRITE_STREAMING_LONG_H
 #define LOWTIDE_TRANSFORMS_REWRITE_STREAMING_LONG_H
 
-#include "lowtide/Dialect/Tide.h"
+#include "Cut.h"
 #include "lowtide/Transforms/Passes.h"
 
 namespace lowtide::tide {
 
-/// The storages that loops should hide. For long regions, those are the intermediates over the
-/// limit, and all that are cut alike with them, however small.
-llvm::DenseSet<mlir::Value> findStreamed(GraphOp graph, Limits limits);
+/// The storages that loops should hide.
+struct Streamed {
+  llvm::DenseSet<mlir::Value> storages;
+  /// For those on an axis that runs through a long region, such as its samples, their period.
+  llvm::DenseMap<mlir::Value, Size> periods = llvm::DenseMap<mlir::Value, Size>();
+
+  /// Whether `cut` goes along the axes, where it cuts a storage that has one.
+  bool suits(const Cut &cut) const;
+  /// Lets `copy` be what `original` is.
+  void addCopy(mlir::Value original, mlir::Value copy);
+  void erase(mlir::Value storage);
+};
+
+/// For long regions, those are the intermediates over the limit, and all that share an axis with
+/// them, however small.
+Streamed findStreamed(GraphOp graph, Limits limits);
 
 /// The limits at which streaming may give another plan: short regions, and then long ones.
 llvm::SmallVector<Limits> proposeVariants(GraphOp graph);

@@ -77,6 +77,14 @@ bool holdsZeros(Value storage) {
   });
 }
 
+/// Joins `dim` with the dimension before it, which must follow it in memory.
+Layout joinWithOuter(Layout layout, int dim) {
+  layout.sizes[dim] *= layout.sizes[dim - 1];
+  layout.sizes.erase(layout.sizes.begin() + dim - 1);
+  layout.strides.erase(layout.strides.begin() + dim - 1);
+  return layout;
+}
+
 /// Moves the ops from `first` up to `stream` that need its results to just before `end`.
 void delayReaders(Operation *first, StreamOp stream, Operation *end) {
   DenseSet<Operation *> late;
@@ -293,8 +301,18 @@ Value LoopBuilder::startCarrying(const Access &initial, Value state) {
                         {getOperand(initial.storage, getLayout(initial.storage), -1), state}, to);
 }
 
-void LoopBuilder::buildCall(const Cut &cut, SmallVector<Value> inputs, ArrayRef<Layout> layouts,
-                            Part part, const Size &first) {
+Value LoopBuilder::unfold(const Cut &cut, const Access &read, Value storage, Layout layout) {
+  if (!cut.isFolded || read.dim < 0)
+    return viewAs(inner, storage, layout);
+  if (layout.strides[read.dim - 1] != layout.sizes[read.dim] * layout.strides[read.dim]) {
+    Layout dense = getDenseLike(graph, layout.sizes, read.layout);
+    storage = buildCopy(inner, loc, storage, std::exchange(layout, dense), dense);
+  }
+  return viewAs(inner, storage, joinWithOuter(std::move(layout), read.dim));
+}
+
+void LoopBuilder::buildCall(const Cut &cut, SmallVector<Value> inputs,
+                            MutableArrayRef<Layout> layouts, Part part, const Size &first) {
   auto whole = cast<CallOp>(cut.op);
   RuleAttr rule = whole.describe();
   const Access &write = cut.writes[0];
@@ -311,6 +329,9 @@ void LoopBuilder::buildCall(const Cut &cut, SmallVector<Value> inputs, ArrayRef<
     inputs.insert(inputs.begin(), startCarrying(cut.reads[0], state));
   }
 
+  for (auto [layout, each] : llvm::zip_equal(layouts, cut.writes))
+    if (cut.isFolded && each.dim >= 0)
+      layout = joinWithOuter(layout, each.dim);
   CallOp call = cloneCall(inner, whole, inputs, layouts);
   useStandIn(call, cut, first);
   if (call.getFlopsAttr())

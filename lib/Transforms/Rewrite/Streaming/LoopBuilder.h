@@ -37,7 +37,10 @@ protected:
   /// Builds the call of `cut` with these operands and layouts, for a tile that starts at `first`.
   /// The operands lack a first one that is carried.
   void buildCall(const Cut &cut, llvm::SmallVector<mlir::Value> inputs,
-                 llvm::ArrayRef<Layout> layouts, Part part, const Size &first);
+                 llvm::MutableArrayRef<Layout> layouts, Part part, const Size &first);
+
+  /// The operand of a call that `storage` holds with `layout`, which is that of a tile of `read`.
+  mlir::Value unfold(const Cut &cut, const Access &read, mlir::Value storage, Layout layout);
 
   GraphOp graph;
   const Tiling &tiling;

@@ -109,8 +109,9 @@ private:
       auto [storage, layout] = locate(read);
       bool needsDense =
           dense && llvm::is_contained(dense.asArrayRef(), static_cast<int32_t>(operand));
-      inputs.push_back(needsDense ? closeGaps(inner, loc, storage, layout, read.layout)
-                                  : viewAs(inner, storage, layout));
+      Value tile = needsDense ? closeGaps(inner, loc, storage, layout, read.layout)
+                              : viewAs(inner, storage, layout);
+      inputs.push_back(cut.isFolded ? unfold(cut, read, getStorage(tile), getLayout(tile)) : tile);
     }
     auto layouts = llvm::map_to_vector<1>(cut.writes, [&](const Access &write) {
       return write.getPeriod() == 0 ? write.layout : compact(write);

@@ -154,7 +154,7 @@ private:
                       overruns({strip.steps * read.rows, strip.before, strip.after},
                                read.layout.sizes[read.dim].getConstant());
     if (isOfTile && !(mixes && needsZeros) && layout.strides == dense.strides)
-      return viewAs(inner, storage, layout);
+      return unfold(cut, read, storage, layout);
 
     Type type = getElementTypeOrSelf(storage);
     Nest nest{.extents = layout.sizes};
@@ -167,7 +167,7 @@ private:
     if (isOfTile && inside)
       value = b.apply<arith::SelectOp>(type, {*inside, value, b.constant(inner.getZeroAttr(type))});
     b.store(0, value, {dense.strides, 0});
-    return b.createKernel(inner, cut.op->getLoc(), storage, dense);
+    return unfold(cut, read, b.createKernel(inner, cut.op->getLoc(), storage, dense), dense);
   }
 
   void copyCall(const Cut &cut) override {

@@ -11,7 +11,6 @@
 
 #include "../../Remarks.h"
 #include "Large.h"
-#include "Long.h"
 #include "Ties.h"
 #include "Tiling.h"
 #include "lowtide/Analysis/Cost.h"
@@ -47,8 +46,8 @@ constexpr double kLeastWideTile = 1 << 18, kMostWideTile = 1 << 24;
 /// Puts the ops around a set of large storages into loops.
 class Streamer {
 public:
-  Streamer(GraphOp graph, DenseSet<Value> large, Limits limits, const Remarks &remarks)
-      : graph(graph), large(std::move(large)), limits(limits), remarks(remarks) {}
+  Streamer(GraphOp graph, Streamed streamed, Limits limits, const Remarks &remarks)
+      : graph(graph), streamed(std::move(streamed)), limits(limits), remarks(remarks) {}
 
   LogicalResult run(bool recomputes) {
     if (recomputes)
@@ -58,6 +57,9 @@ public:
     dropUnstreamedCopies();
     eraseDeadOps(graph);
     dropErased(graph, large);
+    for (Value storage : llvm::to_vector(streamed.periods.keys()))
+      if (!large.contains(storage))
+        streamed.erase(storage);
     if (failed(streamPhase(/*backward=*/false)))
       return failure();
     eraseDeadOps(graph);
@@ -74,8 +76,7 @@ private:
       recomputer.feed(op);
     for (auto [original, copy] : recomputer.getCopies()) {
       originals[copy] = original;
-      if (large.contains(original))
-        large.insert(copy);
+      streamed.addCopy(original, copy);
     }
     tied = std::move(copies.tied);
   }
@@ -117,7 +118,7 @@ private:
       int64_t elements = countElements(graph, seed);
       return limits.held == 0 ? -elements : llvm::Log2_64(largest / elements) / kAlikeBits;
     });
-    Scope scope{graph, large, otherPhase, limits};
+    Scope scope{graph, streamed, otherPhase, limits};
     DenseSet<Value> searched;
     for (Value seed : seeds) {
       if (!large.contains(seed) || searched.contains(seed))
@@ -140,7 +141,7 @@ private:
   }
 
   void forget(Value gone) {
-    large.erase(gone);
+    streamed.erase(gone);
     originals.erase(gone);
   }
 
@@ -156,7 +157,8 @@ private:
       if (!tiling.cuts.empty() && (!slides || tiling.halos)) {
         GraphOp body = outline(graph, tiling, [&](Value gone) { forget(gone); }).getGraph();
         if (int64_t inner = tiling.innerLimit; inner > 0)
-          return Streamer(body, findLarge(body, inner), {inner}, remarks).run(/*recomputes=*/false);
+          return Streamer(body, {findLarge(body, inner)}, {inner}, remarks)
+              .run(/*recomputes=*/false);
       }
       llvm::erase_if(copies, [&](const auto &copy) { return !large.contains(copy.first); });
       if (copies.empty())
@@ -202,7 +204,8 @@ private:
   }
 
   GraphOp graph;
-  DenseSet<Value> large;
+  Streamed streamed;
+  DenseSet<Value> &large = streamed.storages;
   Limits limits;
   const Remarks &remarks;
   DenseMap<Value, Value>
@@ -255,7 +258,7 @@ struct TileTemporariesPass : tide::impl::TileTemporariesPassBase<TileTemporaries
     auto stream = [&](DenseSet<Value> found, int64_t tile) {
       return found.empty() ||
              succeeded(
-                 Streamer(graph, std::move(found), {tile}, remarks).run(/*recomputes=*/false));
+                 Streamer(graph, {std::move(found)}, {tile}, remarks).run(/*recomputes=*/false));
     };
     auto wideTile = static_cast<int64_t>(
         std::clamp(device->flopsPerSecond * kWideTileSeconds, kLeastWideTile, kMostWideTile));

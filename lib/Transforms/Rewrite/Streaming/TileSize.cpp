@@ -15,6 +15,8 @@ using namespace lowtide::tide;
 static constexpr int64_t kMaxTiles = 64, kAmpleTile = 1 << 26;
 /// The queries, of all heads, that keep one multiprocessor busy for most of a call.
 static constexpr int64_t kBusyQueries = 384;
+/// The bytes of a workspace that count as one element.
+static constexpr int64_t kWorkspaceBytes = 4;
 /// Strips must hold at most this part of the whole, and do at most this many times its work.
 static constexpr double kWidestStrip = 0.7, kMostOverlap = 2;
 
@@ -56,7 +58,8 @@ struct Tally {
         int64_t elements = countElements(scope.graph, access.storage);
         if (access.getPeriod() == 0) {
           shared += elements;
-        } else if (access.storage.getDefiningOp() == op && scope.large.contains(access.storage)) {
+        } else if (access.storage.getDefiningOp() == op &&
+                   scope.streamed.storages.contains(access.storage)) {
           bool isHidden = tiling.isNeverWhole(access.storage), exists = meetsCall(access.storage);
           largest = std::max(largest, isHidden && exists ? elements : 0);
           hidden += isHidden && exists ? elements : 0;
@@ -85,6 +88,13 @@ public:
       for (const Access &read : entry.second.reads)
         if (auto place = places.find(read.storage); place != places.end())
           values[place->second].last = step;
+      if (auto call = dyn_cast<CallOp>(entry.first); call && entry.second.factor.getFixed()) {
+        int64_t bytes = graph.bound(call.getScratch() - entry.second.factor.getFixed().getValue());
+        if (SlideAttr slide = entry.second.factor.getSlide())
+          bytes += graph.bound(slide.getWorkspace().getValue());
+        values.push_back(
+            {&entry.second, std::max<int64_t>(bytes, 0) / kWorkspaceBytes, step, step});
+      }
       for (const Access &write : entry.second.writes) {
         if (write.getPeriod() == 0 || !meetsCall(write.storage))
           continue;

@@ -42,7 +42,7 @@ constexpr double kWorthOfPasses = 0.7;
 class Grower {
 public:
   Grower(const Scope &scope, int64_t leastUnits, bool slides)
-      : scope(scope), graph(scope.graph), large(scope.large), leastUnits(leastUnits),
+      : scope(scope), graph(scope.graph), large(scope.streamed.storages), leastUnits(leastUnits),
         slides(slides) {}
 
   std::optional<Tiling> grow(Value seed, const Size &period) {
@@ -77,6 +77,14 @@ public:
 
 private:
   bool isLong() const { return scope.limits.held > 0; }
+
+  std::optional<Cut> cutAlong(Operation *op, Value storage, const Size &period) {
+    if (slides)
+      return findCut(graph, op, storage, period, Reach::Sliding);
+    std::optional<Cut> cut =
+        findCut(graph, op, storage, period, isLong() ? Reach::Folded : Reach::Plain);
+    return cut && scope.streamed.suits(*cut) ? cut : std::nullopt;
+  }
 
   /// Strips need no common factor, since the last may run past the end.
   bool isFineEnough(const Size &factor) {
@@ -205,7 +213,7 @@ private:
     for (Operation *op : ops) {
       auto known = candidates.find(op);
       std::optional<Cut> cut =
-          known != candidates.end() ? known->second : findCut(graph, op, storage, period, slides);
+          known != candidates.end() ? known->second : cutAlong(op, storage, period);
       if (!cut || !cut->follows(storage, period) || changesOutputs(*cut)) {
         hasLeak = true;
         return;
@@ -230,7 +238,7 @@ private:
     if (auto known = candidates.find(op); known != candidates.end())
       cut = known->second;
     else if (!tiled.empty() && Nest::describes(op))
-      cut = findCut(graph, op, tiled[0], periods.at(tiled[0]), slides);
+      cut = cutAlong(op, tiled[0], periods.at(tiled[0]));
     if (!cut || !isFineEnough(getCommonFactor(units, cut->extent)) ||
         !llvm::all_of(tiled, [&](Value read) { return cut->follows(read, periods.at(read)); }))
       return std::nullopt;

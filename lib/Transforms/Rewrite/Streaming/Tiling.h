@@ -4,7 +4,7 @@
 #define LOWTIDE_TRANSFORMS_REWRITE_STREAMING_TILING_H
 
 #include "Halos.h"
-#include "lowtide/Transforms/Passes.h"
+#include "Long.h"
 
 namespace lowtide::tide {
 
@@ -42,7 +42,7 @@ struct Tiling {
 /// What the loops of one phase may hide, and what may not join them.
 struct Scope {
   GraphOp graph;
-  const llvm::DenseSet<mlir::Value> &large;
+  const Streamed &streamed;
   const llvm::DenseSet<mlir::Operation *> &otherPhase;
   Limits limits;
 };

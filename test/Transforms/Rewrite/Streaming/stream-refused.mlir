@@ -40,16 +40,16 @@ tide.graph version 2 {
 
 // -----
 
-// Backward reads it, and its source may have changed by then.
+// Backward reads it, and its source may have changed by then, and is too large to copy.
 tide.graph version 2 {
-  %x = tide.input 0 transient <[64, 8]> : tensor<64x8xf32>
+  %x = tide.input 0 transient <[64, 128]> : tensor<64x128xf32>
   %h = tide.call pure "aten::wide"(%x) layouts [#tide.layout<[64, 256]>] {rule = #tide.rule<other factors [<parallel [0, 0]>]>}
-      : (tensor<64x8xf32>) -> tensor<64x256xf32>
+      : (tensor<64x128xf32>) -> tensor<64x256xf32>
   %y = tide.call pure "aten::thin"(%h) layouts [#tide.layout<[64]>] {rule = #tide.rule<other factors [<parallel [0, 0]>]>}
       : (tensor<64x256xf32>) -> tensor<64xf32>
   tide.end_forward %y : tensor<64xf32>
   %g = tide.tangent 0 <[64]> : tensor<64xf32>
-  %dx = tide.call pure "aten::thin_backward"(%g, %h) layouts [#tide.layout<[64, 8]>]
-      {rule = #tide.rule<other factors [<parallel [0, 0, 0]>]>} : (tensor<64xf32>, tensor<64x256xf32>) -> tensor<64x8xf32>
-  tide.gradient 0 is %dx : tensor<64x8xf32>
+  %dx = tide.call pure "aten::thin_backward"(%g, %h) layouts [#tide.layout<[64, 128]>]
+      {rule = #tide.rule<other factors [<parallel [0, 0, 0]>]>} : (tensor<64xf32>, tensor<64x256xf32>) -> tensor<64x128xf32>
+  tide.gradient 0 is %dx : tensor<64x128xf32>
 }
