@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._higher_order_ops.effects import with_effects
+from torch._higher_order_ops.scan import scan_op
 from torch._ops import HigherOrderOperator
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
@@ -23,6 +24,16 @@ def is_higher_order(op: object) -> bool:
 
 def has_effects(node: fx.Node) -> bool:
     return node.target is with_effects
+
+
+def is_plain_scan(node: fx.Node) -> bool:
+    """It takes a graph, a carry, sequences and other operands, and changes none of them."""
+    is_scan = node.target is scan_op and len(node.args) == 4 and not any(node.kwargs.values())
+    return is_scan and all(user.target is operator.getitem for user in node.users)
+
+
+def find_fake_mode(node: fx.Node) -> Any:
+    return torch._guards.detect_fake_mode(tree_leaves(node.meta["val"]))
 
 
 def find_name(node: fx.Node) -> str:

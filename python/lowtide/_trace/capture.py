@@ -17,7 +17,7 @@ from lowtide._ir.sizes import Symbols
 from lowtide._ops import collectives, operators
 from lowtide._ops.enclosed import Enclosed
 from lowtide._torch import aot, higher_order, tracer
-from lowtide._trace import guards
+from lowtide._trace import guards, scans
 from lowtide._trace.enclose import read_enclosed
 from lowtide._trace.parts import read_parts
 from lowtide._trace.values import Values, fold_conjugate
@@ -43,6 +43,7 @@ class Captured:
 
 def capture(joint: aot.Joint, is_core: Callable[[_torch.OpOverload], bool]) -> Captured:
     """An operator outside the core is read together with its decomposition into the core."""
+    scans.cut_scans(joint.module.graph)
     return _Reader(joint, is_core).read()
 
 

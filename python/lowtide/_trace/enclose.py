@@ -33,11 +33,12 @@ def read_enclosed(reader: Values, node: fx.Node, origin: Origin) -> tuple[Node, 
     given = reader.argument(tensors)
     if any(map(reader.signs.is_lazy, given)):
         raise UnplannableError(f"{name} takes a lazily conjugated or negated tensor")
+    of_loop = _count_scan(reader, node) if higher_order.is_plain_scan(node) else 0
     higher_order.forget_unused_results(node)
     is_present = reader.device.type != "cuda" or torch.cuda.is_available()
     enclosed = Enclosed(name, higher_order.outline(node, [*tensors, *sizes], is_present))
     graphs = list(higher_order.list_graphs(node))
-    workspace = cover(_count_held(reader, g.graph) for g in graphs)
+    workspace = of_loop + cover(_count_held(reader, g.graph) for g in graphs)
     args = enclosed.key, _find_effect(node), workspace, given, reader.argument(sizes)
     results = list(filter(None, reader.read_results(node, None)))
     return Node(enclosed.op, args, results, origin, on_gpu=reader.device.type == "cuda"), enclosed
@@ -82,6 +83,25 @@ def _count_held(reader: Values, graph: fx.Graph) -> Size:
         most = cover([most, sum(live.values())])
         live = {each: size for each, size in live.items() if ends[each] > positions[node]}
     return most
+
+
+def _count_scan(reader: Values, node: fx.Node) -> Size:
+    """PyTorch's loop copies the first step of each sequence, and holds the results of three steps.
+
+    It stacks a result by two tensors of indices.
+    """
+
+    def count(shape: Any) -> Size:
+        return product(map(reader.symbols.convert, shape))
+
+    carried, results = len(_torch.tree_leaves(node.args[1])), node.meta["val"]
+    sequences = (each.meta["val"] for each in _torch.tree_leaves(node.args[2]))
+    stacks = (fake for fake in results[carried:] if fake is not None)
+    return (
+        sum(count(fake.shape[1:]) * fake.dtype.itemsize for fake in sequences)
+        + sum(count(fake.shape) * 2 * fake.dtype.itemsize for fake in results[:carried])
+        + sum(count(fake.shape[1:]) * (3 * fake.dtype.itemsize + 16) for fake in stacks)
+    )
 
 
 def _is_alias(node: fx.Node) -> bool:
