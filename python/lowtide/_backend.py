@@ -17,6 +17,7 @@ from lowtide._run.step import Step
 from lowtide._run.terms import Caller
 from lowtide._toolchain import targets
 from lowtide._torch import aot, distributed, dynamo, tracer
+from lowtide._torch.derivatives import TracedDerivatives
 from lowtide._trace.capture import capture
 from lowtide._trainers import input_hooks
 
@@ -66,7 +67,7 @@ def compile_module(
     input_hooks.drop_copies()
     reasons: set[str] = set()
     is_part = dynamo.ends_at_graph_break(module) or distributed.is_in_ddp()
-    grad_mode = torch.is_grad_enabled()
+    grad_mode, derivatives = torch.is_grad_enabled(), TracedDerivatives(module)
     warnings_due = [_RECOMPILE_LIMIT] if dynamo.is_last_recompile() else []
 
     def note(error: UnplannableError) -> None:
@@ -77,18 +78,33 @@ def compile_module(
     def prepare(joint: aot.Joint) -> Step:
         captured = capture(joint, has_lowering)
         target = targets.for_device(captured.device, options.target == "emulated-cuda")
-        return Step(captured, options, target, caller, is_part=is_part, grad_mode=grad_mode)
+        return Step(
+            captured,
+            options,
+            target,
+            caller,
+            is_part=is_part,
+            grad_mode=grad_mode,
+            eager=joint.eager,
+        )
 
     try:
         planned = aot.trace(module, inputs, prepare, quantized.list_decompositions())
     except UnplannableError as error:
         note(error)
         return module.forward
+    except RuntimeError as error:
+        if not derivatives:
+            raise
+        # Eager takes a further derivative only if backward comes to it, and tracing always does.
+        note(UnplannableError(f"its derivative cannot be traced: {str(error).splitlines()[0]}"))
+        return module.forward
 
     def run(*args: Any) -> Any:
         while warnings_due:
             warnings.warn(warnings_due.pop(), UnplannedWarning, stacklevel=2)
         try:
+            derivatives.check(args)
             return planned(*args)
         except UnplannableError as error:
             note(error)

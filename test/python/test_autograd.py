@@ -303,12 +303,6 @@ def test_a_hook_may_update_each_weight_as_its_gradient_arrives(budget):
     compare(mlp(width=128), script, budget=budget)
 
 
-def test_create_graph_is_refused_by_name():
-    x = leaf(3)
-    with pytest.raises(RuntimeError, match="create_graph=True"):
-        torch.autograd.grad(compiled(lambda x: x.tanh().sum())(x), x, create_graph=True)
-
-
 def test_aliased_and_plain_outputs():
     def function(x, y):
         hidden = x * y

@@ -12,6 +12,9 @@
 // The engine runs the newest of its ready nodes first. So deliveries are made
 // last stage first, and gates after them. Only the memory depends on that order.
 //
+// Under create_graph=True the gradients need a history, which no program leaves.
+// The same nodes then hand over those of a replay of the call in eager PyTorch.
+//
 //===----------------------------------------------------------------------===//
 
 #include "Autograd.h"
@@ -20,6 +23,8 @@
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
+
+#include <functional>
 
 using namespace lowtide;
 using namespace lowtide::runtime;
@@ -61,11 +66,22 @@ public:
     }
   }
 
+  /// Notes where the history of an input goes on, for a replay.
+  void offer(uint32_t input, const autograd::Edge &edge, bool isWanted) {
+    Pass &pass = findPass();
+    pass.edges[input] = edge;
+    if (isWanted)
+      pass.wanted.insert(input);
+  }
+
   /// A gate on which these inputs do not depend may be late, if another thread of the engine feeds
   /// it. Then they get a backward of their own, which leaves the state for the others.
   autograd::variable_list deliver(const std::vector<uint32_t> &inputs) {
     Pass &pass = findPass();
-    if (!pass.run && !pass.tangents.empty()) {
+    if (!pass.run && !pass.tangents.empty() && at::GradMode::is_enabled()) {
+      pass.run =
+          replay(pass.tangents, pass.wanted, std::bind_front(connect, std::as_const(pass.edges)));
+    } else if (!pass.run && !pass.tangents.empty()) {
       SavedState::Taken &taken = pass.taken ? *pass.taken : pass.taken.emplace(take());
       pass.run = isWaiting(pass)
                      ? std::make_shared<Run>(start(taken, pass.tangents, false)->finish())
@@ -81,7 +97,17 @@ private:
     TensorMap tangents;
     std::optional<SavedState::Taken> taken;
     std::shared_ptr<Run> run;
+    std::map<uint32_t, autograd::Edge> edges;
+    std::set<uint32_t> wanted;
   };
+
+  static at::Tensor connect(const std::map<uint32_t, autograd::Edge> &edges, uint32_t input,
+                            const at::Tensor &values) {
+    at::Tensor tensor = values.tensor_data();
+    if (auto found = edges.find(input); found != edges.end())
+      autograd::impl::set_gradient_edge(tensor, found->second);
+    return tensor;
+  }
 
   Pass &findPass() {
     std::scoped_lock lock(mutex);
@@ -116,6 +142,26 @@ protected:
   std::shared_ptr<Junction> junction;
 };
 
+class Delivery final : public CallNode {
+public:
+  Delivery(std::shared_ptr<Junction> shared, autograd::edge_list edges,
+           std::vector<uint32_t> inputs)
+      : CallNode(std::move(shared), std::move(edges)), inputs(std::move(inputs)) {}
+
+  void offerInputs() const {
+    for (size_t position = 0; position < inputs.size(); ++position)
+      if (const autograd::Edge &edge = next_edge(position); edge.is_valid())
+        junction->offer(inputs[position], edge, task_should_compute_output(position));
+  }
+
+private:
+  autograd::variable_list apply(autograd::variable_list &&) override {
+    return junction->deliver(inputs);
+  }
+
+  std::vector<uint32_t> inputs;
+};
+
 class Gate final : public CallNode {
 public:
   Gate(std::shared_ptr<Junction> shared, autograd::edge_list edges, uint32_t output)
@@ -127,28 +173,14 @@ public:
 
 private:
   autograd::variable_list apply(autograd::variable_list &&given) override {
-    TORCH_CHECK(!at::GradMode::is_enabled(),
-                "Lowtide does not support create_graph=True (double backward). Run the part of the "
-                "model that is differentiated twice outside torch.compile.");
+    if (at::GradMode::is_enabled())
+      for (const autograd::Edge &edge : next_edges())
+        static_cast<const Delivery &>(*edge.function).offerInputs();
     junction->receive(this, output, std::move(given[0]));
     return autograd::variable_list(num_outputs());
   }
 
   uint32_t output;
-};
-
-class Delivery final : public CallNode {
-public:
-  Delivery(std::shared_ptr<Junction> shared, autograd::edge_list edges,
-           std::vector<uint32_t> inputs)
-      : CallNode(std::move(shared), std::move(edges)), inputs(std::move(inputs)) {}
-
-private:
-  autograd::variable_list apply(autograd::variable_list &&) override {
-    return junction->deliver(inputs);
-  }
-
-  std::vector<uint32_t> inputs;
 };
 
 } // namespace

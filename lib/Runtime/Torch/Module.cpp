@@ -16,13 +16,18 @@
 using namespace lowtide::runtime;
 namespace py = pybind11;
 
-/// Empties `list`, so that the executor's references are the last ones. What is
-/// no tensor becomes an undefined one.
-static std::vector<at::Tensor> take(py::list &list) {
+/// What is no tensor becomes an undefined one.
+static std::vector<at::Tensor> listTensors(const py::list &list) {
   std::vector<at::Tensor> tensors;
   py::object tensorType = py::module_::import("torch").attr("Tensor");
   for (py::handle item : list)
     tensors.push_back(py::isinstance(item, tensorType) ? item.cast<at::Tensor>() : at::Tensor());
+  return tensors;
+}
+
+/// Empties `list`, so that the executor's references are the last ones.
+static std::vector<at::Tensor> take(py::list &list) {
+  std::vector<at::Tensor> tensors = listTensors(list);
   list.attr("clear")();
   return tensors;
 }
@@ -136,7 +141,15 @@ PYBIND11_MODULE(_runtime, module) {
       .def("is_held", &Pause::isHeld, Unlocked())
       .def("is_awaited", &Pause::isAwaited, Unlocked())
       .def("list_kept_outputs", &Pause::listKeptOutputs, Unlocked())
-      .def("evict", &Pause::evict, Unlocked());
+      .def("evict", &Pause::evict, Unlocked())
+      .def("find_input", &Pause::findInput, Unlocked());
+
+  py::class_<WeakTensors>(module, "WeakTensors")
+      .def(py::init([](const py::list &values) { return WeakTensors(listTensors(values)); }))
+      .def("find", &WeakTensors::find)
+      .def("imitate", &WeakTensors::imitate)
+      .def("requires_grad", &WeakTensors::requiresGrad)
+      .def("find_same", &WeakTensors::findSame);
 
   py::class_<Unsaved>(module, "Unsaved")
       .def(py::init<std::vector<uint32_t>, std::vector<uint32_t>,
@@ -153,6 +166,7 @@ PYBIND11_MODULE(_runtime, module) {
       .def_readwrite("unsaved", &Differentiation::unsaved)
       .def_readwrite("observe", &Differentiation::observe)
       .def_readwrite("prepare", &Differentiation::prepare)
+      .def_readwrite("replay", &Differentiation::replay)
       .def_readwrite("pause", &Differentiation::pause)
       .def("set_rerun",
            [](Differentiation &self, decltype(Differentiation::rerun) rerun, py::list inputs) {

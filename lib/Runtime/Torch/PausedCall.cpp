@@ -115,6 +115,12 @@ std::shared_ptr<Run> PausedCall::start(SavedState::Taken taken, TensorMap tangen
       tangents, [&](TensorMap slice) { return startPlain(taken, std::move(slice))->finish(); }));
 }
 
+std::shared_ptr<Run> PausedCall::replay(const TensorMap &tangents, const std::set<uint32_t> &inputs,
+                                        Differentiation::Connect connect) const {
+  TORCH_CHECK(differentiation.replay, "this call of a program does not support create_graph=True");
+  return std::make_shared<Run>(differentiation.replay(tangents, inputs, std::move(connect)));
+}
+
 std::shared_ptr<Run> PausedCall::startPlain(SavedState::Taken taken, TensorMap tangents) const {
   std::vector<uint32_t> present = listOutputs(tangents), planned;
   for (const Parameter &tangent : program->getProgram().tangents)
@@ -144,6 +150,16 @@ std::shared_ptr<Run> PausedCall::startPlain(SavedState::Taken taken, TensorMap t
   return takesZeros ? std::make_shared<Run>(run->finish()) : run;
 }
 
+/// If the block is taken as it is, whoever refers to it weakly must see that it changes.
+static at::Tensor claimAndMark(at::Tensor tensor) {
+  c10::VariableVersion counter = tensor.unsafeGetTensorImpl()->version_counter();
+  const c10::StorageImpl *before = tensor.storage().unsafeGetStorageImpl();
+  tensor = claim(std::move(tensor));
+  if (counter.enabled() && tensor.storage().unsafeGetStorageImpl() == before)
+    counter.bump();
+  return tensor;
+}
+
 /// Backward overwrites saved blocks. If the graph is retained, or the caller
 /// still holds an output, someone else has the block and backward gets a copy.
 std::shared_ptr<Run> PausedCall::restore(SavedState::Taken taken) const {
@@ -157,7 +173,7 @@ std::shared_ptr<Run> PausedCall::restore(SavedState::Taken taken) const {
   for (auto &[block, unpacked] : taken.blocks) {
     at::Tensor tensor = std::move(unpacked);
     if (program->overwritten[block])
-      tensor = claim(std::move(tensor));
+      tensor = claimAndMark(std::move(tensor));
     // A hook may have unpacked the same values in another layout.
     if (int32_t whole = program->wholeTensors[block]; whole >= 0)
       tensor = program->accept(std::move(tensor), whole, frame.getBinding(), options.device,

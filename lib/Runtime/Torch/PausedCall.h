@@ -63,6 +63,12 @@ struct Differentiation {
   /// Those of `rerunInputs` that outlast the step anyway, and are no business of a hook's.
   std::set<uint32_t> weights;
 
+  /// Gives a tensor that has an input's values that input's history too, if it gets a gradient.
+  using Connect = std::function<at::Tensor(uint32_t input, const at::Tensor &values)>;
+  /// Serves `create_graph=True`: it returns the gradients of `inputs`, with their history.
+  std::function<TensorMap(const TensorMap &tangents, const std::set<uint32_t> &inputs, Connect)>
+      replay;
+
   /// Whether a checkpoint is around the call.
   bool isCheckpointed = false;
   /// Whether a backward that retains the graph should use the state up, and leave the next to
@@ -80,6 +86,10 @@ public:
   SavedState::Taken take() const;
   /// Resumes the call, or reruns it. `isWhole` says that no further tangent will come.
   std::shared_ptr<Run> start(SavedState::Taken taken, TensorMap tangents, bool isWhole) const;
+
+  /// A backward that can itself be differentiated. It leaves the saved state as it is.
+  std::shared_ptr<Run> replay(const TensorMap &tangents, const std::set<uint32_t> &inputs,
+                              Differentiation::Connect connect) const;
 
   SavedState &getSaved() const { return *saved; }
 

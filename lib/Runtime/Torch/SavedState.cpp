@@ -6,6 +6,7 @@
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/grad_mode.h>
+#include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 using namespace lowtide::runtime;
@@ -23,6 +24,63 @@ void Watch::check() const {
               "one of the variables needed for gradient computation has been modified by an "
               "inplace operation: a tensor of a graph compiled by Lowtide is at version ",
               counter.current_version(), "; expected version ", version, " instead.");
+}
+
+WeakTensors::WeakTensors(const std::vector<at::Tensor> &tensors) : entries(tensors.size()) {
+  for (size_t index = 0; index < tensors.size(); ++index)
+    if (const at::Tensor &tensor = tensors[index]; tensor.defined() && tensor.has_storage())
+      entries[index] = Entry{.storage = tensor.storage().getWeakStorageImpl(),
+                             .bytes = tensor.storage().nbytes(),
+                             .options = tensor.options(),
+                             .sizes = at::DimVector(tensor.sizes()),
+                             .strides = at::DimVector(tensor.strides()),
+                             .offset = tensor.storage_offset(),
+                             .requiresGrad = tensor.requires_grad(),
+                             .isConjugate = tensor.is_conj(),
+                             .isNegative = tensor.is_neg(),
+                             .watch = Watch(tensor)};
+}
+
+const WeakTensors::Entry &WeakTensors::getEntry(size_t index) const {
+  const std::optional<Entry> &entry = entries.at(index);
+  if (!entry)
+    throw Error("an argument that is no tensor was looked for");
+  return *entry;
+}
+
+at::Tensor WeakTensors::Entry::view(c10::Storage memory) const {
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(memory), c10::DispatchKeySet(options.computeDispatchKey()), options.dtype());
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+  tensor._set_conj(isConjugate);
+  tensor._set_neg(isNegative);
+  return tensor;
+}
+
+at::Tensor WeakTensors::find(size_t index) const {
+  const Entry &entry = getEntry(index);
+  c10::Storage memory(entry.storage.lock());
+  if (!memory || memory.nbytes() < entry.bytes || entry.watch.hasChanged())
+    return {};
+  at::Tensor tensor = entry.view(std::move(memory));
+  if (entry.watch.counter.enabled())
+    tensor.unsafeGetTensorImpl()->set_version_counter(entry.watch.counter);
+  return tensor;
+}
+
+at::Tensor WeakTensors::imitate(size_t index) const {
+  const Entry &entry = getEntry(index);
+  return entry.view(
+      at::zeros(static_cast<int64_t>(entry.bytes), entry.options.dtype(at::kByte)).storage());
+}
+
+std::optional<size_t> WeakTensors::findSame(const WeakTensors &others, size_t index) const {
+  const Entry &wanted = others.getEntry(index);
+  for (size_t position = 0; position < entries.size(); ++position)
+    if (const std::optional<Entry> &entry = entries[position];
+        entry && entry->storage == wanted.storage && entry->watch.version == wanted.watch.version)
+      return position;
+  return std::nullopt;
 }
 
 SavedTensor::SavedTensor(at::Tensor tensor, bool showsToHooks) : watch(tensor) {
@@ -147,6 +205,16 @@ std::vector<uint32_t> Pause::listKeptOutputs() const {
       kept.push_back(position);
   }
   return kept;
+}
+
+at::Tensor Pause::findInput(size_t index) const {
+  std::shared_ptr<SavedState> saved = state.lock();
+  if (!saved)
+    return {};
+  std::scoped_lock lock(saved->mutex);
+  if (index >= saved->rerunInputs.size() || saved->rerunInputs[index].watch.hasChanged())
+    return {};
+  return saved->rerunInputs[index].unpack();
 }
 
 bool Pause::evict(const std::vector<uint32_t> &changeable) const {

@@ -27,6 +27,39 @@ public:
 private:
   c10::VariableVersion counter{c10::VariableVersion::DISABLED};
   uint32_t version = 0;
+
+  friend class WeakTensors;
+};
+
+/// Finds tensors again for as long as someone else holds their memory.
+class WeakTensors {
+public:
+  explicit WeakTensors(const std::vector<at::Tensor> &tensors);
+
+  /// An alias with no history. It is undefined if the memory has been freed or changed.
+  at::Tensor find(size_t index) const;
+  /// A tensor of the same layout on a new storage of zeros, of the same size.
+  at::Tensor imitate(size_t index) const;
+  bool requiresGrad(size_t index) const { return getEntry(index).requiresGrad; }
+  /// The position of one that had the storage and the values of `index` in `others`.
+  std::optional<size_t> findSame(const WeakTensors &others, size_t index) const;
+
+private:
+  struct Entry {
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+    size_t bytes;
+    at::TensorOptions options;
+    at::DimVector sizes, strides;
+    int64_t offset;
+    bool requiresGrad, isConjugate, isNegative;
+    Watch watch;
+
+    at::Tensor view(c10::Storage memory) const;
+  };
+
+  const Entry &getEntry(size_t index) const;
+
+  std::vector<std::optional<Entry>> entries;
 };
 
 /// A tensor that waits for backward. With `showsToHooks`, any saved-tensor hooks keep it.
@@ -114,6 +147,8 @@ struct Pause {
   /// Drops the blocks, so that backward reruns the call. The inputs `changeable` are copied, since
   /// the caller may still change them. Fails, and drops nothing, if an input has changed already.
   bool evict(const std::vector<uint32_t> &changeable) const;
+  /// An input as it was kept for a rerun. It is undefined if it was not, or has changed.
+  at::Tensor findInput(size_t index) const;
 
   std::weak_ptr<SavedState> state;
 };

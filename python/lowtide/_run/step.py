@@ -25,12 +25,14 @@ from lowtide._run.programs.compiled import Compiled
 from lowtide._run.programs.expectation import Expectation
 from lowtide._run.programs.family import Programs
 from lowtide._run.programs.prologue import Prologue, Reading, Real
+from lowtide._run.programs.replay import Replays
 from lowtide._run.programs.rerun import Reruns, Specialization
 from lowtide._run.programs.unsaved import Unsaved
 from lowtide._run.terms import Caller, Terms
 from lowtide._run.updates import readers
 from lowtide._toolchain.targets import Target
 from lowtide._torch import autograd, dynamo
+from lowtide._torch.eager_call import EagerCall
 from lowtide._trace.capture import Captured
 
 if TYPE_CHECKING:
@@ -67,6 +69,7 @@ class Step:
         grad_mode: bool = True,
         account: Account | None = None,
         kind: type[Compiled] = Compiled,
+        eager: EagerCall | None = None,
     ) -> None:
         """`is_part` says that other graphs will follow this one in each step.
 
@@ -80,6 +83,7 @@ class Step:
         self._account = self._programs.account
         self._prologue = Prologue(graph, symbols, target, self._caller.terms.skips_rows)
         self._reruns = Reruns(graph, self._prologue.masks, Programs(symbols, options, target))
+        self._replays = Replays(graph, eager, Programs(symbols, options, target))
         targets = {tensor for tensor, _ in graph.writes}
         written = [index for index, tensor in graph.inputs.items() if tensor in targets]
         self._recovery = Recovery(target.device, written, self._reruns.are_possible)
@@ -197,8 +201,11 @@ class Step:
         if occasion.present and self._reruns.are_possible and may_rerun:
             shown = Specialization(program, call.choice.limit, compiled.graph, occasion.reading)
             self._reruns.allow(differentiation, args, shown, options, call.get_rerun_limit)
+        replay = self._replays.begin(args, options, occasion.reading.symbols, occasion.pause)
+        differentiation.replay = replay.differentiate
 
         outputs = program.forward(args, options, differentiation)
+        replay.end(outputs)
         options.limit = None  # It is this program's, and a rerun runs another.
         call.end(outputs)
         if not occasion.hook:

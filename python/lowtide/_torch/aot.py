@@ -19,6 +19,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from lowtide._errors import UnplannableError
+from lowtide._torch.eager_call import EagerCall
 from lowtide._torch.subclasses import Boxed, Subclasses
 from lowtide._torch.upsampling import keeping_upsampling
 
@@ -38,6 +39,7 @@ class Joint:
     num_outputs: int
     differentiable: list[int]
     updated: list[int]  # Inputs that AOTAutograd overwrites with outputs after the call.
+    eager: EagerCall | None = None  # Its forward, unless it takes other inputs than Dynamo's graph.
 
 
 def trace(
@@ -61,6 +63,8 @@ def trace(
             return original(state, capture, *args, **kwargs)
         metadata, config = state.fw_metadata, state.aot_config
         joint, subclasses = _describe(state, capture)
+        if not subclasses and joint.num_inputs == len(inputs):
+            joint.eager = EagerCall(module, metadata)
         compiled = subclasses.wrap(compile_joint(joint)) if subclasses else compile_joint(joint)
         metadata.make_runtime_safe()
         # The function connects its outputs to autograd itself, whatever the grad mode.

@@ -12,9 +12,9 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils._pytree import tree_leaves
 
 
-def walk(root: Tensor) -> Iterator[Any]:
-    """Each node that a backward from `root` runs."""
-    return _walk([root.grad_fn])
+def walk(*roots: Tensor) -> Iterator[Any]:
+    """Each node that a backward from `roots` runs."""
+    return _walk([root.grad_fn for root in roots])
 
 
 def _walk(pending: list[Any]) -> Iterator[Any]:

@@ -14,10 +14,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch._dynamo import config, convert_frame, exc, output_graph, symbolic_convert
+from torch._dynamo import convert_frame, exc, output_graph, symbolic_convert
 from torch._dynamo.variables import TensorVariable, higher_order_ops
 
 from lowtide._patches import report_missing
+from lowtide._torch.custom_functions import noting_originals
+from lowtide._torch.derivatives import tracing_derivatives
 
 Backend = TypeVar("Backend", bound=Callable[..., Any])
 
@@ -34,6 +36,12 @@ class Break(NamedTuple):
 
 breaks: deque[Break] = deque(maxlen=64)
 """The latest graph breaks under Lowtide, oldest first."""
+
+frame_contexts: list[Callable[[], contextlib.AbstractContextManager[Any]]] = [
+    tracing_derivatives,
+    noting_originals,
+]
+"""Each is entered while Dynamo traces a frame for Lowtide."""
 
 
 def adjusted(backend: Backend) -> Backend:
@@ -92,7 +100,8 @@ def _compile_frame(original: Any, *args: Any, **kwargs: Any) -> Any:
     backend = inspect.signature(original).bind(*args, **kwargs).arguments["compiler_fn"]
     with contextlib.ExitStack() as stack:
         if _is_our_backend(backend):
-            stack.enter_context(config.patch(trace_autograd_ops=True))
+            for context in frame_contexts:
+                stack.enter_context(context())
         return original(*args, **kwargs)
 
 

@@ -63,13 +63,20 @@ def _is_for(entry: Any, backend: Callable[..., Any]) -> bool:
     return getattr(getattr(entry, "backend", None), "compiler_fn", None) is backend
 
 
-def differentiate(
+def without_engine() -> contextlib.AbstractContextManager[Any]:
+    """`torch.autograd.grad` runs the same nodes in the same order, on no stream."""
+    return mock.patch("torch.autograd._engine_run_backward", _differentiate)
+
+
+def _differentiate(
     outputs: Sequence[Tensor],
+    grad_outputs: Sequence[Tensor],
+    retain_graph: bool,
+    create_graph: bool,
     inputs: Sequence[Tensor],
-    grad_outputs: Sequence[Tensor] | None = None,
-    **_: object,
+    *_: object,
+    **__: object,
 ) -> tuple[Tensor | None, ...]:
-    """`torch.autograd.grad` without its engine: the same nodes in the same order, on no stream."""
     pending: dict[Any, dict[int, Tensor]] = {}
 
     def send(node: Any, slot: int, gradient: Tensor) -> None:
@@ -80,10 +87,8 @@ def differentiate(
 
     wanted = [get_gradient_edge(tensor) for tensor in inputs]
     ends = {edge.node for edge in wanted}
-    with torch.no_grad():
-        for output, tangent in zip(
-            outputs, grad_outputs or map(torch.ones_like, outputs), strict=True
-        ):
+    with torch.set_grad_enabled(create_graph):
+        for output, tangent in zip(outputs, grad_outputs, strict=True):
             edge = get_gradient_edge(output)
             send(edge.node, edge.output_nr, tangent)
         # A node is made after all that it sends to, so the latest one has all its gradients.

@@ -32,7 +32,7 @@ def following(gpu: Gpu) -> Iterator[None]:
             for patch in (
                 mock.patch("torch.cuda.amp.common.amp_definitely_not_available", lambda: False),
                 mock.patch("torch.cuda.is_bf16_supported", lambda *_, **__: True),
-                mock.patch("torch.autograd.grad", tracing.differentiate),
+                tracing.without_engine(),
                 tracing.without_real_constants(),
             ):
                 stack.enter_context(patch)
