@@ -18,6 +18,7 @@ from lowtide._run.terms import Caller
 from lowtide._toolchain import targets
 from lowtide._torch import aot, distributed, dynamo, tracer
 from lowtide._torch.derivatives import TracedDerivatives
+from lowtide._trace import recurrent_layers
 from lowtide._trace.capture import capture
 from lowtide._trainers import input_hooks
 
@@ -89,6 +90,8 @@ def compile_module(
         )
 
     try:
+        if options.rng == "eager":
+            recurrent_layers.check_draws(module)
         planned = aot.trace(module, inputs, prepare, quantized.list_decompositions())
     except UnplannableError as error:
         note(error)

@@ -10,7 +10,7 @@ import torch
 
 from lowtide._ir.graph import Graph, Node, Tensor
 from lowtide._ir.sizes import Size, at_bounds
-from lowtide._ops import operators
+from lowtide._ops import operators, recurrence_costs
 
 _FORWARD_POINTS = 128
 # Of PyTorch's kernel for sums: what one block takes, and how many blocks an A100 runs at once.
@@ -52,6 +52,7 @@ def predict_eager(graph: Graph, generated: Collection[Node], bounds: Sequence[in
     # On a CPU, eager's dropout saves its noise in the input's type, where a traced one has a mask.
     dropouts = (node for node in graph.forward if node.op is torch.ops.aten.native_dropout.default)
     noise = {node.results[1]: node.outputs[0].nbytes for node in dropouts if not node.on_gpu}
+    noise |= recurrence_costs.find_eager_tapes(graph.forward)
     made, end, saved, in_tiles = {}, len(graph.forward), 0, _find_in_tiles(graph)
     weightless = in_tiles | {node.outputs[0] for node in passed}
     for first, last, storage in _find_lifetimes(graph, nodes, passed):
@@ -73,6 +74,8 @@ def predict_eager(graph: Graph, generated: Collection[Node], bounds: Sequence[in
             return min(node.eager_tile, amount(tiled[0].numel)) * torch.bfloat16.itemsize
         if node in generated:
             return _count_partial_sums(node, bounds)
+        if recurrence_costs.is_recurrence(node):
+            return amount(recurrence_costs.count_eager_workspace(node))
         return amount(operators.describe(node).workspace)
 
     lives = zip(itertools.accumulate(change), nodes, strict=False)

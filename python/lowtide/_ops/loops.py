@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from lowtide._ir.graph import Node, Tensor
-from lowtide._ops import attention, tiled_attention
+from lowtide._ops import attention, recurrence_costs, recurrences, tiled_attention
 from lowtide._ops.samples import loop_holds
 from lowtide._torch import tree_map
 
@@ -36,7 +36,8 @@ def find_loops(node: Node) -> list[Loop]:
     describe = _find_drafter(node)
     if node.touches_host or not node.outputs:
         return []
-    loops = [loop for draft in describe(node) if (loop := _check(draft, describe is _attention))]
+    has_groups = describe in (_attention, recurrence_costs.draft_loops)
+    loops = [loop for draft in describe(node) if (loop := _check(draft, has_groups))]
     return [loop for loop in loops if describe is not _across_dim or loop_holds(node, loop)]
 
 
@@ -208,6 +209,7 @@ _DRAFTS: dict[Any, Callable[[Node], list[_Draft]]] = {
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention,
     **{op.default: _attention for op in tiled_attention.FORWARDS.values()},
     **{op.default: _attention for op in tiled_attention.BACKWARDS.values()},
+    **dict.fromkeys(recurrences.OPERATORS, recurrence_costs.draft_loops),
     aten.embedding.default: _embedding,
     aten.cat.default: _concatenation,
 }

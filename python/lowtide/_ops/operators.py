@@ -11,6 +11,7 @@ from lowtide._errors import UnplannableError
 from lowtide._ir.graph import Node, Tensor
 from lowtide._ir.sizes import Size, at_bounds, product
 from lowtide._ops import attention, collectives, contracts, convolution, enclosed, quantized
+from lowtide._ops.recurrence_costs import count_recurrence, is_recurrence
 from lowtide._torch import OpOverload, schema
 
 aten = torch.ops.aten
@@ -98,7 +99,7 @@ def effect(node: Node) -> str:
         return "random"
     # Nothing promises that a custom operator is cheap, or gives the same answer twice.
     is_known = node.op.namespace in ("aten", "prims") or quantized.is_repeatable(node.op)
-    return "pure" if is_known or is_product(node) else "opaque"
+    return "pure" if is_known or is_product(node) or is_recurrence(node) else "opaque"
 
 
 def acts_outside(node: Node) -> bool:
@@ -202,6 +203,8 @@ def _unknown(node: Node) -> tuple[Size, Size]:
     """Most operators that are not pointwise first make their inputs contiguous."""
     if enclosed.is_enclosed(node):
         return 0, node.argument("workspace")
+    if is_recurrence(node):
+        return count_recurrence(node)
     if node.on_gpu and node.op.overloadpacket in _SORTING:
         return 0, _SORTING[node.op.overloadpacket](node)
     if node.op.overloadpacket in _COPY_STORAGE:

@@ -20,6 +20,7 @@ from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Excess, Node, Tensor
 from lowtide._ops import attention, contracts, operators, timings, trials
 from lowtide._ops.loops import find_loops
+from lowtide._ops.recurrence_costs import is_recurrence
 from lowtide._ops.stand_ins import at_sizes, count_bytes, count_units, make_arguments, narrow, span
 from lowtide._toolchain import cache
 from lowtide._toolchain.targets import Target
@@ -87,7 +88,9 @@ class Workspaces:
 
     def _can_run(self, node: Node) -> bool:
         """BLAS and cuDNN choose by size, so a piece of their calls says nothing of the whole."""
-        is_known = node.op.namespace == "aten" or attention.is_attention(node)
+        is_known = (
+            node.op.namespace == "aten" or attention.is_attention(node) or is_recurrence(node)
+        )
         if not is_known or not self._target.is_present:
             return False
         if self._target.device.type != "cuda":
