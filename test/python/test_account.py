@@ -245,7 +245,8 @@ def test_a_budget_that_was_accepted_stays_accepted_for_no_larger_a_batch():
 
 def test_eager_code_ahead_of_the_first_graph_is_counted():
     model, x = nn.ModuleList([nn.LSTM(32, 32, 2), nn.Linear(32, 8)]), torch.randn(200, 16, 32)
-    planned = compiled(lambda x: model[1](model[0](x)[0]).square().sum(), budget="4MiB")
+    in_eager = torch.compiler.disable(model[0])
+    planned = compiled(lambda x: model[1](in_eager(x)[0]).square().sum(), budget="4MiB")
     peaks, [said] = measure(lambda: planned(x).backward(), model)
     assert read_figure(said) == pytest.approx(peaks[-1], rel=0.1)
     assert "PyTorch broke the graph at" in said and "test_account.py" in said

@@ -11,6 +11,7 @@ from lowtide._trainers import fused_head, input_hooks
 
 
 def test_pytorch(monkeypatch):
+    monkeypatch.setattr(tracer.convert_frame, "_compile", tracer.convert_frame._compile)
     for module, name in [
         (tracer.higher_order_ops, "CheckpointHigherOrderVariable"),
         (tracer.symbolic_convert, "InstructionTranslatorBase"),

@@ -309,6 +309,12 @@ def test_generated_dropout_has_the_masks_of_forward(dynamic):
     assert_close(replayed, grad(output.sum(), x)[0], rtol=1e-4, atol=1e-4)
 
 
+def test_dropout_between_recurrent_layers_has_the_masks_of_forward():
+    x = leaf(5, 2, 3)
+    output, _ = compiled(nn.GRU(3, 4, 2, dropout=0.3, bidirectional=True))(x)
+    assert_close(slope(output, x), grad(output.sum(), x)[0])
+
+
 def test_autocast_is_that_of_forward():
     model, x = network(), leaf(6, 3)
     with torch.autocast("cpu"):

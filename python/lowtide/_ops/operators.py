@@ -10,7 +10,7 @@ import torch
 from lowtide._errors import UnplannableError
 from lowtide._ir.graph import Node, Tensor
 from lowtide._ir.sizes import Size, at_bounds, product
-from lowtide._ops import attention, collectives, contracts, convolution, enclosed, quantized
+from lowtide._ops import attention, collectives, contracts, convolution, enclosed, quantized, recurrences
 from lowtide._ops.recurrence_costs import count_recurrence, is_recurrence
 from lowtide._torch import OpOverload, schema
 
@@ -122,6 +122,8 @@ def list_linear(node: Node) -> list[list[Tensor]]:
         groups = [args[0]]
     elif op is aten.masked_fill and args[2] == 0:
         groups = [args[:1]]
+    elif node.op is recurrences.BACKWARD:
+        groups = [[tangent for tangent in (args[0], *args[1]) if tangent is not None]]
     elif gradients := _list_gradients_taken(node):
         groups = [gradients]
     rounds = node.argument("rounding_mode") is not None

@@ -42,15 +42,19 @@ def check_draws(module: fx.GraphModule) -> None:
 
 
 def run_layers(mode: str, source: Tensor, hidden: Any, weights: list[Tensor], *rest: Any) -> Any:
-    """Takes the arguments of the kernel for `mode`. A graph that runs unplanned calls just that."""
-    if not recurrent.is_fake(source):
-        return recurrent.KERNELS[mode](source, hidden, weights, *rest)
+    """Takes the arguments of the kernel for `mode`.
+
+    On real tensors the graph is running in eager, and calls that kernel. A CPU's dropout stays
+    outside it even then, where a replay can give it the masks of forward.
+    """
     has_biases, layers, dropout, train, is_bidirectional, is_batch_first = rest
+    drops, directions = bool(train and dropout), 2 if is_bidirectional else 1
+    if not recurrent.is_fake(source) and (source.is_cuda or not drops):
+        return recurrent.KERNELS[mode](source, hidden, weights, *rest)
     states = list(hidden) if mode == "lstm" else [hidden]
     if torch.is_autocast_enabled(source.device.type):
         source, states, weights = _torch.tree_map(_cast_for_cudnn, (source, states, weights))
     source = source.transpose(0, 1) if is_batch_first else source
-    drops, directions = bool(train and dropout), 2 if is_bidirectional else 1
     depth, each = 1 if drops or is_bidirectional else layers, len(weights) // (layers * directions)
     finals = []
     for layer in range(0, layers, depth):
@@ -97,6 +101,9 @@ def _run_stack(
     is_static = isinstance(source.shape[1], int)
     group = recurrence_costs.choose_group(samples, source.is_cuda) if is_static else 1
     settings = recurrences.Settings(mode, has_biases, reverse, stretch, group)
+    if not recurrent.is_fake(source):
+        output, *finals = settings.run(settings.orient(source), states, weights)
+        return settings.orient(output), *finals
     if torch.is_grad_enabled() and any(t.requires_grad for t in (source, *states, *weights)):
         return _Recurrence.apply(settings, source, *states, *weights)
     output, finals, _ = recurrences.FORWARD(source, states, weights, False, *settings)
