@@ -97,10 +97,11 @@ def compile_module(
         note(error)
         return module.forward
     except RuntimeError as error:
-        if not derivatives:
+        if not derivatives or dynamo.is_restart(error):
             raise
         # Eager takes a further derivative only if backward comes to it, and tracing always does.
-        note(UnplannableError(f"its derivative cannot be traced: {str(error).splitlines()[0]}"))
+        cause = str(error).partition("\n")[0]
+        note(UnplannableError(f"its derivative cannot be traced: {cause}"))
         return module.forward
 
     def run(*args: Any) -> Any:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import grad
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import cross_entropy, leaky_relu, scaled_dot_product_attention
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -198,6 +198,15 @@ def test_a_derivative_that_has_none_itself_need_not_be_used():
     compare(step)
 
 
+def test_a_float_may_change():
+    def step(model, compile):
+        function = compile(lambda x, rate: slope(leaky_relu(model(x), rate).sin(), x).sum())
+        return function(leaf(6, 3), 0.1) + function(leaf(6, 3), 0.2)
+
+    compare(step)
+    assert not list_reasons()
+
+
 def test_predictions_train_step_and_verify():
     class Field(nn.Sequential):
         def forward(self, x):
@@ -307,6 +316,29 @@ def test_generated_dropout_has_the_masks_of_forward(dynamic):
     replayed = slope(output, x)
     assert replayed.grad_fn is not None
     assert_close(replayed, grad(output.sum(), x)[0], rtol=1e-4, atol=1e-4)
+
+
+def test_dropout_ahead_of_ignored_labels():
+    model, x = nn.Sequential(nn.Dropout(0.3), nn.Linear(16, 4096)), leaf(512, 16)
+    labels = torch.randint(4096, (512,)).index_fill(0, torch.arange(400), -100)
+    loss = compiled(lambda x, labels: cross_entropy(model(x), labels))(x, labels)
+    assert_close(slope(loss, x), grad(loss, x)[0])
+
+
+def test_an_input_with_only_a_second_derivative_is_an_error():
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, scale):
+            ctx.save_for_backward(scale)
+            return x * scale
+
+        @staticmethod
+        def backward(ctx, tangent):
+            return tangent * ctx.saved_tensors[0], None
+
+    x, scale = leaf(3), leaf(3)
+    with pytest.raises(RuntimeError, match="second derivative and no first"):
+        slope(compiled(lambda x: Scale.apply(x.sin(), scale))(x), x)
 
 
 def test_dropout_between_recurrent_layers_has_the_masks_of_forward():

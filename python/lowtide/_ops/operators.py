@@ -10,7 +10,15 @@ import torch
 from lowtide._errors import UnplannableError
 from lowtide._ir.graph import Node, Tensor
 from lowtide._ir.sizes import Size, at_bounds, product
-from lowtide._ops import attention, collectives, contracts, convolution, enclosed, quantized, recurrences
+from lowtide._ops import (
+    attention,
+    collectives,
+    contracts,
+    convolution,
+    enclosed,
+    quantized,
+    recurrences,
+)
 from lowtide._ops.recurrence_costs import count_recurrence, is_recurrence
 from lowtide._torch import OpOverload, schema
 

@@ -201,7 +201,7 @@ class Step:
         if occasion.present and self._reruns.are_possible and may_rerun:
             shown = Specialization(program, call.choice.limit, compiled.graph, occasion.reading)
             self._reruns.allow(differentiation, args, shown, options, call.get_rerun_limit)
-        replay = self._replays.begin(args, options, occasion.reading.symbols, occasion.pause)
+        replay = self._replays.begin(args, options, occasion.reading, occasion.pause)
         differentiation.replay = replay.differentiate
 
         outputs = program.forward(args, options, differentiation)

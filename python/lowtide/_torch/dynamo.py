@@ -22,6 +22,11 @@ def is_last_recompile() -> bool:
     return count is not None and count + 1 == torch._dynamo.config.recompile_limit
 
 
+def is_restart(error: Exception) -> bool:
+    """Whether it only tells Dynamo to trace the function again."""
+    return isinstance(error, torch._dynamo.exc.RestartAnalysis)
+
+
 def keep_order_of_graphs() -> None:
     """From now on a call gets the oldest graph that accepts it, and so always the same one.
 

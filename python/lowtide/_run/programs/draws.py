@@ -17,6 +17,7 @@ from lowtide._ops import operators
 from lowtide._rewrite.pipeline import Request
 from lowtide._run import random_state
 from lowtide._run.programs.family import Programs
+from lowtide._run.programs.prologue import Reading
 from lowtide._torch import eager_call
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ class Start(NamedTuple):
     """All that decides a call's random numbers."""
 
     options: "CallOptions"  # They hold the seed of the generated masks.
-    symbols: list[int]
+    reading: Reading
     generators: list[torch.Generator]
 
 
@@ -52,7 +53,7 @@ class Draws:
         is_plain = is_plain and source.dtype in GENERATED_TYPES
         return is_plain and is_generated(node, self._programs.options)
 
-    def note(self, options: "CallOptions", symbols: list[int]) -> Start:
+    def note(self, options: "CallOptions", reading: Reading) -> Start:
         """Just before a call runs. A capture has no state that could be set back."""
         device, generators = self._device, []
         if self._others and device.type != "cuda":
@@ -60,7 +61,7 @@ class Draws:
         elif self._others and not torch.cuda.is_current_stream_capturing():
             index = torch.cuda.current_device() if device.index is None else device.index
             generators = [torch.default_generator, torch.cuda.default_generators[index]]
-        return Start(options, symbols, [generator.clone_state() for generator in generators])
+        return Start(options, reading, [generator.clone_state() for generator in generators])
 
     @contextlib.contextmanager
     def repeating(self, start: Start, args: list[Any]) -> Iterator[None]:
@@ -92,10 +93,12 @@ class Draws:
         def make_request() -> Request:
             nodes = list(map(on_zeros, self._generated))
             inputs = dict(enumerate(zeros.values(), len(args)))
-            return Request(Graph(inputs, forward=nodes, outputs=[n.outputs[1] for n in nodes]))
+            graph = Graph(inputs, forward=nodes, outputs=[node.outputs[1] for node in nodes])
+            return Request(graph, skip=start.reading.skip)
 
         given = [*args, *(torch.zeros((), dtype=dtype, device=self._device) for dtype in types)]
-        program = self._programs.find("masks", make_request, start.symbols, given).load(None)
+        key, symbols = start.reading.skip is None, start.reading.symbols
+        program = self._programs.find(key, make_request, symbols, given).load(None)
         masks = program.forward(given, start.options, _native.runtime().Differentiation())
         made = dict(zip(self._generated, masks, strict=True))
         return list(map(made.get, self._dropouts))

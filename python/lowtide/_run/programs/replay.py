@@ -20,7 +20,8 @@ from lowtide._ops import operators
 from lowtide._rewrite import tangents
 from lowtide._run.programs.draws import Draws, Start
 from lowtide._run.programs.family import Programs
-from lowtide._torch import dynamo
+from lowtide._run.programs.prologue import Reading
+from lowtide._torch import autograd, dynamo
 from lowtide._torch.eager_call import EagerCall
 
 if TYPE_CHECKING:
@@ -40,10 +41,10 @@ class Replays:
         self._budget, self._is_reported = programs.options.budget, False
 
     def begin(
-        self, args: list[Any], options: "CallOptions", symbols: list[int], pause: "Pause"
+        self, args: list[Any], options: "CallOptions", reading: Reading, pause: "Pause"
     ) -> "Replay":
         scalars = {i: arg for i, arg in enumerate(args) if i not in self.graph.inputs}
-        inputs, start = _native.runtime().WeakTensors(args), self.draws.note(options, symbols)
+        inputs, start = _native.runtime().WeakTensors(args), self.draws.note(options, reading)
         return Replay(self, inputs, scalars, len(args), start, pause)
 
     def report(self) -> None:
@@ -104,22 +105,13 @@ class Replay:
             for index in self.shared.graph.inputs:
                 tensor = connect(index, args[index])
                 args[index] = tensor.view_as(tensor) if tensor.requires_grad else args[index]
-            outputs = self._run(args)
+            gradients = _differentiate(self._run(args), given, {i: args[i] for i in wanted})
+            _check_connected(gradients.values(), args)
         except UnplannableError as error:
             message = f"create_graph=True must run a compiled graph again, but {error}. {_ADVICE}"
             raise RuntimeError(message) from None
         self.shared.report()
-        roots = [index for index in given if outputs[index].requires_grad]
-        if not roots or not wanted:
-            return {}
-        gradients = torch.autograd.grad(
-            [outputs[index] for index in roots],
-            [args[index] for index in wanted],
-            [given[index] for index in roots],
-            create_graph=True,
-            allow_unused=True,
-        )
-        return {i: g for i, g in zip(wanted, gradients, strict=True) if g is not None}
+        return gradients
 
     def _recall(self, needed: set[Tensor]) -> list[Any]:
         """The call's arguments, with no history."""
@@ -160,3 +152,27 @@ class Replay:
         assert self.shared.eager is not None
         with self.shared.draws.repeating(self.start, args):
             return [value for value in self.shared.eager(args) if isinstance(value, torch.Tensor)]
+
+
+def _differentiate(
+    outputs: list[torch.Tensor], given: dict[int, torch.Tensor], inputs: dict[int, torch.Tensor]
+) -> dict[int, torch.Tensor]:
+    roots = [index for index in given if outputs[index].requires_grad]
+    if not roots or not inputs:
+        return {}
+    gradients = torch.autograd.grad(
+        [outputs[index] for index in roots],
+        list(inputs.values()),
+        [given[index] for index in roots],
+        create_graph=True,
+        allow_unused=True,
+    )
+    return {i: found for i, found in zip(inputs, gradients, strict=True) if found is not None}
+
+
+def _check_connected(gradients: Iterable[torch.Tensor], args: list[Any]) -> None:
+    """Autograd's graph has no edge to an input that gets no first derivative."""
+    loose = {id(arg) for arg in args if torch.is_tensor(arg) and arg.requires_grad and arg.is_leaf}
+    nodes = autograd.walk(*gradients) if loose else ()
+    if any(id(getattr(node, "variable", None)) in loose for node in nodes):
+        raise UnplannableError("one of its inputs has a second derivative and no first")
