@@ -187,15 +187,18 @@ def test_a_recurrent_layer_that_is_differentiated_twice_runs_in_eager():
         compare(step, nn.GRU(3, 4))
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")  # PyTorch says where its tracing failed.
 def test_a_derivative_that_has_none_itself_need_not_be_used():
     def step(model, compile):
         def function(x):
-            energy = torch.cdist(model[0](x), model[0](x + 1), p=1).sum()
+            hidden = model[0](x)[None, None]
+            energy = scaled_dot_product_attention(hidden, hidden, hidden).square().sum()
             return energy, slope(energy, x)
 
         return compile(function)(leaf(6, 3))[0]
 
     compare(step)
+    assert "cannot be traced" in list_reasons()[0]
 
 
 def test_a_float_may_change():

@@ -115,9 +115,10 @@ def _backward(
 ) -> list[Tensor]:
     """The `wanted` ones among the gradients of the source, the first states and the weights."""
     settings, count = Settings(*rest), len(borders)
-    of_source = [source.new_empty(source.shape)] if wanted[0] else []
     wide = torch.promote_types(source.dtype, torch.float32)
-    sums = [source.new_zeros(w.shape, dtype=wide) for w in _select(weights, wanted[1 + count :])]
+    # These are made after the first stretch, so that a short sequence holds no more than in eager.
+    of_source: list[Tensor] = []
+    sums: list[Tensor] = []
     weights = settings.prepare(weights, _get_states(borders, 0))
 
     def differentiate(index: int, stretch: slice, of_states: list[Any]) -> list[Tensor]:
@@ -133,11 +134,14 @@ def _backward(
             found = list(
                 torch.autograd.grad(roots, leaves, _select(tangents, given), materialize_grads=True)
             )
-        for target in of_source:
-            target[stretch] = settings.orient(found.pop())
-        for total, term in zip(sums, found[count:], strict=True):
-            total.add_(term)
-        return found[:count]
+        if wanted[0]:
+            of_source[:] = of_source or [source.new_empty(source.shape)]
+            of_source[0][stretch] = settings.orient(found.pop())
+        for place in range(len(trained)):
+            if place == len(sums):
+                sums.append(source.new_zeros(trained[place].shape, dtype=wide))
+            sums[place].add_(found.pop(count))
+        return found
 
     of_states: list[Any] = of_finals
     with torch.no_grad():
