@@ -18,7 +18,9 @@ from lowtide._ops import (
     enclosed,
     indexed,
     quantized,
+    recurrences,
 )
+from lowtide._ops.recurrence_costs import count_recurrence, is_recurrence
 from lowtide._torch import OpOverload, schema
 
 aten = torch.ops.aten
@@ -112,7 +114,7 @@ def effect(node: Node) -> str:
         return "random"
     # Nothing promises that a custom operator is cheap, or gives the same answer twice.
     is_known = node.op.namespace in ("aten", "prims") or quantized.is_repeatable(node.op)
-    return "pure" if is_known or is_product(node) else "opaque"
+    return "pure" if is_known or is_product(node) or is_recurrence(node) else "opaque"
 
 
 def acts_outside(node: Node) -> bool:
@@ -135,6 +137,8 @@ def list_linear(node: Node) -> list[list[Tensor]]:
         groups = [args[0]]
     elif op is aten.masked_fill and args[2] == 0:
         groups = [args[:1]]
+    elif node.op is recurrences.BACKWARD:
+        groups = [[tangent for tangent in (args[0], *args[1]) if tangent is not None]]
     elif gradients := _list_gradients_taken(node):
         groups = [gradients]
     rounds = node.argument("rounding_mode") is not None
@@ -216,6 +220,8 @@ def _unknown(node: Node) -> tuple[Size, Size]:
     """Most operators that are not pointwise first make their inputs contiguous."""
     if enclosed.is_enclosed(node):
         return 0, node.argument("workspace")
+    if is_recurrence(node):
+        return count_recurrence(node)
     if node.on_gpu and node.op.overloadpacket in _SORTING:
         return 0, _SORTING[node.op.overloadpacket](node)
     if node.op.overloadpacket in _COPY_STORAGE:

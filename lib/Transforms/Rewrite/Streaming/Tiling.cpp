@@ -326,7 +326,14 @@ private:
 
 std::optional<Tiling> tide::findTiling(const Scope &scope, Value seed, DenseSet<Value> &searched) {
   const Layout &layout = getLayout(seed);
+  // A seed's axis may lie within one of its dimensions.
+  Sizes periods;
+  if (scope.streamed.periods.contains(seed))
+    periods.push_back(scope.streamed.periods.at(seed));
   SmallVector<unsigned> order = layout.getDenseOrder().value_or(SmallVector<unsigned>());
+  for (unsigned dim : llvm::reverse(order))
+    if (Size period = layout.sizes[dim] * layout.strides[dim]; !llvm::is_contained(periods, period))
+      periods.push_back(period);
   auto [limit, held] = scope.limits;
   int64_t trips = std::clamp<int64_t>(
       countElements(scope.graph, seed) / std::max<int64_t>(limit, 1), 2, kEnoughUnits);
@@ -334,9 +341,9 @@ std::optional<Tiling> tide::findTiling(const Scope &scope, Value seed, DenseSet<
   DenseSet<Value> linked;
   bool isBestClosed = false;
   auto tryEachDimension = [&](int64_t leastUnits, bool slides) {
-    for (unsigned dim : llvm::reverse(order)) {
+    for (const Size &period : periods) {
       Grower grower(scope, leastUnits, slides);
-      std::optional<Tiling> found = grower.grow(seed, layout.sizes[dim] * layout.strides[dim]);
+      std::optional<Tiling> found = grower.grow(seed, period);
       if (grower.getLinked().size() > kLongRegion)
         linked.insert_range(grower.getLinked());
       if (found && (!best || found->savings > 1.1 * best->savings)) {
