@@ -37,6 +37,7 @@ target_link_libraries(LowtideMLIR INTERFACE MLIR LLVM)
 add_dependencies(LowtideMLIR LowtideGenerated)
 
 add_library(LowtideDialect STATIC
+  Dialect/DataSizes.cpp
   Dialect/GraphFile.cpp
   Dialect/GraphVerifier.cpp
   Dialect/Layout.cpp

@@ -7,8 +7,11 @@
 //===----------------------------------------------------------------------===//
 
 #include "BodyEmitter.h"
+#include "lowtide/Dialect/DataSizes.h"
 
 #include "llvm/ADT/SetVector.h"
+
+#include <set>
 
 namespace lowtide::tide {
 #define GEN_PASS_DEF_LOWERKERNELSPASS
@@ -51,18 +54,42 @@ static Nest readAsCode(KernelOp op, std::vector<uint32_t> &sequences) {
   return nest;
 }
 
+/// Numbers the symbols of `nest` from zero, and returns what they were. It keeps at least one.
+static std::vector<uint32_t> renumberSymbols(Nest &nest) {
+  std::set<uint32_t> used;
+  nest.forEachSize([&](const Size &size) {
+    for (const Size::Term &term : size.getTerms())
+      used.insert(term.symbols.begin(), term.symbols.end());
+  });
+  nest.forEachSize([&](Size &size) {
+    std::vector<Size::Term> terms = size.getTerms();
+    for (Size::Term &term : terms)
+      for (uint32_t &symbol : term.symbols)
+        symbol = std::distance(used.begin(), used.find(symbol));
+    size = Size(size.getConstant(), std::move(terms));
+  });
+  return used.empty() ? std::vector<uint32_t>{0} : std::vector(used.begin(), used.end());
+}
+
 LoweredGraph tide::lowerKernels(GraphOp graph, Target target) {
   LoweredGraph lowered;
   lowered.container = ModuleOp::create(graph.getLoc());
   OpBuilder builder = OpBuilder::atBlockEnd(lowered.container->getBody());
   // A stream's kernels take its symbols too, and code depends on their bounds.
-  std::vector<std::pair<ArrayRef<int64_t>, Nest>> distinct;
+  std::vector<std::pair<SmallVector<int64_t>, Nest>> distinct;
+  // Each layer then has symbols of its own, and all together may be more than a launch can pass.
+  bool hasDataSizes = !DataSizes(graph).empty();
   SmallVector<KernelOp> ops;
   graph.walk([&](KernelOp op) { ops.push_back(op); });
   for (KernelOp op : ops) {
-    ArrayRef<int64_t> bounds = op->getParentOfType<GraphOp>().getBounds();
+    ArrayRef<int64_t> all = op->getParentOfType<GraphOp>().getBounds();
+    SmallVector<int64_t> bounds(all);
     LoweredGraph::Launch &launch = lowered.launches[op];
     Nest nest = readAsCode(op, launch.streams);
+    if (hasDataSizes) {
+      launch.symbols = renumberSymbols(nest);
+      bounds = llvm::map_to_vector(launch.symbols, [&](uint32_t symbol) { return all[symbol]; });
+    }
     launch.kernel = llvm::find_if(distinct,
                                   [&](const auto &known) {
                                     return known.first == bounds && known.second == nest;

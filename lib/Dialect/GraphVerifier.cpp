@@ -6,6 +6,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "Verifiers.h"
+#include "lowtide/Dialect/DataSizes.h"
 #include "lowtide/Dialect/Outcome.h"
 
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -16,30 +17,6 @@ using namespace lowtide;
 using namespace lowtide::tide;
 
 namespace {
-
-void collectSizes(Attribute attribute, SmallVectorImpl<const Size *> &sizes) {
-  auto add = [&](const Sizes &list) { llvm::append_range(sizes, llvm::make_pointer_range(list)); };
-  if (auto size = dyn_cast<SizeAttr>(attribute)) {
-    sizes.push_back(&size.getValue());
-  } else if (auto rule = dyn_cast<RuleAttr>(attribute)) {
-    rule.walk([&](Attribute part) {
-      if (isa<SizeAttr, SizesAttr, LayoutAttr>(part))
-        collectSizes(part, sizes);
-    });
-  } else if (auto list = dyn_cast<SizesAttr>(attribute)) {
-    add(list.getValue());
-  } else if (auto linear = dyn_cast<LinearAttr>(attribute)) {
-    add(linear.getValue().coefficients);
-    sizes.push_back(&linear.getValue().offset);
-  } else if (auto layout = dyn_cast<LayoutAttr>(attribute)) {
-    add(layout.getValue().sizes);
-    add(layout.getValue().strides);
-    sizes.push_back(&layout.getValue().offset);
-  } else if (auto array = dyn_cast<ArrayAttr>(attribute)) {
-    for (Attribute item : array)
-      collectSizes(item, sizes);
-  }
-}
 
 /// Walks a graph once, and checks the rules that involve more than one op.
 class GraphVerifier {
@@ -58,7 +35,7 @@ public:
           failed(verifyOperands(&op)) || failed(verifyResults(&op)) || failed(verifyReads(&op)) ||
           failed(verifyOrder(&op)) || failed(verifyLoops(graph, &op)))
         return failure();
-    if (failed(verifyNothingInFlight()))
+    if (failed(verifyNothingInFlight()) || failed(verifyDataSizes(graph)))
       return failure();
     return phase == Phase::Forward ? graph.emitOpError("has no tide.end_forward") : success();
   }
@@ -79,17 +56,9 @@ private:
   Value findStorage(Value tensor) const { return viewed.lookup_or(tensor, tensor); }
 
   LogicalResult verifySizes(Operation *op) {
-    if (!isa_and_present<TideDialect>(op->getDialect()))
-      return success();
-    // Unlike `getAttrDictionary`, this adds nothing to the context.
-    NamedAttrList attributes(op->getRawDictionaryAttrs());
-    op->getName().populateInherentAttrs(op, attributes);
-    SmallVector<const Size *, 16> sizes;
-    for (NamedAttribute attribute : attributes)
-      collectSizes(attribute.getValue(), sizes);
     // Totals of work may be far larger than any one tensor.
     bool totals = isa<GraphOp, CallOp>(op);
-    for (const Size *size : sizes) {
+    for (const Size *size : getSizes(op)) {
       if (size->getNumSymbols() > graph.getBounds().size())
         return op->emitOpError("uses s") << size->getNumSymbols() - 1 << ", which has no bound";
       if (!totals && (graph.bound(*size) > kMaxSize || atBounds(*size) < -kMaxSize))

@@ -20,7 +20,7 @@ static CallOp buildCall(OpBuilder &builder, Location loc, StringRef callee, Valu
                         Effect::Pure, callee, inputs, ValueRange(),
                         builder.getArrayAttr(LayoutAttr::get(builder.getContext(), layout)),
                         builder.getArrayAttr(arguments), {}, {}, {}, {}, {}, /*in_place=*/false,
-                        {});
+                        {}, /*pending=*/false, {});
 }
 
 static Attribute getOperand(OpBuilder &builder, unsigned index) {
@@ -98,5 +98,5 @@ void tide::buildCheck(OpBuilder &builder, Location loc, Value holds, StringRef m
   CallOp::create(builder, loc, TypeRange(), Effect::Ordered, "aten::_assert_async.msg", holds,
                  ValueRange(), builder.getArrayAttr({}),
                  builder.getArrayAttr({getOperand(builder, 0), builder.getStringAttr(message)}), {},
-                 {}, {}, {}, {}, /*in_place=*/false, {});
+                 {}, {}, {}, {}, /*in_place=*/false, {}, /*pending=*/false, {});
 }

@@ -51,7 +51,7 @@ LogicalResult tide::verifyStream(GraphOp graph, StreamOp stream) {
     return stream.emitOpError("must hold one tide.graph, and be in at most one other stream");
   GraphOp body = stream.getGraph();
   auto tile = static_cast<int64_t>(stream.getTile());
-  if (tile < 1 || !Size(1).isAtMost(stream.getUnits()))
+  if (tile < 1 || !Size(0).isAtMost(stream.getUnits()) || graph.bound(stream.getUnits()) < 1)
     return stream.emitOpError("needs at least one unit, in all and in a tile");
   SmallVector<int64_t> bounds(graph.getBounds());
   bounds.append({llvm::divideCeilSigned(graph.bound(stream.getUnits()), tile), tile});

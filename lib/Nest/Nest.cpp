@@ -98,6 +98,14 @@ void Nest::forEachLinear(function_ref<void(Linear &)> visit) {
     visit(store.at);
 }
 
+void Nest::forEachSize(function_ref<void(Size &)> visit) {
+  llvm::for_each(extents, visit);
+  forEachLinear([&](Linear &at) {
+    llvm::for_each(at.coefficients, visit);
+    visit(at.offset);
+  });
+}
+
 void Nest::renameBuffers(function_ref<int(int)> loaded, function_ref<int(int)> stored) {
   for (Node &node : nodes)
     if (node.kind == Kind::Load)

@@ -4,6 +4,9 @@
 // buffers of a segment keep their order from bottom to top and settle onto
 // those below them, so no segment is ever larger than planned.
 //
+// A symbol that a call defines is set later. That moves no buffer: it shrinks
+// those that use it, and the blocks that are allocated for one of them alone.
+//
 //===----------------------------------------------------------------------===//
 
 #include "lowtide/Runtime/Executor.h"
@@ -63,7 +66,47 @@ static void settle(const Program &program, Binding &binding) {
   }
 }
 
-static void checkTensor(const Tensor &tensor, const Binding &binding) {
+static void visitSymbols(const Size &size, const auto &visit) {
+  for (const Size::Term &term : size.getTerms())
+    std::ranges::for_each(term.symbols, visit);
+}
+
+/// Visits the symbols that decide whether `tensor` lies in its buffer.
+static void visitSymbols(const Program &program, const Tensor &tensor, const auto &visit) {
+  for (const auto *sizes : {&tensor.sizes, &tensor.strides})
+    for (const Size &size : *sizes)
+      visitSymbols(size, visit);
+  visitSymbols(tensor.offset, visit);
+  visitSymbols(program.buffers[tensor.buffer].bytes, visit);
+}
+
+std::map<uint32_t, Dependents> runtime::findDependents(const Program &program) {
+  std::map<uint32_t, Dependents> found;
+  for (const Call &call : program.calls)
+    if (call.definedSymbol >= 0)
+      found.try_emplace(call.definedSymbol);
+  auto addTo = [&](std::vector<uint32_t> Dependents::*member, uint32_t index) {
+    return [&found, member, index](uint32_t symbol) {
+      auto entry = found.find(symbol);
+      if (entry == found.end())
+        return;
+      if (std::vector<uint32_t> &list = entry->second.*member; list.empty() || list.back() != index)
+        list.push_back(index);
+    };
+  };
+  for (uint32_t index = 0; index < program.buffers.size(); ++index)
+    visitSymbols(program.buffers[index].bytes, addTo(&Dependents::buffers, index));
+  for (uint32_t index = 0; index < program.tensors.size(); ++index)
+    visitSymbols(program, program.tensors[index], addTo(&Dependents::tensors, index));
+  return found;
+}
+
+/// A tensor is checked once all its symbols are known.
+static void checkTensor(const Program &program, const Tensor &tensor, const Binding &binding) {
+  bool isAwaited = false;
+  visitSymbols(program, tensor, [&](uint32_t symbol) { isAwaited |= binding.isAwaited[symbol]; });
+  if (isAwaited)
+    return;
   int64_t last = binding(tensor.offset);
   bool negative = last < 0, empty = false;
   for (size_t dim = 0; dim < tensor.sizes.size(); ++dim) {
@@ -93,6 +136,31 @@ Binding::Binding(const Program &program, std::vector<int64_t> values) : symbols(
   }
   if (symbols != program.bounds)
     settle(program, *this);
+  isAwaited.resize(symbols.size());
+  for (const Call &call : program.calls)
+    if (call.definedSymbol >= 0)
+      isAwaited[call.definedSymbol] = true;
   for (const Tensor &tensor : program.tensors)
-    checkTensor(tensor, *this);
+    checkTensor(program, tensor, *this);
+}
+
+void Binding::define(const Program &program, uint32_t symbol, int64_t value,
+                     const Dependents &dependents) {
+  // A call that runs again after a lack of memory defines its symbol again.
+  if (value < 1 || value > symbols[symbol] || (!isAwaited[symbol] && value != symbols[symbol]))
+    throw Error("a size that depends on data is " + std::to_string(value - 1) +
+                ", and was planned for at most " + std::to_string(symbols[symbol] - 1));
+  symbols[symbol] = value;
+  isAwaited[symbol] = false;
+  for (uint32_t index : dependents.buffers) {
+    const Buffer &buffer = program.buffers[index];
+    bufferBytes[index] = std::clamp<int64_t>((*this)(buffer.bytes), 0, kMaxSize);
+    if (Block::Kind kind = program.blocks[buffer.block].kind;
+        kind != Block::Kind::Segment && kind != Block::Kind::Host)
+      blockBytes[buffer.block] = bufferOffsets[index] + bufferBytes[index];
+    else if (bufferOffsets[index] + bufferBytes[index] > blockBytes[buffer.block])
+      throw Error("a buffer of the program has outgrown its segment");
+  }
+  for (uint32_t index : dependents.tensors)
+    checkTensor(program, program.tensors[index], *this);
 }

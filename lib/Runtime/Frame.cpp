@@ -14,7 +14,7 @@ static constexpr char kPoison = static_cast<char>(0xFF);
 
 Frame::Frame(std::shared_ptr<const Executable> executable, std::shared_ptr<const Binding> binding,
              Memory seed, bool checking)
-    : executable(std::move(executable)), binding(std::move(binding)), seed(std::move(seed)),
+    : executable(std::move(executable)), given(std::move(binding)), seed(std::move(seed)),
       blocks(getProgram().blocks.size()), checking(checking) {}
 
 /// When checking, each segment has a guard of its own at both ends.
@@ -26,11 +26,17 @@ char *Frame::getAddress(uint32_t buffer) const {
   uint32_t block = getProgram().buffers[buffer].block;
   if (!blocks[block].owner)
     throw Error("the program uses a block that it does not hold");
-  return blocks[block].data + getMargin(block) + binding->bufferOffsets[buffer];
+  return blocks[block].data + getMargin(block) + getBinding().bufferOffsets[buffer];
+}
+
+void Frame::define(uint32_t symbol, int64_t value) {
+  if (!own)
+    own = *given;
+  own->define(getProgram(), symbol, value, executable->getDependents(symbol));
 }
 
 void Frame::allocate(uint32_t block, Host &host) {
-  int64_t bytes = binding->blockBytes[block] + 2 * getMargin(block);
+  int64_t bytes = getBinding().blockBytes[block] + 2 * getMargin(block);
   if (const Block &planned = getProgram().blocks[block]; planned.kind == Block::Kind::Host) {
     // As much as the bounds need, so that calls of any size share it.
     auto pinned = executable->getCode().getLink(host).borrow(host.stream, planned.bytes);
@@ -50,7 +56,7 @@ void Frame::unsharePinned(uint32_t block, Host &host) {
   executable->getCode()
       .getLink(host)
       .start(host.stream, Direction::ToHost, blocks[block].data, shared.data,
-             binding->blockBytes[block], std::move(ends))
+             getBinding().blockBytes[block], std::move(ends))
       ->wait(host.stream);
 }
 
@@ -62,9 +68,12 @@ void Frame::launch(const Instruction &instruction, Host &host) {
   std::vector<int64_t> bytes(buffers.size());
   for (size_t index = 0; index < buffers.size(); ++index) {
     buffers[index] = getAddress(instruction.operands[index]);
-    bytes[index] = binding->bufferBytes[instruction.operands[index]];
+    bytes[index] = getBinding().bufferBytes[instruction.operands[index]];
   }
-  Launch launch{kernel, instruction, buffers, bytes, binding->symbols, seed.data};
+  const std::vector<int64_t> &all = getBinding().symbols;
+  std::vector<int64_t> some(instruction.symbols.size());
+  std::ranges::transform(instruction.symbols, some.begin(), [&](uint32_t at) { return all[at]; });
+  Launch launch{kernel, instruction, buffers, bytes, some.empty() ? all : some, seed.data};
   host.profile(kernel, [&] { executable->getCode().launch(host, launch); });
 }
 
@@ -76,7 +85,8 @@ void Frame::startCopy(const Instruction &instruction, Host &host) {
   transfers[target] = executable->getCode().getLink(host).start(
       host.stream, instruction.opcode == Opcode::Send ? Direction::ToHost : Direction::ToDevice,
       getAddress(target), getAddress(source),
-      std::min(binding->bufferBytes[target], binding->bufferBytes[source]), std::move(ends));
+      std::min(getBinding().bufferBytes[target], getBinding().bufferBytes[source]),
+      std::move(ends));
 }
 
 void Frame::execute(const Instruction &instruction, Host &host) {
@@ -89,7 +99,7 @@ void Frame::execute(const Instruction &instruction, Host &host) {
   case Opcode::Retire:
     if (checking)
       executable->getCode().fill(host, getAddress(instruction.subject),
-                                 binding->bufferBytes[instruction.subject], kPoison);
+                                 getBinding().bufferBytes[instruction.subject], kPoison);
     return;
   case Opcode::Launch:
     return launch(instruction, host);
@@ -119,7 +129,8 @@ void Frame::executeGuarded(const Instruction &instruction, Host &host) {
   std::vector<std::pair<char *, char *>> written;
   for (uint32_t buffer : getBuffersWritten(program, instruction))
     if (getMargin(program.buffers[buffer].block) > 0)
-      written.emplace_back(getAddress(buffer), getAddress(buffer) + binding->bufferBytes[buffer]);
+      written.emplace_back(getAddress(buffer),
+                           getAddress(buffer) + getBinding().bufferBytes[buffer]);
   auto readGuards = [&] {
     std::string guards;
     for (auto [begin, end] : written) {
@@ -166,7 +177,7 @@ void Frame::executeStretch(const Stretch &stretch, Host &host) {
   executeThose(/*allocate=*/true);
   if (!spilled.empty())
     return executeThose(/*allocate=*/false);
-  Replays::Key key = binding->symbols;
+  Replays::Key key = getBinding().symbols;
   key.insert(key.end(), {host.device, reinterpret_cast<intptr_t>(host.stream),
                          stretch.draws ? reinterpret_cast<intptr_t>(seed.data) : 0});
   for (uint32_t block : stretch.blocks)

@@ -1,6 +1,7 @@
 //===- EmitProgram.cpp - Turn a plan into instructions --------------------===//
 
 #include "lowtide/Analysis/Liveness.h"
+#include "lowtide/Dialect/DataSizes.h"
 #include "lowtide/Dialect/Reach.h"
 #include "lowtide/Target/Compile.h"
 
@@ -120,6 +121,10 @@ private:
                        .overload = op.getOut().value_or(overload).str(),
                        .writesResults = !op.allocatesResults(),
                        .isPending = op.getPending()};
+    if (std::optional<unsigned> dim = findDefiningDim(op)) {
+      call.definedSymbol = static_cast<int32_t>(op.getDefinesAttr().getInt());
+      call.definingDim = *dim;
+    }
     if (op.getArguments())
       call.arguments = pass(op, op.getArgumentsAttr()).items;
     else
@@ -139,6 +144,7 @@ private:
       instruction.operands.push_back(getBufferOf(tensor));
     instruction.numWrites = op.getNumResults();
     instruction.streams = launch.streams;
+    instruction.symbols = launch.symbols;
     program.usesSeed |= !launch.streams.empty();
     for (LoadOp load : op.getOps<LoadOp>())
       if (std::optional<Layout> reach = findReach(load); reach && !isProvedInside(load, *reach))

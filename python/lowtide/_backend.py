@@ -16,7 +16,7 @@ from lowtide._options import Options
 from lowtide._run.step import Step
 from lowtide._run.terms import Caller
 from lowtide._toolchain import targets
-from lowtide._torch import aot, distributed, dynamo, tracer
+from lowtide._torch import aot, data_sizes, distributed, dynamo, tracer
 from lowtide._trace.capture import capture
 from lowtide._trainers import input_hooks
 
@@ -80,7 +80,8 @@ def compile_module(
         return Step(captured, options, target, caller, is_part=is_part, grad_mode=grad_mode)
 
     try:
-        planned = aot.trace(module, inputs, prepare, quantized.list_decompositions())
+        with data_sizes.or_tracing_again():
+            planned = aot.trace(module, inputs, prepare, quantized.list_decompositions())
     except UnplannableError as error:
         note(error)
         return module.forward

@@ -44,6 +44,7 @@ struct LoweredGraph {
   struct Launch {
     unsigned kernel = 0;
     std::vector<uint32_t> streams; ///< The random sequences that this launch draws from.
+    std::vector<uint32_t> symbols; ///< Those that it passes. If this is empty, it passes all.
   };
 
   /// Holds the module of each kernel.

@@ -224,6 +224,10 @@ def Tide_CallOp : Tide_GraphLevelOp<"call", [AttrSizedOperandSegments, Tide_Comp
     A `pending` call, such as a collective, returns before it has finished. Only the `ordered` call
     that waits for it may read its results, and that one keeps its operands alive by taking them too.
 
+    A call that `defines` symbol `s` finds a size that depends on data. Its first result has a
+    dimension of `s - 1`, and `s` is set from that when the call returns. The call is `ordered` and
+    allocates its results. Nothing before it may use `s`.
+
     | Effect | Recomputed | Dropped if unused |
     |---|---|---|
     | `pure` | yes | yes |
@@ -250,7 +254,8 @@ def Tide_CallOp : Tide_GraphLevelOp<"call", [AttrSizedOperandSegments, Tide_Comp
     OptionalAttr<Tide_RuleAttr>:$rule,
     UnitAttr:$in_place,
     OptionalAttr<Tide_SizeAttr>:$index_limit,
-    UnitAttr:$pending);
+    UnitAttr:$pending,
+    OptionalAttr<Tide_Position>:$defines);
   let results = (outs Variadic<AnyRankedTensor>:$results);
   let assemblyFormat = [{
     $effect $callee `(` $inputs `)` (`into` `(` $buffers^ `)`)? `layouts` $layouts attr-dict

@@ -83,6 +83,7 @@ struct Nest {
 
   int append(Node node);
   void forEachLinear(llvm::function_ref<void(Linear &)> visit);
+  void forEachSize(llvm::function_ref<void(Size &)> visit);
   void renameBuffers(llvm::function_ref<int(int)> loaded, llvm::function_ref<int(int)> stored);
   /// Makes `dim` the outer of two dimensions, and appends an inner one of extent `inner`.
   void split(unsigned dim, const Size &outer, const Size &inner);

@@ -17,6 +17,14 @@
 
 namespace lowtide::runtime {
 
+/// The buffers and tensors whose sizes use one symbol.
+struct Dependents {
+  std::vector<uint32_t> buffers, tensors;
+};
+
+/// For each symbol that a call of `program` defines.
+std::map<uint32_t, Dependents> findDependents(const Program &program);
+
 /// A program whose kernels are loaded. All calls of the program share it.
 class Executable {
 public:
@@ -29,6 +37,7 @@ public:
   const Kernel &getKernel(uint32_t index) const { return getRoot().program.kernels[index]; }
   const Code &getCode() const { return *getRoot().code; }
   Replays &getReplays() const { return replays; }
+  const Dependents &getDependents(uint32_t symbol) const { return dependents.at(symbol); }
 
 private:
   const Executable &getRoot() const { return outer ? outer->getRoot() : *this; }
@@ -38,16 +47,24 @@ private:
   Program program;
   std::unique_ptr<Code> code;
   mutable Replays replays{program};
+  std::map<uint32_t, Dependents> dependents = findDependents(getProgram());
 };
 
 /// The sizes and offsets of a program for one value of each symbol.
+///
+/// A symbol that a call defines starts as the most that it can be, and offsets are laid out for
+/// that.
 struct Binding {
   /// Throws `Error` if a symbol is out of bounds or a tensor leaves its buffer.
   Binding(const Program &program, std::vector<int64_t> symbols);
 
+  /// Lowers a symbol that a call defines to its real value. Throws as the constructor does.
+  void define(const Program &program, uint32_t symbol, int64_t value, const Dependents &dependents);
+
   int64_t operator()(const Size &size) const { return size.evaluate(symbols); }
 
   std::vector<int64_t> symbols, blockBytes, bufferOffsets, bufferBytes;
+  std::vector<bool> isAwaited; ///< By symbol: whether a call has yet to define it.
 };
 
 /// A block's memory. The host chooses what `owner` points to, except in a pinned block. Copies into
@@ -96,7 +113,9 @@ public:
   void resume(Host &host);
 
   const Program &getProgram() const { return executable->getProgram(); }
-  const Binding &getBinding() const { return *binding; }
+  const Binding &getBinding() const { return own ? *own : *given; }
+  /// Sets a symbol that a call defines. References to the binding do not survive this.
+  void define(uint32_t symbol, int64_t value);
   /// The result is empty while the block is not held.
   Memory &getBlock(uint32_t block) { return blocks[block]; }
   /// Has the frame work on a copy of this pinned block, from when it next resumes.
@@ -117,7 +136,8 @@ private:
   int64_t getMargin(uint32_t block) const;
 
   std::shared_ptr<const Executable> executable;
-  std::shared_ptr<const Binding> binding;
+  std::shared_ptr<const Binding> given; // Other calls share this one.
+  std::optional<Binding> own;           // A copy of it, once a call has defined a symbol.
   Memory seed;
   std::vector<Memory> blocks;
   std::vector<uint32_t> sharedPinned;

@@ -18,7 +18,7 @@
 
 namespace lowtide::runtime {
 
-constexpr uint32_t kProgramVersion = 4;
+constexpr uint32_t kProgramVersion = 5;
 
 /// No grid has more threads. So a kernel can tell how far its loops may step past their end.
 constexpr int64_t kMaxGridThreads = int64_t{1} << 24;
@@ -113,6 +113,9 @@ struct Call {
   std::vector<int32_t> results;
   /// Whether it is still writing its results when it returns, so that they must not be touched.
   bool isPending = false;
+  /// Unless it is -1, this symbol is set to one more than `definingDim` of the first result kept.
+  int32_t definedSymbol = -1;
+  uint32_t definingDim = 0;
 };
 
 /// Runs a body once for each `tile` of its `units`. The body's inputs are the edges, and its last
@@ -151,6 +154,8 @@ struct Instruction {
   std::vector<uint32_t> operands;
   uint32_t numWrites = 0;        ///< How many of a launch's operands it writes.
   std::vector<uint32_t> streams; ///< The random sequences that a launch draws from.
+  /// The symbols that a launch passes, as its kernel numbers them. If this is empty, it passes all.
+  std::vector<uint32_t> symbols;
 };
 
 /// A tensor that the caller supplies: input `index`, or the tangent of output `index`.

@@ -71,7 +71,13 @@ struct Checker {
                 "a kernel's grid is malformed");
       }
     }
+    std::set<int32_t> defined;
     for (const Call &call : program.calls) {
+      if (call.definedSymbol != -1)
+        require(call.definedSymbol >= 0 && call.definedSymbol < std::ssize(program.bounds) &&
+                    defined.insert(call.definedSymbol).second && !call.writesResults &&
+                    !call.isPending,
+                "a call defines a symbol that it cannot");
       for (const Argument &value : call.arguments)
         argument(value);
       for (int32_t result : call.results) {
@@ -99,10 +105,17 @@ struct Checker {
             "a launch has the wrong number of operands");
     for (uint32_t buffer : step.operands)
       require(buffer < program.buffers.size(), "a buffer does not exist");
-    size(kernel.tasks);
-    size(kernel.taskElements);
+    for (uint32_t symbol : step.symbols)
+      require(symbol < program.bounds.size(), "a launch passes an unknown symbol");
+    auto passed = [&](const Size &value) {
+      if (step.symbols.empty())
+        return size(value);
+      require(value.getNumSymbols() <= step.symbols.size(), "a launch passes too few symbols");
+    };
+    passed(kernel.tasks);
+    passed(kernel.taskElements);
     for (const Kernel::Extent &extent : kernel.grid)
-      size(extent.points);
+      passed(extent.points);
   }
 
   void loop(const Loop &value, const Program &body) const {

@@ -42,11 +42,15 @@ void fields(auto &io, Is<Call> auto &x) {
   io(x.name, x.overload, x.arguments, x.writesResults, x.results);
   if (io.version >= 3)
     io(x.isPending);
+  if (io.version >= 5)
+    io(x.definedSymbol, x.definingDim);
 }
 void fields(auto &io, Is<Loop::Edge> auto &x) { io(x.tensor, x.dim, x.isResult); }
 void fields(auto &io, Is<Loop> auto &x) { io(x.units, x.tile, x.edges); }
 void fields(auto &io, Is<Instruction> auto &x) {
   io(x.opcode, x.subject, x.operands, x.numWrites, x.streams);
+  if (io.version >= 5)
+    io(x.symbols);
 }
 void fields(auto &io, Is<Parameter> auto &x) { io(x.index, x.tensor, x.written); }
 void fields(auto &io, Is<Summary> auto &x) {

@@ -13,7 +13,7 @@ void runtime::runLoop(const LoadedProgram &program, Frame &frame, uint32_t index
   std::vector<at::Tensor> wholes;
   for (const Loop::Edge &edge : loop.edges) {
     const at::Tensor &whole = wholes.emplace_back(lend(frame, edge.tensor));
-    if (edge.dim >= 0 && (units < 1 || whole.size(edge.dim) % units != 0))
+    if (edge.dim >= 0 && (units < 1 ? whole.size(edge.dim) : whole.size(edge.dim) % units) != 0)
       throw Error("a loop's units do not divide the dimension that it cuts");
     if (edge.isResult && edge.dim < 0)
       whole.zero_();

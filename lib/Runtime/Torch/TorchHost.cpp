@@ -270,6 +270,8 @@ public:
     std::vector<at::Tensor> results = flatten(std::move(stack));
     if (results.size() < call.results.size())
       throw Error(call.name + " returned fewer results than were traced");
+    if (call.definedSymbol >= 0)
+      define(frame, call, results);
     for (size_t position = 0; position < call.results.size(); ++position) {
       if (call.results[position] < 0)
         continue;
@@ -333,6 +335,14 @@ public:
 
 private:
   void followCudaStream() { stream = getCurrentStream(where); }
+
+  static void define(Frame &frame, const Call &call, const std::vector<at::Tensor> &results) {
+    auto kept = std::ranges::find_if(call.results, [](int32_t result) { return result >= 0; });
+    if (kept == call.results.end())
+      throw Error(call.name + " defines a symbol, and has no result");
+    frame.define(call.definedSymbol,
+                 results[kept - call.results.begin()].size(call.definingDim) + 1);
+  }
 
   bool allocatesOutput(const Instruction &step) const {
     if (step.opcode != Opcode::Call)

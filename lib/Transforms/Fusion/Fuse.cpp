@@ -190,7 +190,7 @@ private:
     double early = graph.groups[first].position, late = graph.groups[second].position;
     if (graph.hasBarrierBetween(early, late))
       return std::nullopt;
-    double ready = -1, deadline = late + 1;
+    double ready = graph.getSizesKnown(second), deadline = late + 1;
     int64_t handedOver = 0;
     for (int storage : graph.groups[second].nest.getLoadedBuffers()) {
       if (graph.storages[storage].producer != first)

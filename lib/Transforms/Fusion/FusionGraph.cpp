@@ -31,6 +31,8 @@ FusionGraph::FusionGraph(GraphOp graph) : graph(graph) {
       storages[ids.at(storage)].otherReads.push_back(position);
     if (isa<CallOp, StreamOp>(op))
       calls.insert(position);
+    if (auto call = dyn_cast<CallOp>(op); call && call.getDefinesAttr())
+      symbolDefinitions[call.getDefinesAttr().getInt()] = position;
     if (isa<EndForwardOp, TangentOp, WriteOp>(op))
       barriers.insert(position);
   }
@@ -81,6 +83,17 @@ void FusionGraph::prune(int group) {
 double FusionGraph::getDefinition(int storage) const {
   int producer = storages[storage].producer;
   return producer < 0 ? storages[storage].definedAt : groups[producer].position;
+}
+
+double FusionGraph::getSizesKnown(int group) const {
+  double known = -1;
+  if (!symbolDefinitions.empty())
+    Nest(groups[group].nest).forEachSize([&](const Size &size) {
+      for (const Size::Term &term : size.getTerms())
+        for (uint32_t symbol : term.symbols)
+          known = std::max(known, symbolDefinitions.lookup_or(symbol, -1));
+    });
+  return known;
 }
 
 double FusionGraph::getLastRead(int storage) const {

@@ -44,6 +44,8 @@ public:
   void prune(int group);
 
   double getDefinition(int storage) const;
+  /// The position of the last call that defines a symbol which `group` uses, or -1.
+  double getSizesKnown(int group) const;
   double getLastRead(int storage) const;
   bool hasCallBetween(double from, double to) const;
   /// Whether the end of forward or a write to an input lies between.
@@ -59,6 +61,7 @@ private:
   GraphOp graph;
   llvm::SmallVector<mlir::Operation *> ops;
   std::set<double> calls, barriers;
+  llvm::DenseMap<uint32_t, double> symbolDefinitions;
 };
 
 } // namespace lowtide::tide

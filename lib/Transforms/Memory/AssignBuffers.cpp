@@ -3,12 +3,14 @@
 // A result that overwrites a dying operand needs no memory of its own, and the
 // schedule's peak has counted on that. This pass first chooses a donor for every
 // result that can have one, and then gives the others new buffers: a place in the
-// arena, or an allocation of their own if they leave the graph.
+// arena, or an allocation of their own if they leave the graph. So does one whose
+// size depends on data, since a segment could only hold it at its bound.
 //
 //===----------------------------------------------------------------------===//
 
 #include "../Utils.h"
 #include "lowtide/Analysis/Liveness.h"
+#include "lowtide/Dialect/DataSizes.h"
 #include "lowtide/Transforms/Passes.h"
 
 namespace lowtide::tide {
@@ -111,6 +113,7 @@ struct AssignBuffersPass : tide::impl::AssignBuffersPassBase<AssignBuffersPass> 
       }
     }
     Liveness liveness(graph);
+    DataSizes dataSizes(graph);
     DenseMap<Value, Value> donors = chooseDonors(liveness);
     for (ComputeOpInterface op : graph.getOps<ComputeOpInterface>()) {
       OpBuilder builder(op);
@@ -126,8 +129,8 @@ struct AssignBuffersPass : tide::impl::AssignBuffersPassBase<AssignBuffersPass> 
                                     op.allocatesResults() ? Ownership::Adopted : placed,
                                     getStorageBytes(result));
         auto allocation = buffer.getDefiningOp<BufferOp>();
-        if (liveness.getRange(result).escapes() && allocation &&
-            allocation.getOwnership() == Ownership::Arena)
+        if (allocation && allocation.getOwnership() == Ownership::Arena &&
+            (liveness.getRange(result).escapes() || dataSizes.dependsOnData(allocation.getBytes())))
           allocation.setOwnership(Ownership::Owned);
         buffers.push_back(buffer);
       }

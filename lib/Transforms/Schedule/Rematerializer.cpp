@@ -135,7 +135,8 @@ int Rematerializer::addTask(ScheduleProblem::Task task, Source source,
       problem.values[output].recipe = id;
   // The graph's inputs are always there, and count for nothing.
   auto isInput = [&](int value) {
-    return isa<InputOp>(storages[value].getDefiningOp()) && !isUnfetched.contains(value);
+    return storages[value] && storages[value].getDefiningOp<InputOp>() &&
+           !isUnfetched.contains(value);
   };
   llvm::copy_if(task.inputs, std::back_inserter(source.inputs), isInput);
   llvm::erase_if(task.inputs, isInput);
@@ -167,6 +168,12 @@ void Rematerializer::appendToOrder(int task, bool startsBackward) {
     milestones.erase(milestones.begin());
 }
 
+void Rematerializer::awaitSizes(Operation *op, ScheduleProblem::Task &task) const {
+  for (CallOp call : dataSizes.findAwaited(op))
+    if (int value = sizeValues.at(call); !llvm::is_contained(task.inputs, value))
+      task.inputs.push_back(value);
+}
+
 void Rematerializer::addOps(ArrayRef<Operation *> ops) {
   ScheduleProblem::Task task;
   bool repeatable = false, startsBackward = false;
@@ -177,6 +184,9 @@ void Rematerializer::addOps(ArrayRef<Operation *> ops) {
       task.outputs.push_back(ids.at(result));
     if (Value addend = findAddend(op))
       task.inPlace.push_back({task.outputs.back(), ids.at(addend)});
+    awaitSizes(op, task);
+    if (definesSize(op))
+      task.outputs.push_back(sizeValues[op] = addValue(Value(), {}));
     task.seconds += getSeconds(graph, device, op);
     task.workspace = std::max(task.workspace, getScratchBytes(graph, op));
     task.immediate = isa<TangentOp>(op);
@@ -196,6 +206,7 @@ int Rematerializer::addNest(KernelOp kernel, Nest nest, const std::vector<int> &
   ScheduleProblem::Task task{.seconds = device.seconds(getWork(graph, nest, device)),
                              .skipsUnreadOutputs = !staysWhole};
   llvm::append_range(task.inputs, nest.getLoadedBuffers());
+  awaitSizes(kernel, task);
   for (const Nest::Store &store : nest.stores)
     task.outputs.push_back(store.buffer);
   for (auto [store, input] :

@@ -11,6 +11,7 @@
 #ifndef LOWTIDE_TRANSFORMS_SCHEDULE_REMATERIALIZER_H
 #define LOWTIDE_TRANSFORMS_SCHEDULE_REMATERIALIZER_H
 
+#include "lowtide/Dialect/DataSizes.h"
 #include "lowtide/Nest/Nest.h"
 #include "lowtide/Planning/Schedule.h"
 
@@ -66,6 +67,7 @@ private:
   int64_t countWaitingGradients(const planning::Sequence &sequence) const;
   void allowMoving(int value);
   void addHostInput(InputOp input);
+  void awaitSizes(mlir::Operation *op, planning::ScheduleProblem::Task &task) const;
   void addOps(llvm::ArrayRef<mlir::Operation *> ops);
   int addNest(KernelOp kernel, Nest nest, const std::vector<int> &repeatable,
               bool staysWhole = false);
@@ -81,6 +83,9 @@ private:
 
   GraphOp graph;
   const planning::Device &device;
+  DataSizes dataSizes{graph};
+  /// For each call that defines a symbol, an empty value that the users of the symbol read.
+  llvm::DenseMap<mlir::Operation *, int> sizeValues;
   /// Holds the ops that the problem was stated from, while the graph follows a schedule.
   mlir::Region statedBody;
   planning::ScheduleProblem problem;

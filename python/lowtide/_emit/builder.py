@@ -166,6 +166,8 @@ class Builder:
             argument(tensor)
         if collectives.is_start(node):
             attributes.append("pending")
+        if node.defines:
+            attributes.append(f"defines = {node.defines.position} : i32")
         if results and len(results) < len(node.results):
             positions = [str(i) for i, result in enumerate(node.results) if result is not None]
             attributes.append(f"positions = array<i32: {', '.join(positions)}>")

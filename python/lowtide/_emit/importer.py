@@ -86,6 +86,7 @@ class _Importer:
         self.builder = Builder(target.device.type)
         read = [tensor for node in (*graph.forward, *graph.backward) for tensor in node.inputs]
         self.needed = {tensor.storage for tensor in read} | graph.escaping
+        self.needed |= {n.outputs[0] for n in (*graph.forward, *graph.backward) if n.defines}
 
     def write(self, head: str) -> str:
         self.write_forward()

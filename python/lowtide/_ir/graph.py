@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import torch
 
-from lowtide._ir.sizes import Shape, Size, by_growth, normal, product
-from lowtide._torch import OpOverload, schema
+from lowtide._ir.sizes import DataSymbol, Shape, Size, by_growth, depends_on_data, normal, product
+from lowtide._torch import OpOverload, schema, tree_leaves
 
 
 @dataclass(eq=False)
@@ -150,6 +150,7 @@ class Node:
     # If eager runs it in tiles, the elements of one. It then holds no larger value of its own.
     eager_tile: int = 0
     hides_later_keys: bool = False  # Whether an attention's mask hides all that a causal one does.
+    defines: DataSymbol | None = None  # It finds this size, which is one of its first result's.
 
     def argument(self, name: str) -> Any:
         names = [formal.name for formal in schema(self.op).arguments]
@@ -163,6 +164,12 @@ class Node:
     @property
     def touches_host(self) -> bool:
         return any(tensor.storage.on_host for tensor in (*self.inputs, *self.outputs))
+
+    @property
+    def uses_data_size(self) -> bool:
+        """Whether a size in its arguments or its results depends on data."""
+        layouts = ((*t.sizes, *t.strides, t.offset) for t in (*self.inputs, *self.outputs))
+        return depends_on_data(*tree_leaves((self.args, *layouts)))
 
     @functools.cached_property
     def inputs(self) -> list[Tensor]:

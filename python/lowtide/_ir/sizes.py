@@ -11,6 +11,7 @@ import torch
 
 from lowtide import _torch
 from lowtide._errors import UnplannableError
+from lowtide._torch import data_sizes
 
 Size: TypeAlias = int | sympy.Expr
 Shape: TypeAlias = tuple[Size, ...]
@@ -46,6 +47,15 @@ class Symbol(sympy.Symbol):  # type: ignore[misc]
 
     def _hashable_content(self) -> tuple[Any, ...]:
         return self.name, self.traced
+
+
+class DataSymbol(Symbol):
+    """One more than a size that depends on data. Until a call defines it, it has its bound."""
+
+
+def depends_on_data(*values: object) -> bool:
+    sizes = (value for value in values if isinstance(value, sympy.Expr))
+    return any(isinstance(symbol, DataSymbol) for size in sizes for symbol in size.free_symbols)
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -86,7 +96,12 @@ class Symbols:
     def __init__(self, inputs: Sequence[Any]) -> None:
         self._sources: dict[sympy.Expr, _Source] = {}
         self._symbols: dict[sympy.Expr, Symbol] = {}
-        self._converted: dict[sympy.Expr, Size] = {}
+        self._converted: dict[tuple[sympy.Expr, bool], Size] = {}
+        self._most: dict[sympy.Expr, sympy.Expr] = {}  # Of PyTorch's symbols that depend on data.
+        self._equal: dict[sympy.Expr, sympy.Expr] = {}
+        self._formulas: list[sympy.Expr] = []  # Of each symbol's value, or else of its bound.
+        self.derived: dict[DataSymbol, sympy.Expr] = {}
+        """The sizes that follow from one that depends on data, and are no polynomials in it."""
         self._places: dict[sympy.Expr, list[tuple[int, int]]] = {}  # Arguments, and dimensions.
         self.offsets: dict[int, int] = {}
         """The arguments that must start where they were traced to in their storages."""
@@ -112,38 +127,107 @@ class Symbols:
         places = ((getattr(args[i], _EXPECTED, ()), dim) for i, dim in self._places.get(key, ()))
         return max((bounds[dim] for bounds, dim in places if dim < len(bounds)), default=None)
 
+    def declare(self, size: sympy.Symbol, most: int | torch.SymInt) -> DataSymbol:
+        """Take in one of PyTorch's symbols that depends on data, and runs from 0 to `most`."""
+        limit = sympy.Integer(most) if isinstance(most, int) else _torch.expression(most)
+        self._most[size] = self._find_most(limit.xreplace(self._equal))
+        return self._add_data_symbol(size)
+
+    def equate(self, size: sympy.Symbol, other: sympy.Expr) -> None:
+        self._equal[size] = other
+
+    def knows(self, expression: sympy.Expr) -> bool:
+        known = self._sources, self._most, self._equal
+        return all(any(s in each for each in known) for s in expression.free_symbols)
+
+    def is_of_arguments(self, expression: sympy.Expr) -> bool:
+        return bool(expression.free_symbols <= self._sources.keys())
+
     def check(self, value: torch.SymInt | torch.SymFloat) -> None:
-        if not _torch.expression(value).free_symbols <= self._sources.keys():
+        """Each call computes a float ahead of its program, so none may depend on data."""
+        is_known = self.knows if isinstance(value, torch.SymInt) else self.is_of_arguments
+        if not is_known(_torch.expression(value)):
             raise UnplannableError("a size depends on the values in a tensor")
 
-    def convert(self, value: int | torch.SymInt) -> Size:
+    def convert(self, value: int | torch.SymInt, *, is_stride: bool = False) -> Size:
         if isinstance(value, int):
             return value
-        expression = _torch.expression(value)
-        if expression not in self._converted:
+        key = _torch.expression(value), is_stride
+        if key not in self._converted:
             self.check(value)
-            self._converted[expression] = normal(self._polynomial(expression))
-        return self._converted[expression]
+            self._converted[key] = self.convert_expression(*key)
+        return self._converted[key]
 
-    def _polynomial(self, expression: sympy.Expr) -> sympy.Expr:
+    def convert_expression(self, expression: sympy.Expr, is_stride: bool = False) -> Size:
+        return normal(self._polynomial(expression.xreplace(self._equal), is_stride))
+
+    def _find_most(self, expression: sympy.Expr) -> sympy.Expr:
+        if not self.knows(expression) or not self._grows_with_data(expression):
+            raise UnplannableError("a size depends on the values in a tensor, and has no bound")
+        return expression.xreplace(self._most)
+
+    def _is_natural(self, expression: sympy.Expr) -> bool:
+        own = expression.free_symbols & self._most.keys()
+        counts = {symbol: sympy.Dummy(integer=True, nonnegative=True) for symbol in own}
+        return bool(expression.xreplace(counts).is_nonnegative)
+
+    def _grows_with_data(self, expression: sympy.Expr) -> bool:
+        """Whether it is largest where all the sizes that depend on data are."""
+        if expression.is_Symbol or self.is_of_arguments(expression):
+            return True
+        args = expression.args
+        if isinstance(expression, data_sizes.QUOTIENTS):
+            is_growing = self.is_of_arguments(args[1]) and args[1].is_positive
+        elif expression.is_Mul or expression.is_Pow:
+            is_growing = all(map(self._is_natural, args))
+        else:
+            is_growing = isinstance(expression, (sympy.Add, *_torch.MAXIMA, *data_sizes.MINIMA))
+        return bool(is_growing) and all(map(self._grows_with_data, args))
+
+    def _add_data_symbol(self, expression: sympy.Expr) -> DataSymbol:
+        most = self._find_most(expression) + 1
+        symbol = DataSymbol(len(self._symbols), self._as_traced(most))
+        self._symbols[expression + 1] = symbol
+        self._formulas.append(most)
+        return symbol
+
+    def _convert_data_size(self, expression: sympy.Expr) -> sympy.Expr:
+        if isinstance(expression, _torch.MAXIMA) and expression.args[0] == 0:
+            expression = data_sizes.maximum(*map(_without_subtracted_minimum, expression.args))
+        if expression + 1 not in self._symbols:
+            if not self._is_natural(expression):
+                raise UnplannableError("a number that depends on data may be negative")
+            self.derived[self._add_data_symbol(expression)] = expression
+        return self._symbols[expression + 1] - 1
+
+    def _as_traced(self, expression: sympy.Expr) -> int:
+        return int(expression.xreplace(_numbers({k: s.traced for k, s in self._sources.items()})))
+
+    def _polynomial(self, expression: sympy.Expr, is_stride: bool) -> sympy.Expr:
         if expression.is_Integer:
             return expression
-        if isinstance(expression, _torch.MAXIMA) and expression.args[0] == 1:
+        is_fixed = self.is_of_arguments(expression)
+        is_at_least_one = isinstance(expression, _torch.MAXIMA) and expression.args[0] == 1
+        if is_at_least_one and (is_fixed or is_stride):
             # PyTorch writes strides so in case of an empty tensor, and Dynamo specializes on those.
-            return self._polynomial(expression.func(*expression.args[1:]))
+            return self._polynomial(expression.func(*expression.args[1:]), is_stride)
         is_power = expression.is_Pow and expression.exp.is_Integer and expression.exp > 0
         is_whole = all(arg.is_integer for arg in expression.args)
         if (expression.is_Add or expression.is_Mul or is_power) and is_whole:
-            return expression.func(*map(self._polynomial, expression.args))
+            return expression.func(*(self._polynomial(arg, is_stride) for arg in expression.args))
+        if not is_fixed:
+            return self._convert_data_size(expression)
         # Symbols are at least 1, so what can be less gets a shifted one.
-        traced = expression.xreplace(_numbers({k: s.traced for k, s in self._sources.items()}))
-        shift = max(1 - int(traced), int(isinstance(expression, _torch.REMAINDERS)))
-        symbol = Symbol(len(self._symbols), int(traced) + shift)
-        return self._symbols.setdefault(expression + shift, symbol) - shift
+        traced = self._as_traced(expression)
+        shift = max(1 - traced, int(isinstance(expression, _torch.REMAINDERS)))
+        if expression + shift not in self._symbols:
+            self._symbols[expression + shift] = Symbol(len(self._symbols), traced + shift)
+            self._formulas.append(expression + shift)
+        return self._symbols[expression + shift] - shift
 
     def _evaluate(self, sources: dict[sympy.Expr, int]) -> list[int]:
         numbers = _numbers(sources)
-        return [int(expression.xreplace(numbers)) for expression in self._symbols]
+        return [int(formula.xreplace(numbers)) for formula in self._formulas]
 
     def _read(self, args: Sequence[Any]) -> dict[sympy.Expr, int]:
         return {key: source.read(args) for key, source in self._sources.items()}
@@ -153,7 +237,7 @@ class Symbols:
         return float(expression.xreplace(_numbers(self._read(args))))
 
     def values(self, args: Sequence[Any]) -> list[int]:
-        """The value of each symbol in a call."""
+        """The value of each symbol in a call. One that depends on data gets the most it can be."""
         values = self._evaluate(self._read(args))
         if any(value < 1 for value in values):
             raise UnplannableError("a symbolic size is zero or negative")
@@ -188,6 +272,14 @@ class Symbols:
 def expect_growth(tensor: torch.Tensor, bounds: Sequence[int]) -> None:
     """Say how large an argument's first dimensions may get. A larger call is compiled anew."""
     setattr(tensor, _EXPECTED, tuple(bounds))
+
+
+def _without_subtracted_minimum(size: sympy.Expr) -> sympy.Expr:
+    """PyTorch gives `x[k:]` the length `n - min(n, k)`, which hides that it grows with `n`."""
+    for minimum in size.atoms(*data_sizes.MINIMA):
+        if (size + minimum) in minimum.args:
+            return data_sizes.maximum(*(size + minimum - arg for arg in minimum.args))
+    return size
 
 
 def _numbers(values: dict[sympy.Expr, int]) -> dict[sympy.Expr, sympy.Expr]:

@@ -92,7 +92,7 @@ def check_supported(op: OpOverload, args: tuple[Any, ...]) -> None:
 def effect(node: Node) -> str:
     if enclosed.is_enclosed(node) and node.outputs:
         return str(node.argument("effect"))
-    if not node.outputs or collectives.is_functional(node.op):
+    if not node.outputs or node.defines or collectives.is_functional(node.op):
         return "ordered"
     if torch.Tag.nondeterministic_seeded in node.op.tags and node.argument("dropout_p") != 0:
         return "random"

@@ -57,7 +57,9 @@ def find_labels(graph: Graph) -> Labels | None:
     read = {tensor.storage for node in probe.forward for tensor in node.inputs}
     inputs = {index: tensor for index, tensor in graph.inputs.items() if tensor in read}
     is_cheap = len(probe.forward) <= _MOST_PROBED and all(
-        operators.effect(node) == "pure" and not operators.is_product(node)
+        operators.effect(node) == "pure"
+        and not operators.is_product(node)
+        and not node.uses_data_size
         for node in probe.forward
     )
     is_plain = tensor.dtype is torch.int64 and isinstance(ignored, int) and not loss.touches_host

@@ -83,6 +83,7 @@ class Masks:
                 read <= self._numbers.keys()
                 and operators.effect(node) == "pure"
                 and not operators.is_product(node)
+                and not node.uses_data_size
             ):
                 cheap.append(node)
                 for position, result in enumerate(node.outputs):

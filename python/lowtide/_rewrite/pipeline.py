@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from lowtide._ir.graph import Graph
 from lowtide._ops.forms import Forms
-from lowtide._rewrite import attention_tiles, decompose, tangents
+from lowtide._rewrite import attention_tiles, decompose, masked_rows, tangents
 from lowtide._rewrite.labels import Skip
 from lowtide._rewrite.masks import Flags, Masks
 from lowtide._toolchain.targets import Target
@@ -33,5 +33,5 @@ class Rewritten:
 def rewrite(request: Request, target: Target) -> Rewritten:
     graph = request.masks.drop(request.graph, request.flags) if request.masks else request.graph
     as_eager = tangents.specialize(graph, request.differentiated)
-    graph = attention_tiles.convert(decompose.expand(as_eager), Forms(target))
+    graph = attention_tiles.convert(decompose.expand(masked_rows.convert(as_eager)), Forms(target))
     return Rewritten(as_eager, graph, request.skip)

@@ -18,6 +18,7 @@ from torch._dynamo import config, convert_frame, exc, output_graph, symbolic_con
 from torch._dynamo.variables import TensorVariable, higher_order_ops
 
 from lowtide._patches import report_missing
+from lowtide._torch import data_sizes
 
 Backend = TypeVar("Backend", bound=Callable[..., Any])
 
@@ -89,10 +90,12 @@ def _install() -> None:
 
 def _compile_frame(original: Any, *args: Any, **kwargs: Any) -> Any:
     """Dynamo traces the frame, and calls the backend, within this."""
-    backend = inspect.signature(original).bind(*args, **kwargs).arguments["compiler_fn"]
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
     with contextlib.ExitStack() as stack:
-        if _is_our_backend(backend):
+        if _is_our_backend(given["compiler_fn"]):
             stack.enter_context(config.patch(trace_autograd_ops=True))
+            if not data_sizes.is_asked_for(given["one_graph"]):
+                return data_sizes.compile_capturing(lambda: original(*args, **kwargs), breaks)
         return original(*args, **kwargs)
 
 

@@ -13,11 +13,11 @@ from torch import fx
 from lowtide import _torch
 from lowtide._errors import UnplannableError
 from lowtide._ir.graph import Graph, Node, Number, Origin, Tensor
-from lowtide._ir.sizes import Symbols
+from lowtide._ir.sizes import DataSymbol, Symbols, depends_on_data
 from lowtide._ops import collectives, operators
 from lowtide._ops.enclosed import Enclosed
 from lowtide._torch import aot, higher_order, tracer
-from lowtide._trace import guards
+from lowtide._trace import data_sizes, guards
 from lowtide._trace.enclose import read_enclosed
 from lowtide._trace.parts import read_parts
 from lowtide._trace.values import Values, fold_conjugate
@@ -58,11 +58,13 @@ class _Reader(Values):
         super().__init__(Symbols(inputs), _find_device(joint.module.graph), joint.num_inputs)
         self.enclosed: list[Enclosed] = []
         self.sequences = itertools.count()
+        self.defined: dict[fx.Node, DataSymbol] = {}
 
     def read(self) -> Captured:
         joint, graph = self.joint, self.graph
         results = _torch.tree_leaves(joint.module.graph.output_node().args[0])
         in_forward = self.find_forward(results[: joint.num_outputs])
+        self.defined = data_sizes.declare(joint.module.graph, in_forward, self.symbols)
         places = dict(zip(self.placeholders[joint.num_inputs :], joint.differentiable, strict=True))
         tangents: dict[int, Tensor] = {}
         for node in joint.module.graph.nodes:
@@ -84,6 +86,8 @@ class _Reader(Values):
         for index, value in enumerate(returns):
             if isinstance(value, Number):
                 raise UnplannableError("it returns a float that depends on a symbolic size")
+            if depends_on_data(value):
+                raise UnplannableError("it returns a size that depends on the values in a tensor")
             if index in tangents:
                 graph.tangents[len(graph.outputs)] = tangents[index]
             if isinstance(value, Tensor):
@@ -94,6 +98,7 @@ class _Reader(Values):
         if any(t.storage.on_host for t in (*graph.tangents.values(), *graph.gradients.values())):
             raise UnplannableError(f"it differentiates a CPU tensor beside those on {self.device}")
         self.signs.check()
+        data_sizes.finish(graph, self.symbols)
         graph.has_variants = len(graph.tangents) > 1 or bool(graph.writes)
         collectives.check(graph.forward)
         collectives.check(graph.backward)
@@ -142,6 +147,8 @@ class _Reader(Values):
             raise UnplannableError(f"it calls {op}, which is not a plain operator")
         if operators.is_annotation(op) or fold_conjugate(node) is not node:
             return
+        if self.defined and data_sizes.is_implied(op, node):
+            return
         given = dict(zip((a.name for a in _torch.schema(op).arguments), node.args, strict=False))
         args = self.arguments(op, given | node.kwargs, fake)
         is_lazy = any(map(self.signs.is_lazy, _torch.tree_leaves(args)))
@@ -152,6 +159,7 @@ class _Reader(Values):
             self.values[node] = args[0]
             return
         operators.check_supported(op, args)
+        data_sizes.check_squeeze(op, args)
         if "as_strided" in op.name():
             self.check_addressing(node, op, args)
         if operators.is_view(op):
@@ -169,6 +177,7 @@ class _Reader(Values):
                 next(self.sequences) if op is aten.native_dropout.default else 0,
                 formula=node.meta.get("seq_nr"),
                 eager_tile=tracer.find_eager_tile(node),
+                defines=self.defined.get(node),
             )
         )
         if not self.is_core(op) and not is_lazy:  # Its parts would read the views themselves.

@@ -37,6 +37,8 @@ def find_rounds(captured: Captured, args: list[Any], stack: Stack) -> dict[Tenso
 
 def deepen(captured: Captured, args: list[Any], stack: Stack) -> tuple[Captured, list[Any]]:
     graph, rounds, more = captured.graph, find_rounds(captured, args, stack), len(stack.dropped)
+    if any(node.defines for node in graph.forward + graph.backward):
+        raise IrregularError  # Each round would need symbols of its own.
     before, first, second, after = _divide(graph.forward, rounds, (1, 2, 3))
     back_after, back_second, back_first, back_before = _divide(graph.backward, rounds, (2, 1, 0))
     if not first or len(first) != len(second) or len(back_first) != len(back_second):

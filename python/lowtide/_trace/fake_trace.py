@@ -17,7 +17,7 @@ from lowtide import _torch
 from lowtide._errors import UnplannableError
 from lowtide._ops import quantized
 from lowtide._toolchain import targets
-from lowtide._torch import aot, autograd, dynamo, tracer, tracing
+from lowtide._torch import aot, autograd, data_sizes, dynamo, tracer, tracing
 from lowtide._trace import absent_gpu, deepen, stacks
 from lowtide._trace.capture import Captured, capture
 from lowtide._trace.fake_copy import fake_copy, find_modules
@@ -64,7 +64,10 @@ def trace(
         outputs = _describe_outputs(module)
         try:
             decompositions = quantized.list_decompositions()
-            unwrap = aot.trace(module, inputs, lambda j: _stop(capture(j, is_core)), decompositions)
+            with data_sizes.or_tracing_again():
+                unwrap = aot.trace(
+                    module, inputs, lambda j: _stop(capture(j, is_core)), decompositions
+                )
         except UnplannableError as error:
             raise _Stopped(error) from None
 
@@ -160,8 +163,12 @@ def _imitate(example: Any) -> Any:
         return torch.tensor(example[0], dtype=example[1], device="cpu")
     if not isinstance(example, Tensor):
         return example
-    layout = example.shape, example.stride()
-    return torch.empty_strided(*layout, dtype=example.dtype, device=example.device)
+    # A size that depends on data is taken at its bound.
+    sizes, strides = (
+        [n if isinstance(n, int) else _torch.declared_bound(n) or 0 for n in numbers]
+        for numbers in (example.shape, example.stride())
+    )
+    return torch.empty_strided(sizes, strides, dtype=example.dtype, device=example.device)
 
 
 def _count_saved(outputs: Any, traced: Traced) -> int:

@@ -61,6 +61,9 @@ def read_parts(
         if any(id(tensor) not in known for tensor in tensors):  # Such as a constant of its own.
             return ()
         names = (formal.name for formal in _torch.schema(op).arguments)
+        floats = (x for x in _torch.tree_leaves((given, named)) if isinstance(x, torch.SymFloat))
+        if not all(reader.symbols.is_of_arguments(_torch.expression(x)) for x in floats):
+            return ()
         operands = reader.arguments(op, translate(dict(zip(names, given, strict=False)) | named))
         base = operands[0].storage if operators.is_view(op) else None
         made = {id(fake): reader.new_tensor(fake, base) for fake in _torch.tree_leaves(result)}

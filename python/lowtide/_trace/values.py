@@ -48,14 +48,16 @@ class Values:
         if fake.dtype not in ELEMENT_TYPES:
             raise UnplannableError(f"it has a tensor of {fake.dtype}")
         sizes = tuple(map(self.symbols.convert, fake.shape))
-        tensor = Tensor(fake.dtype, sizes, tuple(map(self.symbols.convert, fake.stride())), 0, base)
+        strides = tuple(self.symbols.convert(step, is_stride=True) for step in fake.stride())
+        tensor = Tensor(fake.dtype, sizes, strides, 0, base)
         tensor.on_host = fake.device != self.device
         self.signs.note(tensor, fake)
         start = fake.storage_offset() * fake.element_size()
         if base is None:
             self.starts[tensor] = start
         elif tensor.numel != 0:
-            tensor.offset = self.symbols.convert((start - self.starts[base]) // fake.element_size())
+            offset = (start - self.starts[base]) // fake.element_size()
+            tensor.offset = self.symbols.convert(offset, is_stride=True)
         return tensor
 
     def add_extra(self, tensor: Tensor, value: object) -> Tensor:

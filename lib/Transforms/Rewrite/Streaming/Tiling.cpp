@@ -11,6 +11,7 @@
 #include "Tiling.h"
 #include "Large.h"
 #include "lowtide/Analysis/Cost.h"
+#include "lowtide/Dialect/DataSizes.h"
 
 #include "llvm/ADT/SetVector.h"
 
@@ -236,6 +237,8 @@ private:
         }
         members.push_back(std::move(*cut));
       } else if (waits || !tiled.empty()) {
+        if (definesSize(op)) // Any op may use that size, so none may come ahead of this one.
+          break;
         late.insert_range(op->getResults());
         delaysEffects |= keepsOrder(op);
       }
