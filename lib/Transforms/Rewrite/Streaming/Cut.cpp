@@ -148,6 +148,14 @@ std::optional<Cut> tide::findCut(GraphOp graph, Operation *op, Value storage, co
 }
 
 Size tide::getCommonFactor(const Size &a, const Size &b) {
+  // A size that may be zero is a symbol less one, which is no factor of any single term.
+  for (const Size::Term &term : b.getTerms()) {
+    for (uint32_t symbol : term.symbols) {
+      Size count = Size::symbol(symbol) - 1;
+      if (auto left = a.divideExactly(count), right = b.divideExactly(count); left && right)
+        return count * getCommonFactor(*left, *right);
+    }
+  }
   std::optional<Size::Term> common;
   auto meet = [&](const Size::Term &term) {
     if (term.coefficient == 0)

@@ -4,6 +4,7 @@
 #include "../../Utils.h"
 #include "lowtide/Analysis/Cost.h"
 #include "lowtide/Analysis/Liveness.h"
+#include "lowtide/Dialect/DataSizes.h"
 
 #include "mlir/IR/TypeUtilities.h"
 
@@ -137,9 +138,12 @@ DenseSet<Value> tide::findLarge(GraphOp graph, int64_t limit) {
   DenseSet<Value> waists, large, widelyRead = findWidelyRead(liveness.getSteps());
   addWaists(graph, liveness.getSteps().take_front(liveness.getEndOfForward()), widelyRead, waists);
   addWaists(graph, liveness.getSteps().drop_front(liveness.getEndOfForward()), widelyRead, waists);
+  // A value whose size depends on data may dominate only at its bound.
+  DataSizes dataSizes(graph);
   for (auto &[storage, range] : liveness.getStorages())
     if (isIntermediate(storage, range) && countElements(graph, storage) > limit &&
-        !waists.contains(storage) && !widelyRead.contains(storage))
+        (!waists.contains(storage) || dataSizes.dependsOnData(getStorageBytes(storage))) &&
+        !widelyRead.contains(storage))
       large.insert(storage);
   return large;
 }
