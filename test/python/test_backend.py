@@ -117,14 +117,14 @@ def test_a_cache_that_others_can_write_is_not_used(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_shape_that_depends_on_data_runs_unplanned_and_says_so_once():
+def test_a_shape_without_a_bound_runs_unplanned_and_says_so_once():
     with (
         warnings.catch_warnings(record=True) as caught,
         torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True),
     ):
         warnings.simplefilter("always")
-        assert_agrees(lambda x: x[x > 0].sum(), leaf(9))
-        assert_agrees(lambda x: x[x < 0].exp().sum(), leaf(9))
+        assert_agrees(lambda x: x.repeat_interleave((x > 0).long()).sum(), leaf(9))
+        assert_agrees(lambda x: x.repeat_interleave((x < 0).long()).exp().sum(), leaf(9))
     [message] = [str(w.message) for w in caught if w.category is lowtide.UnplannedWarning]
     assert "depends on the values in a tensor" in message
     assert [plan.planned_share for plan in lowtide.plans()] == [0, 0]

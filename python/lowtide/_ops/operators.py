@@ -204,6 +204,8 @@ def _unknown(node: Node) -> tuple[Size, Size]:
         return 0, node.argument("workspace")
     if node.on_gpu and node.op.overloadpacket in _SORTING:
         return 0, _SORTING[node.op.overloadpacket](node)
+    if node.on_gpu and node.defines and node.op is not aten.nonzero.default and node.inputs:
+        return 0, _count_selection(node)
     if node.op.overloadpacket in _COPY_STORAGE:
         base = node.args[0]
         if base.nbytes != base.storage.nbytes:
@@ -240,6 +242,16 @@ def _count_sort(node: Node) -> Size:
     rows = product(n for d, n in enumerate(keys.sizes) if d != dim % keys.rank)
     is_direct = keys.strides[dim] == 1 and isinstance(rows, int) and not 1 < rows < _MANY_ROWS
     return keys.numel * (keys.dtype.itemsize + (17 if is_direct else 33))
+
+
+def _count_selection(node: Node) -> Size:
+    """A mask becomes an index for each of its dimensions, and `unique` sorts a copy."""
+    source, mask = node.inputs[0], node.inputs[-1]
+    if len(node.inputs) == 1:
+        return source.numel * (2 * source.dtype.itemsize + 32)
+    if node.op is aten.masked_select.default:
+        return 8 * max(source.rank, mask.rank) * node.outputs[0].numel
+    return 8 * mask.rank * mask.numel
 
 
 def _count_embedding_sums(node: Node) -> Size:

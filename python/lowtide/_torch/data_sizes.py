@@ -8,6 +8,7 @@ cannot plan the graph, the frame is traced again and breaks at those operators.
 import contextlib
 import dataclasses
 import functools
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -74,7 +75,10 @@ def or_tracing_again() -> Iterator[None]:
     if attempt.has_captured and attempt.needs_value:
         raise exc.SkipFrame("it needs the value of a size that depends on data")
     try:
-        yield
+        with warnings.catch_warnings() if attempt.has_captured else contextlib.nullcontext():
+            if attempt.has_captured:  # Autograd warns of a formula that fails.
+                warnings.filterwarnings("ignore", "Error detected in")
+            yield
     except exc.RestartAnalysis:
         raise
     except Exception as error:

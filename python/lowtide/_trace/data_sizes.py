@@ -15,13 +15,14 @@ from torch import fx
 
 from lowtide import _torch
 from lowtide._errors import UnplannableError
-from lowtide._ir.graph import Graph, Node
-from lowtide._ir.sizes import DataSymbol, Symbols, depends_on_data, product
+from lowtide._ir.graph import Graph, Node, Tensor
+from lowtide._ir.sizes import DataSymbol, Symbols, as_traced, depends_on_data, product
 from lowtide._ops import attention, derived_sizes, enclosed
 from lowtide._torch import data_sizes
 
 aten = torch.ops.aten
 
+_MOST_PAIRS = 2**26
 _INDEXING = (aten.index.Tensor, aten.index_put.default)
 # These leave a mask with as many true elements as it had.
 _KEEP_COUNT = {aten.view, aten._unsafe_view, aten.clone, aten.unsqueeze, aten.squeeze, aten.permute}
@@ -145,6 +146,8 @@ def finish(graph: Graph, symbols: Symbols) -> None:
         raise UnplannableError(
             "attention or a higher-order operator has a size that depends on data"
         )
+    if any(_is_bound_useless(tensor) for node in nodes for tensor in node.outputs):
+        raise UnplannableError("a large tensor has several sizes that depend on data")
     graph.forward = [each for node in graph.forward for each in (*_check_elements(node), node)]
     for symbol, formula in symbols.derived.items():
         given = {s: symbols.convert_expression(s) for s in sorted(formula.free_symbols, key=str)}
@@ -156,6 +159,12 @@ def finish(graph: Graph, symbols: Symbols) -> None:
             if node.defines in awaited
         ][-1]
         phase.insert(index + 1, derived_sizes.make_node(symbol, formula, given))
+
+
+def _is_bound_useless(tensor: Tensor) -> bool:
+    """All the pairs of a few picked rows are few, and all the pairs that could be are too many."""
+    is_product = sum(map(depends_on_data, tensor.sizes)) > 1
+    return is_product and as_traced(tensor.numel) > _MOST_PAIRS
 
 
 def _check_elements(node: Node) -> list[Node]:

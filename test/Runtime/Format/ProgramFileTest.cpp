@@ -17,6 +17,11 @@ std::string readStored(int version = kProgramVersion) {
   return bytes.str();
 }
 
+/// The size of `program` in version 4. Version 5 adds to each call and each instruction.
+size_t sizeInVersionFour(const Program &program) {
+  return writeProgram(program).size() - 8 * program.calls.size() - 4 * program.instructions.size();
+}
+
 std::string getFault(const std::string &bytes) {
   try {
     readProgram(bytes);
@@ -32,8 +37,8 @@ TEST(ProgramFile, ReadsVersionOne) {
   EXPECT_EQ(program.bounds, std::vector<int64_t>{16});
   EXPECT_EQ(program.calls.at(0).name, "aten::mm");
   EXPECT_TRUE(program.usesSeed);
-  // Later versions add two lists to each kernel, a flag to each call, and 40 bytes to the program.
-  EXPECT_EQ(writeProgram(program).size(),
+  // Versions 2 to 4 add two lists to each kernel, a flag to each call, and 40 bytes to the program.
+  EXPECT_EQ(sizeInVersionFour(program),
             readStored(1).size() + 8 * program.kernels.size() + program.calls.size() + 40);
 }
 
@@ -42,17 +47,23 @@ TEST(ProgramFile, ReadsVersionTwo) {
   EXPECT_EQ(program.architecture, 75);
   EXPECT_FALSE(program.kernels.at(0).grid.empty());
   EXPECT_EQ(program.summary.frontierBytes.at(0), program.summary.peakBytes);
-  EXPECT_EQ(writeProgram(program).size(), readStored(2).size() + program.calls.size() + 20);
+  EXPECT_EQ(sizeInVersionFour(program), readStored(2).size() + program.calls.size() + 20);
 }
 
 TEST(ProgramFile, ReadsVersionThree) {
   Program program = readProgram(readStored(3));
   EXPECT_EQ(program.summary.frontierSaved.size(), program.summary.frontierBytes.size());
-  EXPECT_EQ(writeProgram(program).size(), readStored(3).size() + 8);
+  EXPECT_EQ(sizeInVersionFour(program), readStored(3).size() + 8);
 }
 
 TEST(ProgramFile, ReadsVersionFour) {
-  EXPECT_EQ(writeProgram(readProgram(readStored(4))), readStored(4));
+  Program program = readProgram(readStored(4));
+  EXPECT_EQ(program.calls.at(0).definedSymbol, -1);
+  EXPECT_EQ(sizeInVersionFour(program), readStored(4).size());
+}
+
+TEST(ProgramFile, ReadsVersionFive) {
+  EXPECT_EQ(writeProgram(readProgram(readStored(5))), readStored(5));
 }
 
 TEST(ProgramFile, RefusesAMissingWaitAndAnEarlyReuse) {
@@ -85,7 +96,7 @@ TEST(ProgramFile, NamesALaterVersion) {
   std::string bytes = readStored();
   bytes[8] = 9;
   EXPECT_EQ(getFault(bytes),
-            "the program file has format version 9, and this release reads versions 1 to 4");
+            "the program file has format version 9, and this release reads versions 1 to 5");
 }
 
 TEST(ProgramFile, RefusesDanglingReferences) {
@@ -97,6 +108,12 @@ TEST(ProgramFile, RefusesDanglingReferences) {
   EXPECT_NE(getFaultAfter([](Program &p) { p.buffers[0].offset = 1 << 20; }), "");
   EXPECT_NE(getFaultAfter([](Program &p) { p.tensors[0].buffer = 99; }), "");
   EXPECT_NE(getFaultAfter([](Program &p) { p.bounds.clear(); }), "");
+  EXPECT_NE(getFaultAfter([](Program &p) { p.calls[0].definedSymbol = 1; }), "");
+  EXPECT_NE(getFaultAfter([](Program &p) {
+              for (Instruction &step : p.instructions)
+                step.symbols = {1};
+            }),
+            "");
   EXPECT_NE(getFaultAfter([](Program &p) { p.kernels.clear(); }), "");
   EXPECT_NE(getFaultAfter([](Program &p) { p.kernels[0].grid[0].perBlock = 0; }), "");
   EXPECT_NE(getFaultAfter([](Program &p) { p.instructions.pop_back(); }), "");
