@@ -130,6 +130,7 @@ def test_each_call_keeps_its_own_size_for_any_backward():
         return x[mask].exp().sum(), x[~mask].sin()
 
     assert_same(run(compiled(function)), run(function))
+    assert not tracer.breaks
 
 
 class Experts(nn.Module):

@@ -32,7 +32,6 @@ BOUNDED = (
     aten._unique.default,
     aten._unique2.default,
     aten.unique_dim.default,
-    aten.unique_consecutive.default,
 )
 
 
@@ -91,9 +90,7 @@ def or_tracing_again() -> Iterator[None]:
 @contextlib.contextmanager
 def _capturing(attempt: _Attempt) -> Iterator[None]:
     kernels = fake_impls.op_implementations_dict
-    allowed = {
-        op: functools.partial(_allow, attempt, kernels[op]) for op in BOUNDED if op in kernels
-    }
+    originals = {op: kernels[op] for op in BOUNDED if op in kernels}
     make_error = ShapeEnv._make_data_dependent_error
 
     def note_error(*args: Any, **kwargs: Any) -> Any:
@@ -101,13 +98,12 @@ def _capturing(attempt: _Attempt) -> Iterator[None]:
         return make_error(*args, **kwargs)
 
     _attempts.append(attempt)
+    kernels.update({op: functools.partial(_allow, attempt, f) for op, f in originals.items()})
     try:
-        with (
-            mock.patch.dict(kernels, allowed),
-            mock.patch.object(ShapeEnv, "_make_data_dependent_error", note_error),
-        ):
+        with mock.patch.object(ShapeEnv, "_make_data_dependent_error", note_error):
             yield
     finally:
+        kernels.update(originals)
         _attempts.pop()
 
 

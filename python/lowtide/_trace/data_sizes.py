@@ -115,7 +115,8 @@ def _find_counted(node: fx.Node) -> tuple[fx.Node, Any]:
 
 
 def _find_new_size(node: fx.Node, symbols: Symbols) -> sympy.Symbol | None:
-    sizes = (_torch.expression(n) for n in _first_result(node).shape if isinstance(n, torch.SymInt))
+    shape: Any = _first_result(node).shape
+    sizes = (_torch.expression(n) for n in shape if isinstance(n, torch.SymInt))
     return next((size for size in sizes if size.is_Symbol and not symbols.knows(size)), None)
 
 

@@ -22,6 +22,7 @@ from bench.harness import allocations
 from lowtide import _backend
 from lowtide._explain.plan import _plans
 from lowtide._options import Options
+from lowtide._torch import tracer
 
 # Of a tensor's largest element. Integers must be equal.
 _TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 1e-2, torch.float64: 1e-9}
@@ -131,7 +132,7 @@ def _is_one_graph() -> bool:
 
 def _start(sample: Sample, symbolic: bool, options: Options) -> tuple[_Compiled, Found, Options]:
     """The first step, and its options. A budget that is refused rises to the least accepted."""
-    backend = functools.partial(_backend.compile_module, options=options)
+    backend = tracer.adjusted(functools.partial(_backend.compile_module, options=options))
     compiled = _Compiled(sample, symbolic, backend=backend)
     try:
         return compiled, compiled.step(), options
@@ -139,7 +140,7 @@ def _start(sample: Sample, symbolic: bool, options: Options) -> tuple[_Compiled,
         # With several graphs, earlier ones have run, and a later one may need more.
         least = str(error.smallest_bytes) if _is_one_graph() else "min"
     options = replace(options, budget=least)
-    backend = functools.partial(_backend.compile_module, options=options)
+    backend = tracer.adjusted(functools.partial(_backend.compile_module, options=options))
     compiled = _Compiled(sample, symbolic, backend=backend)
     return compiled, compiled.step(), options
 
