@@ -17,6 +17,7 @@ def test_pytorch(monkeypatch):
         (tracer.output_graph, "OutputGraph"),
     ]:
         monkeypatch.setattr(module, name, object)
+    monkeypatch.setattr(tracer.convert_frame, "_compile", tracer.convert_frame._compile)
     with pytest.warns(RuntimeWarning, match="This version of PyTorch has no") as caught:
         tracer._install.__wrapped__()
     assert "log_graph_break" in str(caught[1].message)
