@@ -19,8 +19,8 @@ static CallOp buildCall(OpBuilder &builder, Location loc, StringRef callee, Valu
   return CallOp::create(builder, loc, getTensorType(layout, getElementTypeOrSelf(inputs.front())),
                         Effect::Pure, callee, inputs, ValueRange(),
                         builder.getArrayAttr(LayoutAttr::get(builder.getContext(), layout)),
-                        builder.getArrayAttr(arguments), {}, {}, {}, {}, {}, /*in_place=*/false,
-                        {}, /*pending=*/false, {});
+                        builder.getArrayAttr(arguments), {}, {}, {}, {}, {}, /*in_place=*/false, {},
+                        /*pending=*/false, {});
 }
 
 static Attribute getOperand(OpBuilder &builder, unsigned index) {
