@@ -19,8 +19,8 @@ static CallOp buildCall(OpBuilder &builder, Location loc, StringRef callee, Valu
   return CallOp::create(builder, loc, getTensorType(layout, getElementTypeOrSelf(inputs.front())),
                         Effect::Pure, callee, inputs, ValueRange(),
                         builder.getArrayAttr(LayoutAttr::get(builder.getContext(), layout)),
-                        builder.getArrayAttr(arguments), {}, {}, {}, {}, {}, /*in_place=*/false,
-                        {});
+                        builder.getArrayAttr(arguments), {}, {}, {}, {}, {}, /*in_place=*/false, {},
+                        /*pending=*/false, {});
 }
 
 static Attribute getOperand(OpBuilder &builder, unsigned index) {
@@ -97,5 +97,5 @@ void tide::buildCheck(OpBuilder &builder, Location loc, Value holds, StringRef m
   CallOp::create(builder, loc, TypeRange(), Effect::Ordered, "aten::_assert_async.msg", holds,
                  ValueRange(), builder.getArrayAttr({}),
                  builder.getArrayAttr({getOperand(builder, 0), builder.getStringAttr(message)}), {},
-                 {}, {}, {}, {}, /*in_place=*/false, {});
+                 {}, {}, {}, {}, /*in_place=*/false, {}, /*pending=*/false, {});
 }

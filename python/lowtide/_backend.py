@@ -16,7 +16,7 @@ from lowtide._options import Options
 from lowtide._run.step import Step
 from lowtide._run.terms import Caller
 from lowtide._toolchain import targets
-from lowtide._torch import aot, distributed, dynamo, tracer
+from lowtide._torch import aot, data_sizes, distributed, dynamo, tracer
 from lowtide._torch.derivatives import TracedDerivatives
 from lowtide._trace import recurrent_layers
 from lowtide._trace.capture import capture
@@ -92,7 +92,8 @@ def compile_module(
     try:
         if options.rng == "eager":
             recurrent_layers.check_draws(module)
-        planned = aot.trace(module, inputs, prepare, operators.list_decompositions())
+        with data_sizes.or_tracing_again():
+            planned = aot.trace(module, inputs, prepare, operators.list_decompositions())
     except UnplannableError as error:
         note(error)
         return module.forward

@@ -18,6 +18,7 @@ from torch._dynamo import convert_frame, exc, output_graph, symbolic_convert
 from torch._dynamo.variables import TensorVariable, higher_order_ops
 
 from lowtide._patches import report_missing
+from lowtide._torch import data_sizes
 from lowtide._torch.custom_functions import noting_originals
 from lowtide._torch.derivatives import tracing_derivatives
 
@@ -97,11 +98,13 @@ def _install() -> None:
 
 def _compile_frame(original: Any, *args: Any, **kwargs: Any) -> Any:
     """Dynamo traces the frame, and calls the backend, within this."""
-    backend = inspect.signature(original).bind(*args, **kwargs).arguments["compiler_fn"]
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
     with contextlib.ExitStack() as stack:
-        if _is_our_backend(backend):
+        if _is_our_backend(given["compiler_fn"]):
             for context in frame_contexts:
                 stack.enter_context(context())
+            if not data_sizes.is_asked_for(given["one_graph"]):
+                return data_sizes.compile_capturing(lambda: original(*args, **kwargs), breaks)
         return original(*args, **kwargs)
 
 
