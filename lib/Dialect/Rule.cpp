@@ -60,6 +60,8 @@ static LogicalResult verifySlide(CallOp call, FactorAttr factor) {
         (dim >= 0 && (rows[0] == 0 || (isResult && rows[1] != 0))))
       return call.emitOpError("has a sliding factor with rows that no strip can have");
   }
+  if (!isSmall(slide.getLeast()))
+    return call.emitOpError("has a sliding factor with rows that no strip can have");
   if (isNegative(slide.getWorkspace()))
     return call.emitOpError("has a negative workspace in its rule");
   return verifyArgument(call, slide.getArguments());

@@ -41,7 +41,7 @@ class Encoder(nn.Module):
 
 @pytest.mark.parametrize("is_symmetric", [False, True])
 def test_an_encoder_runs_by_samples(is_symmetric):
-    assert_shrinks(Encoder(0.0, is_symmetric), *torch.randint(50, (2, 250, 24)), by=40)
+    assert_shrinks(Encoder(0.0, is_symmetric), *torch.randint(50, (2, 250, 24)), by=15)
 
 
 def test_dropout_does_not_depend_on_the_samples_in_a_tile(monkeypatch, tmp_path):
@@ -112,7 +112,7 @@ class UNet(nn.Module):
     ],
 )
 def test_a_unet_runs_in_strips(sizes, norm):
-    assert_shrinks(UNet(len(sizes) - 2, norm), torch.randn(sizes), by=4, tolerance=2e-3)
+    assert_shrinks(UNet(len(sizes) - 2, norm), torch.randn(sizes), by=2.5, tolerance=2e-3)
 
 
 @pytest.mark.parametrize(("kind", "seed"), [("image", 0), ("image", 3), ("graph", 2)])

@@ -153,16 +153,17 @@ def Tide_SlideAttr : AttrDef<Tide_Dialect, "Slide"> {
 
     `callee` takes `arguments` with those strips for its operands, and then `i` if it is `placed`. Unless
     it is the call's own operator, it returns the call's results and no others. `workspace` is what all
-    the strips take together, on top of the call's own.
+    the strips take together, on top of the call's own. That holds for strips of at `least` so many steps.
 
     `<rows [[2, 1, 0], [0, 0, 0], [1, 0, 0]] ...>` is a convolution of three rows, with a stride of two.
   }];
   let parameters = (ins ArrayRefParameter<"::mlir::DenseI64ArrayAttr">:$rows,
                         "::mlir::StringAttr":$callee, "::mlir::ArrayAttr":$arguments,
-                        "bool":$placed, "SizeAttr":$workspace);
+                        "bool":$placed, "SizeAttr":$workspace,
+                        DefaultValuedParameter<"int64_t", "0">:$least);
   let assemblyFormat = [{
     `<` `rows` ` ` `[` $rows `]` `callee` $callee `arguments` $arguments `placed` $placed
-    `workspace` $workspace `>`
+    `workspace` $workspace (`least` $least^)? `>`
   }];
 }
 

@@ -132,7 +132,8 @@ def _spell_slide(strip: Strip, tensors: list[Tensor]) -> str:
     arguments = spell_argument(strip.args, {tensor: i for i, tensor in enumerate(tensors)})
     return (
         f'<rows [{rows}] callee "{strip.callee}" arguments {arguments} '
-        f"placed {str(strip.is_placed).lower()} workspace <{spell(strip.workspace)}>>"
+        f"placed {str(strip.is_placed).lower()} workspace <{spell(strip.workspace)}>"
+        f"{f' least {strip.least}' if strip.least else ''}>"
     )
 
 

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import torch
 
 from lowtide._ir.graph import Node, Tensor
-from lowtide._ir.sizes import Size
+from lowtide._ir.sizes import Size, as_traced, product
 from lowtide._ops import convolution, window_pieces
 from lowtide._ops.window_pieces import Side
 from lowtide._torch import tree_leaves, tree_map
 
 aten = torch.ops.aten
 
-_LEAST_ROWS = 4
+_LEAST_ROWS, _MOST_UNFOLDED = 4, 20480
 # As floats, the reciprocals of these round up or not at all. So a row's source is the same
 # wherever a strip starts.
 _NEAREST_FACTORS = {1, 2, 3, 4, 5, 6, 8, 16, 32}
@@ -42,13 +42,16 @@ class Strip:
     args: tuple[Any, ...]
     is_placed: bool = False  # Whether the callee takes the first step after these arguments.
     workspace: Size = 0
+    least: int = 0  # The fewest steps for which that holds.
 
 
 def find_strips(node: Node) -> list[Strip]:
     if node.touches_host or len({*node.inputs}) < len(node.inputs) or not node.outputs:
         return []
     if convolution.is_convolution(node):
-        strips = _cut_convolution(node)
+        strips: Iterator[Strip] = (
+            _allow_for_unfolding(node, strip) for strip in _cut_convolution(node)
+        )
     else:
         strips = _cut_window(node) if node.op in window_pieces.AXES else iter(())
     return [
@@ -114,6 +117,25 @@ def _cut_convolution(node: Node) -> Iterator[Strip]:
         args = first, weight, node.argument("bias"), strides, cropped, dilations, True
         rest = _replace_at(unread, axis, missing), node.argument("groups")
         yield Strip(axis + 2, rows, aten.convolution.default.name(), (*args, *rest))
+
+
+def _allow_for_unfolding(node: Node, strip: Strip) -> Strip:
+    """On a CPU, PyTorch unfolds a lone sample if its first four sizes multiply to little.
+
+    A strip either has room for the patches, or is kept above that. See `use_mkldnn` in ATen.
+    """
+    source, weight = node.argument("input"), node.argument("weight")
+    others = product(n for dim, n in enumerate(source.sizes[:4]) if dim != strip.dim)
+    is_lone = source.sizes[0] == 1 and node.argument("groups") == 1
+    if node.on_gpu or not is_lone or strip.dim > 3 or not isinstance(others, int):
+        return strip
+    rows, small = strip.rows[source], min(strip.rows, key=lambda t: as_traced(product(t.sizes[2:])))
+    least = (_MOST_UNFOLDED // others - rows.before - rows.after) // rows.step + 1
+    if least <= 1 or as_traced(source.sizes[strip.dim]) * others <= _MOST_UNFOLDED:
+        return strip
+    patches = product((*small.sizes[2:], *weight.sizes[1:])) * source.dtype.itemsize
+    is_few = as_traced(patches) <= 2 * sum(as_traced(tensor.nbytes) for tensor in strip.rows)
+    return replace(strip, workspace=patches) if is_few else replace(strip, least=least)
 
 
 def _cut_window(node: Node) -> Iterator[Strip]:

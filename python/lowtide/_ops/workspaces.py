@@ -90,7 +90,7 @@ class Workspaces:
         return replace(node, excess=excess)
 
     def _measure_strip(self, node: Node, strip: Strip) -> int:
-        excess = self._measure(make_strip(node, strip, _THIN_STRIP))
+        excess = self._measure(make_strip(node, strip, max(_THIN_STRIP, strip.least)))
         return excess.fixed + excess.scaled
 
     def _lacks_rate(self, node: Node) -> bool:

@@ -28,7 +28,7 @@ using Cuts = llvm::MapVector<mlir::Operation *, Cut>;
 struct Strip {
   int64_t steps = 0, before = 0, after = 0;
 
-  Size count(const Size &units) const { return units * steps + before + after; }
+  int64_t count(int64_t units) const { return units * steps + before + after; }
 };
 
 /// The strips of all the ops of a region.

@@ -5,6 +5,7 @@
 #include "lowtide/Analysis/Liveness.h"
 
 #include "llvm/ADT/MapVector.h"
+#include "llvm/ADT/SetVector.h"
 
 using namespace mlir;
 using namespace lowtide;
@@ -84,6 +85,19 @@ private:
            !found.periods.contains(storage);
   }
 
+  /// Whether a far larger value is made from `sum`, as it is from a norm's mean.
+  bool feedsBack(Value sum) {
+    llvm::SmallSetVector<Value, 8> made;
+    made.insert(sum);
+    for (size_t next = 0; next < made.size() && next < kMostStalls; ++next) {
+      if (countElements(graph, made[next]) >= kLeastUnits * countElements(graph, sum))
+        return true;
+      for (Operation *reader : getReaders(made[next]))
+        made.insert_range(reader->getResults());
+    }
+    return false;
+  }
+
   void add(Axis &axis, const Cut &cut) {
     axis.units = getCommonFactor(axis.units, cut.extent);
     for (const Access &access : llvm::concat<const Access>(cut.reads, cut.writes))
@@ -91,7 +105,8 @@ private:
         axis.periods.try_emplace(access.storage, access.getPeriod());
     for (const Access &write : cut.writes)
       if (write.getPeriod() == 0 && axis.sums.insert(write.storage).second && cut.nest &&
-          sumsFloats(*cut.nest) && cut.op->isBeforeInBlock(graph.getEndForward()))
+          sumsFloats(*cut.nest) && cut.op->isBeforeInBlock(graph.getEndForward()) &&
+          feedsBack(write.storage))
         ++axis.stalls;
   }
 

@@ -1,6 +1,6 @@
 //===- OutlineStrips.cpp - Turn a tiling that slides into a tide.stream ---===//
 //
-// Every strip runs the same code, so the first and the last reach past the ends of
+// Every strip has the same size, so the first and the last reach past the ends of
 // their tensors. There, nothing is loaded from a whole tensor, a call is given
 // zeros, and a sum gets no term. Whatever else is made there reaches no result,
 // since no step within the ends reads it.
@@ -32,7 +32,7 @@ private:
   Size getFirst(const Strip &strip) const { return start * strip.steps - strip.before; }
 
   Size countRows(const Strip &strip, const Access &access) const {
-    return strip.count(count) * access.rows + access.before + access.after;
+    return strip.count(tiling.tile) * access.rows + access.before + access.after;
   }
 
   /// The elements that the body has of each period of `write`.
@@ -78,7 +78,6 @@ private:
     return {getOperand(read.storage, getLayout(read.storage), -1), layout};
   }
 
-  /// A shorter last tile counts, since the body's bounds do not say that it is shorter.
   bool overruns(const Strip &strip, int64_t steps) const {
     return strip.before > 0 || strip.after > 0 || !count.isStatic() ||
            strip.steps * tiling.units != steps;
@@ -87,7 +86,7 @@ private:
   void copyNest(const Cut &cut) override {
     const Strip &strip = getStrip(cut.op);
     Nest nest{.extents = cut.nest->extents, .reduced = cut.nest->reduced};
-    nest.extents[cut.loop] = strip.count(count);
+    nest.extents[cut.loop] = strip.count(tiling.tile);
     NestBuilder b(inner.getContext(), nest);
     std::optional<int> inside;
     if (overruns(strip, cut.extent.getConstant()))
@@ -119,7 +118,7 @@ private:
       b.store(0, renamed[store.node],
               isSum ? store.at : Linear{compact(strip, write, write).strides, 0});
       layouts.push_back(isSum ? getLayout(write.storage)
-                              : getUnitLayout(write, strip.count(count), getStep(write)));
+                              : getUnitLayout(write, strip.count(tiling.tile), getStep(write)));
     }
     dropUnusedMask(nest, inside);
     buildNest(cut, std::move(nest), sources, layouts);
@@ -180,7 +179,7 @@ private:
     int64_t halo = 0;
     for (const Access &access : llvm::concat<const Access>(cut.reads, cut.writes))
       halo = std::max(halo, llvm::divideCeilSigned(access.before + access.after, access.rows));
-    Part part{strip.count(tiling.tile).getConstant() + halo, cut.extent.getConstant()};
+    Part part{strip.count(tiling.tile) + halo, cut.extent.getConstant()};
     buildCall(cut, std::move(inputs), layouts, part, getFirst(strip));
   }
 };

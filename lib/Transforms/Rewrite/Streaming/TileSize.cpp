@@ -139,7 +139,7 @@ LogicalResult chooseStrips(const Scope &scope, Tiling &tiling, const Tally &tall
   Holding holding(scope.graph, tiling);
   auto countHeld = [&](int64_t tile) {
     return holding.count([&](const Cut &cut) {
-      return static_cast<double>(halos->strips[cut.op].count(tile).getConstant()) /
+      return static_cast<double>(halos->strips[cut.op].count(tile)) /
              static_cast<double>(cut.extent.getConstant());
     });
   };
@@ -149,7 +149,7 @@ LogicalResult chooseStrips(const Scope &scope, Tiling &tiling, const Tally &tall
       const Strip &strip = halos->strips[op];
       auto elements = static_cast<double>(countElements(scope.graph, cut.writes[0].storage));
       own += elements;
-      all += elements * static_cast<double>(strip.count(tile).getConstant()) /
+      all += elements * static_cast<double>(strip.count(tile)) /
              static_cast<double>(strip.steps * tile);
     }
     return all / own;
@@ -161,6 +161,13 @@ LogicalResult chooseStrips(const Scope &scope, Tiling &tiling, const Tally &tall
   });
   tiling.units = halos->units;
   tiling.tile = roundTile(tiling.units, halos->units, llvm::divideCeilSigned(halos->units, tile));
+  for (const auto &[op, cut] : tiling.cuts) {
+    const Strip &strip = halos->strips[op];
+    if (SlideAttr slide = cut.factor ? cut.factor.getSlide() : SlideAttr())
+      tiling.tile = std::max(
+          tiling.tile, llvm::divideCeilSigned(slide.getLeast() - strip.count(0), strip.steps));
+  }
+  tiling.tile = std::min(tiling.tile, halos->units);
   double held = countHeld(tiling.tile), part = held / std::max(holding.countWhole(), 1.0);
   tiling.share = std::min(wanted / std::max(held, 1.0), 1.0);
   bool saves = tally.hidden > 0 && part <= kWidestStrip && tiling.tile < halos->units;
