@@ -20,7 +20,7 @@ _SAVED_BY_CELL = {"lstm": 8, "gru": 8, "rnn_tanh": 2, "rnn_relu": 2}  # In hidde
 _FUSED_PADDING, _FUSED_PAGE_BYTES = 16, 7 * 4096
 # With fewer, much of the time goes into calling the library and reading the weights at each step.
 # The cost model takes a tile's time to shrink with its samples, and would not see that.
-_LEAST_STEPS, _LEAST_SAMPLES_ON_HOST, _LEAST_SAMPLES_ON_GPU = 32, 8, 128
+_LEAST_STEPS, _LEAST_SAMPLES_ON_HOST, _LEAST_SAMPLES_ON_GPU = 24, 8, 128
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,12 @@ SmallVector<Operation *> findHead(GraphOp graph, const DenseSet<Value> &large) {
   return ops;
 }
 
+bool sumsPieces(CallOp call) {
+  return call.isRepeatable() && llvm::any_of(call.describe().getFactors(), [](FactorAttr factor) {
+           return factor.getKind() == FactorKind::Reduced;
+         });
+}
+
 } // namespace
 
 void tide::advanceBackward(GraphOp graph, Limits limits) {
@@ -62,14 +68,18 @@ void tide::advanceBackward(GraphOp graph, Limits limits) {
     return;
   SmallVector<Operation *> head = findHead(graph, large);
   Linearity flow(tangent);
-  // Of the calls, only a product can be added to a sum over the tiles in place. A long region
-  // would have those sums in backward too.
+  // A product adds to its sum over the tiles in place. A convolution or attention would hold more
+  // than it does in backward, unless the region is long, and has those sums there too.
   auto canAdvance = [&](Operation *op) {
     auto call = dyn_cast<CallOp>(op);
-    return succeeded(flow.add(op)) &&
-           (!call || (limits.held > 0 ? call.canRunInPieces() || call.races()
-                                      : call.describe().addsProducts() && call.isRepeatable() &&
-                                            flow.isLinear(call.getResult(0))));
+    bool isLinear = succeeded(flow.add(op));
+    if (!isLinear || !call)
+      return isLinear;
+    if (limits.held > 0)
+      return call.canRunInPieces() || call.races();
+    return flow.isLinear(call.getResult(0)) &&
+           (isProduct(call) ? call.describe().addsProducts() && call.isRepeatable()
+                            : sumsPieces(call));
   };
   if (head.empty() || !llvm::all_of(head, canAdvance))
     return;
