@@ -31,7 +31,9 @@ class Options:
     cuda_graphs: bool = False
     save_graphs: str | os.PathLike[str] | None = None
     host_budget: int = 0
-    stream_limit: int | None = None  # Forces loops at small sizes. It is no option of the user's.
+    # These force loops at small sizes, and long regions. They are no options of the user's.
+    stream_limit: int | None = None
+    stream_held: int = 0
 
     @functools.cached_property
     def budget_bytes(self) -> int | None:
@@ -39,7 +41,7 @@ class Options:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
-        names = [field.name for field in fields(cls) if field.name != "stream_limit"]
+        names = [field.name for field in fields(cls) if not field.name.startswith("stream_")]
         for name in given:
             if name not in names:
                 raise ValueError(f"Lowtide has no option {name!r}; it accepts {', '.join(names)}")

@@ -16,7 +16,7 @@ class Chain(nn.Module):
     def __init__(self, seed):
         super().__init__()
         torch.manual_seed(seed)
-        self.rng, self.steps, self.parts, self.names = random.Random(seed), [], nn.ModuleList(), []
+        self.rng, self.steps, self.parts = random.Random(seed), [], nn.ModuleList()
 
     def own(self, module):
         self.parts.append(module.double())
@@ -25,7 +25,6 @@ class Chain(nn.Module):
     def grow(self, x, kinds):
         for kind in kinds:
             self.steps.append(kind(self, x))
-            self.names.append(kind.__name__)
             with torch.no_grad():
                 x = self.steps[-1](x)
         return x

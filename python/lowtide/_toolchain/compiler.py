@@ -41,11 +41,13 @@ class _Diminished(bytes):
 
 
 def compile_program(
-    graph: str, budget: str, target: Target, stream_limit: int | None = None
+    graph: str, budget: str, target: Target, stream_limit: int | None = None, held: int = 0
 ) -> "Program":
     """Return the loaded program for a graph file."""
     flags = [f"--budget={budget}", *target.flags]
-    flags += [] if stream_limit is None else [f"--stream-limit={stream_limit}"]
+    flags += (
+        [] if stream_limit is None else [f"--stream-limit={stream_limit}", f"--stream-held={held}"]
+    )
     emulator = find_stand_in(target)
     key = f"{_describe_compiler()} {cache.describe_host()}\0{flags}\0{graph}"
     program, room = cache.read(key, "program"), cache.find_size()

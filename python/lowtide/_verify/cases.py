@@ -46,6 +46,8 @@ class Cases:
         yield f"kernels, {half}", functools.partial(self._check_dense, self._half)
         yield "dropout", self._check_dropout
         yield "convolutions in tiles", self._check_convolutions
+        yield "an image in strips", self._check_strips
+        yield "messages in tiles of edges", self._check_edges
         yield "a loss in tiles", self._check_loss
         yield "scores with and without gradients", self._check_scores
         for name, kernel in _KERNELS.items():
@@ -105,6 +107,16 @@ class Cases:
         model, x = models.make_convolutions().to(self.device), self._random(5, 3, 45, 51)
         job = Job(model, [x], {}, lambda y: y.float().square().mean(), self._half)
         return self._verify(job, budget="min", stream_limit=2**13)
+
+    def _check_strips(self) -> str:
+        model, x = models.make_decoder().to(self.device), self._random(1, 3, 101, 34)
+        job = Job(model, [x], {}, lambda y: y.square().mean())
+        return self._verify(job, budget="min", stream_limit=2**13, stream_held=2**15)
+
+    def _check_edges(self) -> str:
+        args = [self._random(50, 16), torch.randint(50, (2, 4001), device=self.device)]
+        job = Job(models.Messages().to(self.device), args, {}, lambda y: y.square().mean())
+        return self._verify(job, budget="min", stream_limit=2**13, stream_held=2**14)
 
     def _make_text(self) -> tuple[models.Language, Tensor, Tensor]:
         words, labels = torch.randint(models.WORDS, (2, 601), device=self.device)

@@ -113,3 +113,20 @@ class Attentions(nn.ModuleDict):
 def make_deep() -> nn.Module:
     """Its weights are large enough to move to the host, and so are its activations."""
     return nn.Sequential(*(m for _ in range(8) for m in (nn.Linear(96, 96), nn.Tanh())))
+
+
+def make_decoder() -> nn.Module:
+    down = nn.Conv2d(3, 16, 3, padding=1), nn.GroupNorm(4, 16), nn.SiLU(), nn.AvgPool2d(3, 2, 1)
+    up = nn.ConvTranspose2d(16, 16, 4, 2, 1), nn.SiLU(), nn.Conv2d(16, 2, 3, 2, 2, dilation=2)
+    return nn.Sequential(*down, *up)
+
+
+class Messages(nn.Module):
+    """A network over the edges of a graph, whose results are summed at its nodes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(16, 32), nn.SiLU(), nn.Linear(32, 16))
+
+    def forward(self, x: Tensor, edges: Tensor) -> Tensor:
+        return x.index_add(0, edges[1], self.net(x[edges[0]]))

@@ -1,12 +1,15 @@
 """Attention gets the kernel that it gets in eager, and no mask that eager leaves out."""
 
+import contextlib
 import copy
+import itertools
 
 import pytest
 import torch
 import transformers as hf
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import attention_kernels
 import lowtide
 from bench.harness import dry_gpu
 from loops import Loops
@@ -153,3 +156,44 @@ def test_attention_in_pieces_gives_eagers_gradients(length, is_padded, monkeypat
         found.append({f"parameter {n}": p.grad for n, p in module.named_parameters()})
     assert_same(*found, tolerance=0.05)
     assert loops.count >= 1
+
+
+@pytest.mark.parametrize(
+    "backend", [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, None]
+)
+def test_dropout_runs_by_samples_at_eagers_places_in_the_sequence(backend, monkeypatch, tmp_path):
+    weight = torch.randn(128, 128, dtype=torch.bfloat16, requires_grad=True)
+    x, generator = torch.randn(64, 32, 128, dtype=torch.bfloat16), torch.cuda.default_generators[0]
+
+    def loss(x):
+        heads = (x @ weight).view(64, 32, 2, 64).transpose(1, 2)
+        mixed = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.1)
+        return mixed.float().mean((1, 2))
+
+    def record(step):
+        """The samples and the first offset of each forward kernel, and the last offset."""
+        calls = []
+
+        def make(kernel, op):
+            original = torch.library.get_kernel(op, "CUDA")
+
+            def run(keys, query, *args, **kwargs):
+                if "backward" not in op.name() and query.shape[2] > 1:
+                    calls.append((len(query), generator.get_offset()))
+                return original.call_boxed(keys, query, *args, **kwargs)
+
+            return run
+
+        step(x).sum().backward()
+        torch.manual_seed(0)
+        with attention_kernels.registered("CUDA", make):
+            step(x).sum().backward()
+        return calls, generator.get_offset()
+
+    Loops(monkeypatch, tmp_path).above(2**14, held=2**17)
+    with sdpa_kernel(backend) if backend else contextlib.nullcontext():
+        (_, eager_end), (calls, end) = record(loss), record(compiled(loss))
+    assert end == eager_end or backend is None
+    starts = itertools.accumulate((samples for samples, _ in calls), initial=0)
+    assert [offset for _, offset in calls] == [n % 64 * end // 64 for n in starts][:-1]
+    assert sum(samples for samples, _ in calls) == 2 * 64 and len(calls) > 2

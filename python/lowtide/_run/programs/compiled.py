@@ -169,7 +169,9 @@ class Compiled:
             Path(options.save_graphs).mkdir(parents=True, exist_ok=True)
             source.save(Path(options.save_graphs, name))
         target = self.family.target
-        program = compile_program(source.text, source.budget, target, options.stream_limit)
+        program = compile_program(
+            source.text, source.budget, target, options.stream_limit, options.stream_held
+        )
         return program, self._describe(program.summary, source)
 
     def _describe(self, summary: Any, source: Source) -> Plan:
