@@ -137,3 +137,27 @@ class Blank(nn.Module):
 @pytest.mark.parametrize("model", [Padded(), Blank()], ids=["pad", "slice"])
 def test_a_region_goes_through(model):
     assert_shrinks(model, leaf(8, 400, 8), leaf(8, 500, 8), by=8)
+
+
+def test_a_scatter_of_halves_rounds_once(monkeypatch, tmp_path):
+    def total(x, places):
+        ones = x.tanh().sign()
+        return x.new_zeros(2, 64).scatter_add(0, places[:, None].expand_as(x), ones)
+
+    loops, places = Loops(monkeypatch, tmp_path), torch.arange(8192) % 2
+    loops.above(256, held=512)
+    found = compiled(total)(torch.ones(8192, 64, dtype=torch.bfloat16), places)
+    assert loops.count == 1 and (found == 4096).all()
+
+
+def test_images_of_changing_sizes_keep_to_a_budget():
+    layers = [m for n in (1, 32, 32) for m in (nn.Conv2d(n, 32, 3, padding=1), nn.SiLU())]
+    model = nn.Sequential(*layers, nn.Conv2d(32, 1, 3, stride=2))
+    twin = compiled(copy.deepcopy(model), budget="20MiB")
+    counts = []
+    for sides in (400, 200), (390, 210), (380, 190), (390, 210):
+        model.zero_grad(), twin.zero_grad()
+        x = torch.randn(1, 1, *sides)
+        assert_same(run_step(twin, [x], {}), run_step(model, [x], {}), 1e-3)
+        counts.append(len(lowtide.plans()))
+    assert counts == [1, 2, 3, 3] and all(p.peak_bytes <= 20 * 2**20 for p in lowtide.plans())

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Node, Tensor
 from lowtide._torch import OpOverload
 
@@ -67,7 +68,14 @@ def _draft_advanced(node: Node) -> list[Draft]:
 
 
 def list_decompositions() -> dict[OpOverload, Callable[..., Any]]:
-    return {aten.scatter_reduce.two: _scatter_reduce}
+    return {aten.scatter_reduce.two: _scatter_reduce, aten.scatter_add.default: _scatter_add}
+
+
+def _scatter_add(base: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor) -> Any:
+    """A CPU sums whole rows of halves in fp32, so pieces of that sum must not round it either."""
+    if not base.is_cpu or base.dtype not in HALVES or index.stride()[-1:] != (0,):
+        return NotImplemented
+    return base.float().scatter_add(dim, index, source.float()).to(base.dtype)
 
 
 def _scatter_reduce(
@@ -80,11 +88,13 @@ def _scatter_reduce(
     include_self: bool = True,
 ) -> Any:
     """In the steps of PyTorch's own kernel, each of which can run in pieces."""
-    if not base.is_floating_point() or (include_self and reduce != "mean"):
+    if not base.is_floating_point() or (include_self and reduce not in ("sum", "mean")):
         return NotImplemented
     if not include_self:
         start = {"prod": 1.0, "amax": -math.inf, "amin": math.inf}.get(reduce, 0.0)
         base = base.scatter(dim, index, start)
+    if reduce == "sum":
+        return base.scatter_add(dim, index, source)
     if reduce != "mean":
         return base.scatter_reduce(dim, index, source, reduce)
     ones = base.new_ones(()).expand(index.shape)

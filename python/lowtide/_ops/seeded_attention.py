@@ -1,8 +1,8 @@
 """A GPU's fused attention with dropout, as operators that can run again and by samples.
 
-One call takes the generator's state and moves it on, just as the kernel would. The others run the
-kernel from that state and then put the generator back, so they have no effect. Each sample's mask
-has its own stretch of the random sequence, so a piece only starts further on, and gets the mask
+One call notes the generator's state and moves it on, just as the kernel would. Forward runs the
+kernel from that state and then puts the generator back, so it has no effect. Each sample's mask has
+its own stretch of the random sequence, so a piece only starts further on, and gets the mask
 that eager gives it. The lengths of those stretches are in the kernels' sources: `Dropout` in flash
 attention's dropout.h, and `dropout_rng_offset` in efficient attention's gemm_kernel_utils.h.
 """
@@ -50,16 +50,35 @@ def _set_state(state: Tensor, skipped: int, device: torch.device) -> None:
     torch.cuda.set_rng_state(moved.view(torch.uint8), device)
 
 
-def _draw(count: int, device: torch.device) -> Tensor:
-    state = _get_state(device)
+def _find_capture() -> int:
+    """Within the capture of a CUDA graph, the generator's offset counts from that graph's start."""
+    is_capturing = torch.cuda.is_current_stream_capturing()
+    return id(torch.cuda.CUDAGraph.get_currently_capturing_graph()) if is_capturing else 0
+
+
+def _draw(
+    kernel: str, count: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """The state for forward, and as backward's kernel takes it. A call on one query gives that."""
+    state, tiny = _get_state(device), [torch.zeros(1, 1, 1, 8, dtype=dtype, device=device)] * 3
+    op = getattr(aten, f"_scaled_dot_product_{kernel}_attention").default
+    if kernel == "flash":
+        for_backward = op(*tiny, 0.5)[6].view(torch.int64)
+    else:
+        for_backward = torch.stack(op(*tiny, None, True, 0.5)[2:])
     _set_state(state, count, device)
-    return state
+    return torch.tensor([*state.tolist(), _find_capture()], device="cpu"), for_backward
 
 
 @contextlib.contextmanager
 def _drawing_from(state: Tensor, skipped: int, device: torch.device) -> Iterator[None]:
+    if state[2] != _find_capture():
+        raise RuntimeError(
+            "Lowtide cannot draw attention's dropout again in another CUDA graph than forward's. "
+            'Capture forward and backward together, or pass rng="eager".'
+        )
     before = _get_state(device)
-    _set_state(state, skipped, device)
+    _set_state(state[:2], skipped, device)
     try:
         yield
     finally:
@@ -69,22 +88,25 @@ def _drawing_from(state: Tensor, skipped: int, device: torch.device) -> Iterator
 def _run(kernel: str, is_backward: bool, *args: Any) -> tuple[Tensor, ...]:
     """The last arguments are the probability, the state and the first sample."""
     *given, dropout, state, first = args
-    query, key, value = given[is_backward : is_backward + 3]
+    query, key = given[is_backward : is_backward + 2]
     skipped = first * count_draws(kernel, query.shape, key.shape)
-    with _drawing_from(state, skipped, query.device) if dropout else contextlib.nullcontext():
-        if not is_backward:
+    if not is_backward:
+        with _drawing_from(state, skipped, query.device) if dropout else contextlib.nullcontext():
             return tiled_attention.run_forward(kernel, *given, dropout=dropout)
-        # A call on one query gives the state in the form that backward's kernel takes it.
-        tiny = [tensor[:1, :1, :1] for tensor in (query, key, value)]
-        op = getattr(aten, f"_scaled_dot_product_{kernel}_attention").default
-        made = op(*tiny, dropout)[6:8] if kernel == "flash" else op(*tiny, None, True, dropout)[2:]
-    return tiled_attention.run_backward(kernel, *given, dropout=dropout, states=made)
+    moved = state.clone()
+    moved[1:].add_(skipped)
+    states = [moved.view(torch.uint64)] * 2 if kernel == "flash" else moved.unbind()
+    return tiled_attention.run_backward(
+        kernel, *given, dropout=dropout, states=states if dropout else ()
+    )
 
 
 def compare_pieces(kernel: str, dtype: torch.dtype, device: torch.device) -> list[list[Tensor]]:
     """The result and gradients of a small call: by samples, and by PyTorch's own operator."""
     *operands, tangent = torch.randn(4, 2, 64, 2, 64, dtype=dtype, device=device).transpose(2, 3)
     before, dropout = _get_state(device), 0.5
+    drawn = _draw(kernel, 0, dtype, device)
+    _set_state(before, 0, device)
     op = getattr(aten, f"_scaled_dot_product_{kernel}_attention").default
     more = () if kernel == "flash" else (None, True)
     result, statistics, *rest = op(*operands, *more, dropout)
@@ -93,10 +115,10 @@ def compare_pieces(kernel: str, dtype: torch.dtype, device: torch.device) -> lis
     whole = tiled_attention.run_backward(kernel, tangent, *saved, dropout=dropout, states=states)
     pieces = []
     for sample in range(2):
-        given, tail = [t[sample : sample + 1] for t in operands], (dropout, before, sample)
-        made = _run(kernel, False, *given, None, *settings, *tail)
-        given = [tangent[sample : sample + 1], *given]
-        pieces.append([made[0], *_run(kernel, True, *given, None, *made, *settings, *tail)])
+        given = [*(tensor[sample : sample + 1] for tensor in operands), None]
+        made = _run(kernel, False, *given, *settings, dropout, drawn[0], sample)
+        given = [tangent[sample : sample + 1], *given, *made, *settings]
+        pieces.append([made[0], *_run(kernel, True, *given, dropout, drawn[1], sample)])
     return [[torch.cat(parts) for parts in zip(*pieces, strict=True)], [result, *whole]]
 
 
@@ -116,7 +138,7 @@ def _define(kernel: str, is_backward: bool) -> Any:
 
 torch.library.define(
     "lowtide::draw_state",
-    "(SymInt count, Device device) -> Tensor",
+    "(str kernel, SymInt count, ScalarType dtype, Device device) -> (Tensor, Tensor)",
     tags=torch.Tag.nondeterministic_seeded,
 )
 torch.library.impl("lowtide::draw_state", "default", _draw)

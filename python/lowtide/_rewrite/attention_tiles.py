@@ -23,7 +23,7 @@ _FEW_KEYS = 512
 
 
 def convert(graph: Graph, forms: Forms, keeps_masks: bool) -> Graph:
-    """If it `keeps_masks`, dropout stays with the kernel that eager calls."""
+    """If it `keeps_masks`, attention with dropout stays the call that eager makes."""
     forwards = [node for node in graph.forward if node.op.overloadpacket in _KERNELS]
     if not forwards:
         return graph
@@ -38,8 +38,8 @@ def convert(graph: Graph, forms: Forms, keeps_masks: bool) -> Graph:
         state = set(filter(None, forward.results[1:]))
         backwards = set().union(*(readers[tensor] for tensor in state))
         is_private = all(attention.mirrors(node, forward) for node in backwards)
-        if not state & escaping and is_private:
-            changes |= _convert(forward, backwards, makers, forms, keeps_masks)
+        if is_private and not (state & escaping or (keeps_masks and forward.argument("dropout_p"))):
+            changes |= _convert(forward, backwards, makers, forms)
     forward_nodes, backward_nodes = (
         [part for node in phase for part in changes.get(node, [node])]
         for phase in (graph.forward, graph.backward)
@@ -48,7 +48,7 @@ def convert(graph: Graph, forms: Forms, keeps_masks: bool) -> Graph:
 
 
 def _convert(
-    forward: Node, backwards: set[Node], makers: dict[Tensor, Node], forms: Forms, keeps_masks: bool
+    forward: Node, backwards: set[Node], makers: dict[Tensor, Node], forms: Forms
 ) -> dict[Node, list[Node]]:
     kernel, query = _KERNELS[forward.op.overloadpacket], forward.argument("query")
     mask = find_unpadded(forward.argument("attn_bias"), makers) if kernel == "efficient" else None
@@ -56,21 +56,22 @@ def _convert(
     if mask is not None:
         given = {"attn_bias": mask, "aligns_bias": True}
     family: Any = tiled_attention
-    draws = []
+    draws, of_backward = [], {}
     if forward.argument("dropout_p"):
-        if kernel == "cudnn" and not keeps_masks and _suits_efficient(forward, backwards):
+        if kernel == "cudnn" and _suits_efficient(forward, backwards):
             kernel, given = "efficient", {"aligns_bias": True}
         if kernel not in seeded_attention.KERNELS or not forms.can_seed(kernel, query.dtype):
             return {}
         each = seeded_attention.count_draws(kernel, query.sizes, forward.argument("key").sizes)
-        args = normal(query.sizes[0] * each), torch.device("cuda")
-        family, given["state"] = seeded_attention, Tensor.dense(torch.int64, (2,))
-        draws = [replace(forward, op=seeded_attention.DRAW, args=args, results=[given["state"]])]
+        args = kernel, normal(query.sizes[0] * each), query.dtype, torch.device("cuda")
+        states: list[Any] = [Tensor.dense(torch.int64, (size,)) for size in (3, 2)]
+        family, given["state"], of_backward["state"] = seeded_attention, *states
+        draws = [replace(forward, op=seeded_attention.DRAW, args=args, results=states)]
     statistics = Tensor.dense(torch.float32, query.sizes[:3])
     results = [forward.results[0], statistics]
     recast = {forward: [*draws, _recast(forward, family.FORWARDS[kernel].default, results, given)]}
     for node in backwards:
-        saved = given | {"grad_out": node.args[0], "logsumexp": statistics}
+        saved = given | of_backward | {"grad_out": node.args[0], "logsumexp": statistics}
         recast[node] = [_recast(node, family.BACKWARDS[kernel].default, node.results[:3], saved)]
     return {} if any(WHOLE in forms.find_faulty(nodes[-1]) for nodes in recast.values()) else recast
 

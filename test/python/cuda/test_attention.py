@@ -197,3 +197,15 @@ def test_dropout_runs_by_samples_at_eagers_places_in_the_sequence(backend, monke
     starts = itertools.accumulate((samples for samples, _ in calls), initial=0)
     assert [offset for _, offset in calls] == [n % 64 * end // 64 for n in starts][:-1]
     assert sum(samples for samples, _ in calls) == 2 * 64 and len(calls) > 2
+
+
+def test_dropout_is_not_drawn_again_in_another_capture():
+    heads = torch.randn(2, 2, 32, 64, dtype=torch.bfloat16)
+    args = heads, heads, heads, None, False, None, False, 0.1
+    first, second = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(first):
+        state, _ = torch.ops.lowtide.draw_state("flash", 128, heads.dtype, heads.device)
+        torch.ops.lowtide.flash_attention_dropout(*args, state)
+    with torch.cuda.graph(second), pytest.raises(RuntimeError, match="another CUDA graph"):
+        heads.zero_()
+        torch.ops.lowtide.flash_attention_dropout(*args, state)

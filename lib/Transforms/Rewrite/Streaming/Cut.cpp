@@ -206,6 +206,10 @@ static void makeSliding(Cut &cut, Value storage, const Size &period) {
 static bool canCutAlong(CallOp call, FactorKind kind, bool slides) {
   if (kind == FactorKind::Carried)
     return !slides && (call.isRepeatable() || call.races());
+  // A strip's operands have zeros past their ends, by which an integer could not be divided.
+  auto isInteger = [](Value result) { return getElementTypeOrSelf(result).isInteger(); };
+  if (slides && kind != FactorKind::Sliding && llvm::all_of(call.getResults(), isInteger))
+    return false;
   return call.isRepeatable() && kind != (slides ? FactorKind::Window : FactorKind::Sliding);
 }
 

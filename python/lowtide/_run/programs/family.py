@@ -14,6 +14,7 @@ from lowtide._errors import UnplannableError
 from lowtide._explain.report import Setting
 from lowtide._ir.sizes import Room, Symbols
 from lowtide._options import Options
+from lowtide._rewrite import fixed_sizes
 from lowtide._rewrite.pipeline import Request, Rewritten, rewrite
 from lowtide._run.account.account import Account, find_account
 from lowtide._run.programs.compiled import Compiled
@@ -97,11 +98,15 @@ class Programs:
             return self.add(key, graph, values)
 
     def add(self, key: Hashable, graph: Rewritten, values: list[int]) -> Compiled:
-        """For exactly these sizes."""
+        """For exactly these sizes. If only strips could make them fit, it serves no others."""
         with self.lock:
             try:
                 compiled = self._kind(self, key, graph, values, values)
                 compiled.check()
+                if not compiled.fits and fixed_sizes.may_gain(graph):
+                    compiled = self._kind(self, key, fixed_sizes.fix(graph, values), values, values)
+                    compiled.has_fixed_sizes = True
+                    compiled.check()
             except UnplannableError as error:
                 self._refusal = str(error)
                 raise
@@ -114,7 +119,8 @@ class Programs:
 
     def _serves(self, compiled: Compiled, values: list[int], repeats: bool) -> bool:
         """One that was refused says nothing of smaller sizes."""
-        if not all(map(operator.le, values, compiled.bounds)):
+        compare = operator.eq if compiled.has_fixed_sizes else operator.le
+        if not all(map(compare, values, compiled.bounds)):
             return False
         if compiled.loaded is None:
             return values == compiled.bounds or compiled.is_as_asked
