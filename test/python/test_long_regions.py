@@ -155,7 +155,7 @@ def test_images_of_changing_sizes_keep_to_a_budget():
     model = nn.Sequential(*layers, nn.Conv2d(32, 1, 3, stride=2))
     twin = compiled(copy.deepcopy(model), budget="20MiB")
     counts = []
-    for sides in (400, 200), (390, 210), (380, 190), (390, 210):
+    for sides in (400, 200), (390, 210), (380, 190), (380, 190):
         model.zero_grad(), twin.zero_grad()
         x = torch.randn(1, 1, *sides)
         assert_same(run_step(twin, [x], {}), run_step(model, [x], {}), 1e-3)

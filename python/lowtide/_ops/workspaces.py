@@ -19,7 +19,7 @@ from lowtide import _native
 from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Excess, Node, Tensor
 from lowtide._ops import attention, contracts, operators, timings, trials
-from lowtide._ops.loops import find_loops
+from lowtide._ops.loops import find_index_loops, find_loops, find_piece_loop
 from lowtide._ops.recurrence_costs import is_recurrence
 from lowtide._ops.stand_ins import at_sizes, count_bytes, count_units, make_arguments, narrow, span
 from lowtide._ops.strips import Strip, find_strips, make_strip
@@ -112,7 +112,11 @@ class Workspaces:
         return is_safe and not is_sized
 
     def _measure(self, node: Node) -> Excess:
-        loops = find_loops(node)
+        loops = [*find_loops(node), *find_index_loops(node)] or [
+            *filter(None, [find_piece_loop(node)])
+        ]
+        # The first will do, unless even its least piece is large.
+        loops.sort(key=lambda loop: max(count_bytes(narrow(node, loop, 2)), _SMALL_BYTES))
         cuts = [(i, loops[0][t]) for i, t in enumerate(node.inputs) if loops and t in loops[0]]
         if not cuts:
             return Excess(max(self._find_excess(node), 0))

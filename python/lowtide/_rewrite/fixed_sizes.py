@@ -7,19 +7,22 @@ from typing import Any
 import sympy
 
 from lowtide._ir.graph import Graph, Node, Tensor
-from lowtide._ir.sizes import at_bounds
+from lowtide._ir.sizes import at_bounds, product
 from lowtide._ops import convolution
 from lowtide._rewrite.pipeline import Rewritten
 
+LARGE_SAMPLE = 2**24
+"""With this many elements in one sample of an activation, strips are worth a compile."""
 
-def may_gain(rewritten: Rewritten) -> bool:
-    """Whether a convolution has symbolic sides, and all the symbols are known before a call."""
+
+def count_largest_sample(rewritten: Rewritten, values: Sequence[int]) -> int:
+    """Of the convolutions with symbolic sides. Zero unless a call knows all its symbols."""
     nodes = rewritten.graph.forward
-    sides = (
-        n for node in filter(convolution.is_convolution, nodes) for n in node.args[0].sizes[2:]
-    )
-    is_known = rewritten.skip is None and all(node.defines is None for node in nodes)
-    return is_known and not all(isinstance(side, int) for side in sides)
+    if rewritten.skip or any(node.defines is not None for node in nodes):
+        return 0
+    results = (node.outputs[0] for node in filter(convolution.is_convolution, nodes))
+    samples = (t.sizes[1:] for t in results if not isinstance(product(t.sizes[2:]), int))
+    return max((at_bounds(product(sizes), values) for sizes in samples), default=0)
 
 
 def fix(rewritten: Rewritten, values: Sequence[int]) -> Rewritten:
@@ -40,4 +43,4 @@ def fix(rewritten: Rewritten, values: Sequence[int]) -> Rewritten:
             made[id(value)] = dataclasses.replace(value, **changes)
         return made[id(value)]
 
-    return convert(rewritten)  # type: ignore[no-any-return]
+    return dataclasses.replace(convert(rewritten), is_fixed=True)  # type: ignore[no-any-return]

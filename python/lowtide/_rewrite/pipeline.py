@@ -29,6 +29,7 @@ class Rewritten:
     as_eager: Graph  # The work that eager PyTorch does for the same call.
     graph: Graph  # The same work, decomposed and with Lowtide's attention.
     skip: Skip | None
+    is_fixed: bool = False  # Whether it has the numbers of one call in the place of its symbols.
 
 
 def rewrite(request: Request, target: Target, options: Options) -> Rewritten:

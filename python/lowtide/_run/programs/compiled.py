@@ -58,7 +58,6 @@ class Compiled:
         self._least = 0  # The smallest size that can be met, once a smaller one has been asked for.
         self.loaded: Plan | None = None  # That of the program that `load` gave last.
         self.shortage = _native.runtime().Shortage()  # What calls have lacked under this plan.
-        self.has_fixed_sizes = False  # Whether its graph has numbers for symbols.
         self.is_lowest = False  # Whether `lower` has failed.
         self._measured: dict[Hashable, list[int]] = {}
         self.ask(family.options.budget)

@@ -84,6 +84,9 @@ class Programs:
             trained = (args[index] for index in graph.as_eager.gradients)
             self._trained = [weakref.ref(tensor) for tensor in trained if tensor.is_leaf]
             self._terms = terms or self._terms
+            sample = fixed_sizes.count_largest_sample(graph, values)
+            if sample >= fixed_sizes.LARGE_SAMPLE and self.options.budget in ("lean", "min"):
+                return self.add(key, fixed_sizes.fix(graph, values), values)
             growth = _GROWTH if self.options.budget_bytes is None else 1
             for room, bounds in self._symbols.propose_bounds(args, self._room, growth):
                 if bounds == values:
@@ -103,13 +106,11 @@ class Programs:
             try:
                 compiled = self._kind(self, key, graph, values, values)
                 compiled.check()
-                if not compiled.fits and fixed_sizes.may_gain(graph):
-                    compiled = self._kind(self, key, fixed_sizes.fix(graph, values), values, values)
-                    compiled.has_fixed_sizes = True
-                    compiled.check()
             except UnplannableError as error:
                 self._refusal = str(error)
                 raise
+            if fixed_sizes.count_largest_sample(graph, values) and not compiled.fits:
+                return self.add(key, fixed_sizes.fix(graph, values), values)
             return self._keep(compiled)
 
     def _keep(self, compiled: Compiled) -> Compiled:
@@ -119,7 +120,7 @@ class Programs:
 
     def _serves(self, compiled: Compiled, values: list[int], repeats: bool) -> bool:
         """One that was refused says nothing of smaller sizes."""
-        compare = operator.eq if compiled.has_fixed_sizes else operator.le
+        compare = operator.eq if compiled.rewritten.is_fixed else operator.le
         if not all(map(compare, values, compiled.bounds)):
             return False
         if compiled.loaded is None:
