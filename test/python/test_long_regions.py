@@ -139,15 +139,16 @@ def test_a_region_goes_through(model):
     assert_shrinks(model, leaf(8, 400, 8), leaf(8, 500, 8), by=8)
 
 
-def test_a_scatter_of_halves_rounds_once(monkeypatch, tmp_path):
+@pytest.mark.parametrize("way", ["scatter_add", "index_add"])
+def test_a_scatter_of_halves_rounds_once(way, monkeypatch, tmp_path):
     def total(x, places):
-        ones = x.tanh().sign()
-        return x.new_zeros(2, 64).scatter_add(0, places[:, None].expand_as(x), ones)
+        places = places if way == "index_add" else places[:, None].expand_as(x)
+        return getattr(x[:2], way)(0, places, x.tanh().sign())
 
     loops, places = Loops(monkeypatch, tmp_path), torch.arange(8192) % 2
-    loops.above(256, held=512)
-    found = compiled(total)(torch.ones(8192, 64, dtype=torch.bfloat16), places)
-    assert loops.count == 1 and (found == 4096).all()
+    loops.above(256, held=16)
+    found = compiled(total)(torch.full((8192, 1), 32, dtype=torch.bfloat16), places)
+    assert loops.count == 1 and (found == 4096 + 32).all()
 
 
 def test_images_of_changing_sizes_keep_to_a_budget():
@@ -161,3 +162,13 @@ def test_images_of_changing_sizes_keep_to_a_budget():
         assert_same(run_step(twin, [x], {}), run_step(model, [x], {}), 1e-3)
         counts.append(len(lowtide.plans()))
     assert counts == [1, 2, 3, 3] and all(p.peak_bytes <= 20 * 2**20 for p in lowtide.plans())
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_volume_with_one_channel_out_holds_no_more_than_eager(batch):
+    layers = nn.Conv3d(4, 16, 3, padding=1), nn.SiLU(), nn.Conv3d(16, 1, 3, padding=1)
+    model, x = nn.Sequential(*layers), torch.randn(batch, 4, 96, 64, 8)
+    twin = compiled(copy.deepcopy(model))
+    assert_same(run_step(twin, [x], {}), run_step(model, [x], {}), 1e-3)
+    peak, eager = (memory_use(lambda f=f: run_step(f, [x], {}))[0] for f in (twin, model))
+    assert peak <= eager

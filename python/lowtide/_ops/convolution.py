@@ -13,7 +13,32 @@ import torch
 
 from lowtide import _torch
 from lowtide._ir.graph import Node, Tensor
-from lowtide._ir.sizes import Size, product
+from lowtide._ir.sizes import Size, as_traced, product
+
+MOST_UNFOLDED = 20480
+"""On a CPU, PyTorch unfolds a lone sample whose first four sizes multiply to no more than this.
+
+See `use_mkldnn` in ATen. The patches of a volume may then be far larger than its activations.
+"""
+
+
+def is_lone(node: Node) -> bool:
+    return bool(not node.on_gpu and node.args[0].sizes[0] == 1 and node.argument("groups") == 1)
+
+
+def would_unfold(node: Node, source: Tensor) -> bool:
+    """Whether PyTorch would unfold a convolution like `node` that had `source` for its input."""
+    return is_lone(node) and as_traced(product(source.sizes[:4])) <= MOST_UNFOLDED
+
+
+def unfolds_one_sample(node: Node) -> bool:
+    """Whether a tile of one volume would take more for its patches than the whole batch does."""
+    source, weight = node.argument("input"), node.argument("weight")
+    if node.on_gpu or source.rank < 5 or node.argument("groups") != 1:
+        return False
+    patches = as_traced(product((*source.sizes[2:], *weight.sizes[1:])))
+    whole = sum(as_traced(tensor.numel) for tensor in (*node.inputs, *node.outputs))
+    return as_traced(product(source.sizes[1:4])) <= MOST_UNFOLDED and patches > whole
 
 
 def is_convolution(node: Node) -> bool:

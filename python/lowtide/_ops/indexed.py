@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Node, Tensor
 from lowtide._torch import OpOverload
 
@@ -68,14 +67,7 @@ def _draft_advanced(node: Node) -> list[Draft]:
 
 
 def list_decompositions() -> dict[OpOverload, Callable[..., Any]]:
-    return {aten.scatter_reduce.two: _scatter_reduce, aten.scatter_add.default: _scatter_add}
-
-
-def _scatter_add(base: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor) -> Any:
-    """A CPU sums whole rows of halves in fp32, so pieces of that sum must not round it either."""
-    if not base.is_cpu or base.dtype not in HALVES or index.stride()[-1:] != (0,):
-        return NotImplemented
-    return base.float().scatter_add(dim, index, source.float()).to(base.dtype)
+    return {aten.scatter_reduce.two: _scatter_reduce}
 
 
 def _scatter_reduce(

@@ -20,6 +20,7 @@ from lowtide._ops import (
     tiled_attention,
     window_pieces,
 )
+from lowtide._ops.convolution import unfolds_one_sample
 from lowtide._ops.indexed import Draft
 from lowtide._ops.samples import loop_holds
 from lowtide._torch import tree_map
@@ -153,7 +154,7 @@ def _convolution(node: Node) -> list[Draft]:
     result = node.outputs[0]
     samples: Draft = [(source, 0), (weight, None), (result, 0)]
     channels: Draft = [(source, None), (weight, 0), (bias, 0), (result, 1)]
-    return [samples, channels] if _is_plain(node) else [samples]
+    return [samples] * (not unfolds_one_sample(node)) + [channels] * _is_plain(node)
 
 
 def _convolution_backward(node: Node) -> list[Draft]:
@@ -161,7 +162,8 @@ def _convolution_backward(node: Node) -> list[Draft]:
     samples: Draft = [(tangent, 0), (source, 0), (weight, None), (of_source, 0)]
     channels: Draft = [(tangent, 1), (source, None), (weight, 0), (of_weight, 0)]
     # The size of the bias is an argument, which would not follow the pieces.
-    return [samples, channels] if _is_plain(node) and of_bias is None else [samples]
+    has_channels = _is_plain(node) and of_bias is None
+    return [samples] * (not unfolds_one_sample(node)) + [channels] * has_channels
 
 
 def _is_plain(convolution: Node) -> bool:

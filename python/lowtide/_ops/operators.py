@@ -133,6 +133,8 @@ def list_linear(node: Node) -> list[list[Tensor]]:
         groups = [args[:1]]
     elif op in _LINEAR_IN_TWO:
         groups = [[args[0], args[_LINEAR_IN_TWO[op]]]]
+    elif op is aten.index_put and args[3]:
+        groups = [[args[0], args[2]]]
     elif op is aten.cat:
         groups = [args[0]]
     elif op is aten.masked_fill and args[2] == 0:

@@ -18,7 +18,7 @@ from lowtide._torch import tree_leaves, tree_map
 
 aten = torch.ops.aten
 
-_LEAST_ROWS, _MOST_UNFOLDED = 4, 20480
+_LEAST_ROWS = 4
 # As floats, the reciprocals of these round up or not at all. So a row's source is the same
 # wherever a strip starts.
 _NEAREST_FACTORS = {1, 2, 3, 4, 5, 6, 8, 16, 32}
@@ -120,22 +120,20 @@ def _cut_convolution(node: Node) -> Iterator[Strip]:
 
 
 def _allow_for_unfolding(node: Node, strip: Strip) -> Strip:
-    """On a CPU, PyTorch unfolds a lone sample if its first four sizes multiply to little.
-
-    A strip either has room for the patches, or is kept above that. See `use_mkldnn` in ATen.
-    """
-    source, weight = node.argument("input"), node.argument("weight")
+    """A strip has room for its patches, or is kept above the size at which a CPU makes them."""
+    is_own = strip.callee == node.op.name()
+    source, weight = node.argument("input") if is_own else node.args[0], node.argument("weight")
     others = product(n for dim, n in enumerate(source.sizes[:4]) if dim != strip.dim)
-    is_lone = source.sizes[0] == 1 and node.argument("groups") == 1
-    if node.on_gpu or not is_lone or strip.dim > 3 or not isinstance(others, int):
+    if not convolution.is_lone(node) or not isinstance(others, int):
         return strip
     rows, small = strip.rows[source], min(strip.rows, key=lambda t: as_traced(product(t.sizes[2:])))
-    least = (_MOST_UNFOLDED // others - rows.before - rows.after) // rows.step + 1
-    if least <= 1 or as_traced(source.sizes[strip.dim]) * others <= _MOST_UNFOLDED:
+    least = (convolution.MOST_UNFOLDED // others - rows.before - rows.after) // rows.step + 1
+    is_always = convolution.would_unfold(node, source)
+    if is_own if is_always else least <= 1 or strip.dim > 3:
         return strip
     patches = product((*small.sizes[2:], *weight.sizes[1:])) * source.dtype.itemsize
     is_few = as_traced(patches) <= 2 * sum(as_traced(tensor.nbytes) for tensor in strip.rows)
-    return replace(strip, workspace=patches) if is_few else replace(strip, least=least)
+    return replace(strip, workspace=patches) if is_few or is_always else replace(strip, least=least)
 
 
 def _cut_window(node: Node) -> Iterator[Strip]:

@@ -6,6 +6,7 @@ import torch
 
 from lowtide._ir.graph import Node, Tensor
 from lowtide._ir.sizes import normal
+from lowtide._ops import convolution
 from lowtide._torch import tree_map
 
 aten = torch.ops.aten
@@ -30,7 +31,8 @@ def split(node: Node) -> list[Node]:
     args = tangent, [0, *range(2, tangent.rank)], False, None
     parts = [Node(aten.sum.dim_IntList, args, [of_bias], node.origin)] if of_bias else []
     rewritten = []
-    if of_source and (transposed or groups == 1):
+    is_worse = tangent.rank > 4 and convolution.would_unfold(node, tangent)
+    if of_source and (transposed or groups == 1) and not is_worse:
         rewritten = (_as_plain if transposed else _as_transposed)(node, of_source)
     return parts + (rewritten or call_for(of_source, None)) + call_for(None, of_weight)
 

@@ -16,7 +16,7 @@ from lowtide import _torch
 from lowtide._ir.dtypes import HALVES, INTEGERS
 from lowtide._ir.graph import Node, Number, Tensor
 from lowtide._ir.sizes import by_growth
-from lowtide._ops import operators
+from lowtide._ops import indexed, operators, window_pieces
 from lowtide._torch import decompositions
 from lowtide._trace.values import Values
 
@@ -93,7 +93,10 @@ def _is_worth_trying(node: Node) -> bool:
 
 
 def _is_no_worse(parts: list[Node], whole: Node) -> bool:
-    """Some decompositions trade work for simplicity, as a `cumsum` by a square mask does."""
+    """Some decompositions trade work for simplicity, as a `cumsum` by a square mask does.
+
+    A pool's backward by a scatter could not run in strips.
+    """
 
     def count(node: Node) -> tuple[int, ...]:
         return max(by_growth(tensor.numel) for tensor in (*node.inputs, *node.outputs))
@@ -101,6 +104,7 @@ def _is_no_worse(parts: list[Node], whole: Node) -> bool:
     return all(
         count(part) <= count(whole)
         and operators.effect(part) == "pure"
+        and not (part.op in indexed.SCATTERS and whole.op in window_pieces.AXES)
         and not part.touches_host
         and all(result.dtype in _TYPES for result in part.outputs)
         for part in parts

@@ -17,7 +17,7 @@ def messages():
 
 
 def image():
-    layers = nn.Conv2d(3, 64, 3, padding=1), nn.GroupNorm(8, 64), nn.ReLU(), nn.MaxPool2d(2)
+    layers = nn.Conv2d(3, 64, 3, padding=1), nn.GroupNorm(8, 64), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
     net = nn.Sequential(*layers, nn.ConvTranspose2d(64, 64, 2, 2), nn.SiLU(), nn.Conv2d(64, 1, 3))
     x = torch.randn(1, 3, 1024, 1024)
     return lambda: net(x).square().mean()

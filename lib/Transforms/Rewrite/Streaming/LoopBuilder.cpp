@@ -294,7 +294,9 @@ Value LoopBuilder::startCarrying(const Access &initial, Value state) {
   Nest nest{.extents = to.sizes};
   NestBuilder b(inner.getContext(), nest);
   int isFirst = b.isBelow({Sizes(nest.getRank(), 0), start}, 1);
-  int given = b.load(0, type, {from.strides, from.offset});
+  int given = b.load(0, getElementTypeOrSelf(initial.storage), {from.strides, from.offset});
+  if (nest.nodes[given].type != type)
+    given = b.apply<arith::ExtFOp>(type, given);
   int earlier = b.load(1, type, {to.strides, 0});
   b.store(0, b.apply<arith::SelectOp>(type, {isFirst, given, earlier}), {to.strides, 0});
   return b.createKernel(inner, loc,
@@ -325,7 +327,14 @@ void LoopBuilder::buildCall(const Cut &cut, SmallVector<Value> inputs,
     state = addSum(write);
     inputs.insert(inputs.begin(), state);
   } else if (isCarried) {
-    state = addResult(write.storage, write.layout, -1, element);
+    // A library adds halves in fp32, and so must its pieces, or each would round the sum.
+    Type carried = rule.getLinear().empty() ? element : getSumType(element);
+    for (Value &input : inputs)
+      if (const Layout &given = getLayout(input);
+          carried != element && getElementTypeOrSelf(input) == element)
+        input = buildCopy(inner, loc, getStorage(input), given,
+                          getDenseLike(body, given.sizes, given), carried);
+    state = addResult(write.storage, write.layout, -1, carried);
     inputs.insert(inputs.begin(), startCarrying(cut.reads[0], state));
   }
 
@@ -338,7 +347,10 @@ void LoopBuilder::buildCall(const Cut &cut, SmallVector<Value> inputs,
     call.setFlopsAttr(getShare(call.getFlopsAttr(), 0, part));
   if (SizeAttr workspace = call.getWorkspaceAttr()) {
     SizeAttr fixed = cut.factor.getFixed();
-    call.setWorkspaceAttr(getShare(workspace, (fixed ? fixed : workspace).getValue(), part));
+    SizeAttr share = getShare(workspace, (fixed ? fixed : workspace).getValue(), part);
+    bool isWidened = isCarried && getElementTypeOrSelf(state) != element;
+    call.setWorkspaceAttr(
+        SizeAttr::get(graph.getContext(), share.getValue() * (isWidened ? 2 : 1)));
   }
   call.setRuleAttr(getRule(cut, part));
   if (!state) {
@@ -346,8 +358,8 @@ void LoopBuilder::buildCall(const Cut &cut, SmallVector<Value> inputs,
       define(each, made);
     return;
   }
+  call.getResult(0).setType(state.getType());
   if (addsInPlace) {
-    call.getResult(0).setType(state.getType());
     call.setCalleeAttr(rule.getAdding());
     call.removeArgumentsAttr();
   }
