@@ -29,7 +29,7 @@ def loss(places: torch.Tensor) -> torch.Tensor:
     messages = radial((distances - torch.linspace(0, 3, 16)).square().neg().exp())
     energy = readout(torch.zeros(atoms, 128).index_add(0, own, messages) / 32).sum()
     (slopes,) = torch.autograd.grad(energy, places, create_graph=True)
-    return (slopes + wanted).square().mean()
+    return (slopes + wanted).square().mean()  # type: ignore[no-any-return]
 
 
 for _ in range(5):

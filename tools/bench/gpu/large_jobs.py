@@ -80,7 +80,7 @@ def nnunet(sides: tuple[int, ...] = (384, 512, 512)) -> Job:
             labels[:, None] == torch.arange(3, device="cuda").view(3, 1, 1, 1),
         )
         dice = 2 * (found * wanted).sum((2, 3, 4)) / (found + wanted).sum((2, 3, 4))
-        return F.cross_entropy(logits, labels) - dice.mean()
+        return F.cross_entropy(logits, labels) - dice.mean()  # type: ignore[no-any-return]
 
     return Job(net, loss, (torch.randn(1, 1, *sides), torch.randint(3, (1, *sides))), 24)
 
