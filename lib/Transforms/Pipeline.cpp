@@ -89,12 +89,13 @@ static OpPassManager makePhase(void (*build)(OpPassManager &)) {
   return phase;
 }
 
-void tide::buildPlanPipeline(OpPassManager &module, const std::string &budget, Limits limits) {
+void tide::buildPlanPipeline(OpPassManager &module, const std::string &budget, int64_t streamLimit,
+                             int64_t streamHeld) {
   OpPassManager &graph = module.nest<GraphOp>();
   buildSimplificationPhase(graph);
   graph.addPass(createSearchPass({.budget = budget,
-                                  .streamLimit = limits.large,
-                                  .streamHeld = limits.held,
+                                  .streamLimit = streamLimit,
+                                  .streamHeld = streamHeld,
                                   .forms = {makePhase(buildSequencedForm)},
                                   .preparation = {makePhase(buildPreparationPhase)},
                                   .alternatives = {makePhase(buildMergingAlternative)},
@@ -127,7 +128,7 @@ void tide::registerPlanPipeline() {
   PassPipelineRegistration<PlanOptions>(
       "tide-plan", "Plan a graph: schedule, buffers, arena and verification",
       [](OpPassManager &module, const PlanOptions &options) {
-        buildPlanPipeline(module, options.budget, {options.streamLimit, options.streamHeld});
+        buildPlanPipeline(module, options.budget, options.streamLimit, options.streamHeld);
       });
   PassPipelineRegistration<StreamOptions>(
       "tide-stream", "The phase of tide-plan that runs regions tile by tile",

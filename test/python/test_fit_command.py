@@ -59,7 +59,7 @@ def test_a_speech_model_that_drops_layers_at_random_gets_an_answer(fit):
 
 
 def test_each_proposed_change_makes_it_fit(fit):
-    flags = "--device 150MiB --length 4096 --batch 8 --json"
+    flags = "--device 150MiB --length 8192 --batch 4 --json"
     status, found = fit(flags)
     assert status == 1 and not found["fits"] and found["changes"]
     change = found["changes"][0]

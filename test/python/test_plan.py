@@ -75,8 +75,10 @@ def test_attention_is_the_kernel_that_the_gpu_would_pick(device, dtype, masked, 
     def attend(x, mask):
         return F.scaled_dot_product_attention(x, x * 2, x + 1, mask, dropout_p=0.125)
 
-    found = [c for c in callees(text(lowtide.plan(attend, [x, mask], device=device))) if "att" in c]
-    name = f"_scaled_dot_product_{kernel}_attention"
+    graph = text(lowtide.plan(attend, [x, mask], device=device))
+    found = re.findall(r'tide.call \w+ "\w+::(\w*att\w*)"', graph)
+    name = f"{kernel}_attention_dropout"
+    name = "_scaled_dot_product_cudnn_attention" if kernel == "cudnn" else name
     assert found == ([name, f"{name}_backward"] if kernel else [])
 
 

@@ -166,7 +166,7 @@ LogicalResult compile(ModuleOp module, const Options &options, Verdict &verdict)
   if (isPlanned)
     passes.addNestedPass<GraphOp>(createVerifyPlanPass());
   else
-    buildPlanPipeline(passes, options.budget, {options.streamLimit, options.streamHeld});
+    buildPlanPipeline(passes, options.budget, options.streamLimit, options.streamHeld);
   // The passes promise to plan any valid graph that is not partly planned.
   if (!isPlanned &&
       llvm::none_of(*graph.getBody(), llvm::IsaPred<EndStageOp, BufferOp, DonateOp, SegmentOp>))

@@ -5,13 +5,15 @@ from dataclasses import replace
 import torch
 
 from lowtide._ir.graph import Node, Tensor
-from lowtide._ir.sizes import normal
+from lowtide._ir.sizes import as_traced, normal
 from lowtide._ops import convolution
 from lowtide._torch import tree_map
 
 aten = torch.ops.aten
 
 _NEUTRAL = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
+# A batch of this many is cut by samples and needs no strips, so a GPU keeps its one call.
+_MANY_SAMPLES = 8
 
 
 def split(node: Node) -> list[Node]:
@@ -30,6 +32,8 @@ def split(node: Node) -> list[Node]:
 
     args = tangent, [0, *range(2, tangent.rank)], False, None
     parts = [Node(aten.sum.dim_IntList, args, [of_bias], node.origin)] if of_bias else []
+    if node.on_gpu and of_weight and as_traced(tangent.sizes[0]) >= _MANY_SAMPLES:
+        return parts + call_for(of_source, of_weight)
     rewritten = []
     is_worse = tangent.rank > 4 and convolution.would_unfold(node, tangent)
     if of_source and (transposed or groups == 1) and not is_worse:
