@@ -343,8 +343,10 @@ void LoopBuilder::buildCall(const Cut &cut, SmallVector<Value> inputs,
       layout = joinWithOuter(layout, each.dim);
   CallOp call = cloneCall(inner, whole, inputs, layouts);
   useStandIn(call, cut, first);
-  if (call.getFlopsAttr())
-    call.setFlopsAttr(getShare(call.getFlopsAttr(), 0, part));
+  // A call of no known kind, such as a recurrent layer, takes a quarter of a unit to get going.
+  if (SizeAttr flops = call.getFlopsAttr())
+    call.setFlopsAttr(getShare(
+        flops, 0, rule.getKind() == CallKind::Other ? Part{4 * part.own + 1, 4 * part.all} : part));
   if (SizeAttr workspace = call.getWorkspaceAttr()) {
     SizeAttr fixed = cut.factor.getFixed();
     SizeAttr share = getShare(workspace, (fixed ? fixed : workspace).getValue(), part);
