@@ -51,9 +51,8 @@ SmallVector<Operation *> findHead(GraphOp graph, const DenseSet<Value> &large) {
 }
 
 bool sumsPieces(CallOp call) {
-  return call.isRepeatable() && llvm::any_of(call.describe().getFactors(), [](FactorAttr factor) {
-           return factor.getKind() == FactorKind::Reduced;
-         });
+  return llvm::any_of(call.describe().getFactors(),
+                      [](FactorAttr factor) { return factor.getKind() == FactorKind::Reduced; });
 }
 
 } // namespace
@@ -77,9 +76,8 @@ void tide::advanceBackward(GraphOp graph, Limits limits) {
       return isLinear;
     if (limits.held > 0)
       return call.canRunInPieces() || call.races();
-    return flow.isLinear(call.getResult(0)) &&
-           (isProduct(call) ? call.describe().addsProducts() && call.isRepeatable()
-                            : sumsPieces(call));
+    return call.isRepeatable() && flow.isLinear(call.getResult(0)) &&
+           (call.describe().addsProducts() || (!isProduct(call) && sumsPieces(call)));
   };
   if (head.empty() || !llvm::all_of(head, canAdvance))
     return;
