@@ -26,6 +26,8 @@ constexpr int64_t kLeastHeld = 1 << 18, kMostHeld = int64_t{1} << 31;
 constexpr int64_t kCoarsest = 8, kSizes = 3;
 /// A graph of more steps tries only one size, unless it is huge.
 constexpr size_t kManySteps = 8000;
+/// With more steps than this, that further size would spend nearly all its time in launches.
+constexpr size_t kFewSteps = 1000;
 
 /// All that one axis, such as the samples, runs through in forward and in backward.
 struct Axis {
@@ -238,8 +240,10 @@ SmallVector<Limits> tide::proposeVariants(GraphOp graph) {
   int64_t held = std::min(coarsest, std::max(kMostHeld, 4 * least));
   if (proposed.empty() || held < least || !gains(graph, {proposed.front(), held}, total))
     return variants;
-  bool isHuge = coarsest > kMostHeld, triesAll = isHuge || liveness.getSteps().size() <= kManySteps;
-  for (size_t size = 0; size < kSizes + (isHuge ? 1 : 0) && held >= least; ++size, held /= 4)
+  size_t steps = liveness.getSteps().size();
+  bool isHuge = coarsest > kMostHeld, triesAll = isHuge || steps <= kManySteps;
+  for (size_t size = 0; size < kSizes + (isHuge && steps <= kFewSteps ? 1 : 0) && held >= least;
+       ++size, held /= 4)
     if (triesAll || size == 1 || (size == 0 && held / 4 < least))
       variants.push_back({proposed[std::min(size, proposed.size() - 1)], held});
   return variants;
