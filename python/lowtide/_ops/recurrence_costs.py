@@ -7,12 +7,12 @@ need as much as oneDNN. A trial call adds whatever a device takes beyond them.
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from lowtide._ir.graph import Node, Tensor
 from lowtide._ir.sizes import Size, normal
+from lowtide._ops.indexed import Draft
 from lowtide._ops.recurrences import BACKWARD, FORWARD, OPERATORS
 
 _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
@@ -140,7 +140,7 @@ def find_eager_tapes(nodes: Iterable[Node]) -> dict[Tensor | None, Size]:
     return tapes
 
 
-def draft_loops(node: Node) -> list[list[tuple[Any, int | None]]]:
+def draft_loops(node: Node) -> list[Draft]:
     """The groups of samples. The weights' gradients are the sums of those of the pieces."""
     weights, results = node.argument("weights"), node.results
     if node.argument("group") == 1 or (node.op is FORWARD and not node.argument("keeps_borders")):

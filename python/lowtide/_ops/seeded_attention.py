@@ -104,9 +104,7 @@ def _run(kernel: str, is_backward: bool, *args: Any) -> tuple[Tensor, ...]:
 def compare_pieces(kernel: str, dtype: torch.dtype, device: torch.device) -> list[list[Tensor]]:
     """The result and gradients of a small call: by samples, and by PyTorch's own operator."""
     *operands, tangent = torch.randn(4, 2, 64, 2, 64, dtype=dtype, device=device).transpose(2, 3)
-    before, dropout = _get_state(device), 0.5
-    drawn = _draw(kernel, 0, dtype, device)
-    _set_state(before, 0, device)
+    drawn, dropout = _draw(kernel, 0, dtype, device), 0.5
     op = getattr(aten, f"_scaled_dot_product_{kernel}_attention").default
     more = () if kernel == "flash" else (None, True)
     result, statistics, *rest = op(*operands, *more, dropout)

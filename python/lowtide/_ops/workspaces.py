@@ -81,10 +81,11 @@ class Workspaces:
         if excess.fixed + excess.scaled <= _NEGLIGIBLE_BYTES:
             return node
         fixed, scaled = math.ceil(growth * excess.fixed), math.ceil(growth * excess.scaled)
+        strips = find_strips(whole) if fixed + scaled > _QUICK_BYTES else []
         of_strips = tuple(
             (strip.dim, self._measure_strip(whole, strip))
-            for strip in find_strips(whole)
-            if not strip.is_placed and fixed + scaled > _QUICK_BYTES
+            for strip in strips
+            if not strip.is_placed
         )
         excess = replace(excess, fixed=fixed, scaled=scaled, of_strips=of_strips)
         return replace(node, excess=excess)
