@@ -1,6 +1,6 @@
 // A linear layer, SiLU and another linear layer, as the importer writes them for an A100.
 // docs/tour.md follows this graph through the compiler.
-tide.graph version 2 attributes {device = "a100-80gb", library_bytes = 19136512, eager_peak = #tide.size<3411968>, eager_launches = 2, eager_bytes = #tide.size<5242880>, eager_randoms = #tide.size<0>} {
+tide.graph version 2 attributes {device = "a100-80gb", library_bytes = 9568256, eager_peak = #tide.size<3411968>, eager_launches = 2, eager_bytes = #tide.size<5242880>, eager_randoms = #tide.size<0>} {
   %0 = tide.input 0 <[64, 16]> : tensor<64x16xf32>
   %1 = tide.input 1 <[4096, 16]> : tensor<4096x16xf32>
   %2 = tide.input 2 <[16, 64]> : tensor<16x64xf32>

@@ -78,6 +78,7 @@ add_library(LowtideTransforms STATIC
   Transforms/Rewrite/AccumulateProducts.cpp
   Transforms/Rewrite/Calls/ChooseLayouts.cpp
   Transforms/Rewrite/Calls/GeneratePicks.cpp
+  Transforms/Rewrite/Calls/LeaveStacks.cpp
   Transforms/Rewrite/Calls/UnfoldConvolutions.cpp
   Transforms/Rewrite/Calls/WidenCalls.cpp
   Transforms/Rewrite/DelayWaits.cpp

@@ -161,9 +161,42 @@ double tide::getCopySeconds(const planning::Device &device, int64_t bytes) {
          static_cast<double>(bytes) / std::max(device.linkBytesPerSecond, 1.0);
 }
 
+/// Only Hopper and the largest Blackwell cards have a kernel for all the groups, and only in bf16.
+/// Elsewhere the host reads their sizes, and then starts a product for each.
+static double getGroupedSeconds(GraphOp graph, const planning::Device &device, CallOp call) {
+  constexpr double kLaunchesOfWait = 8, kLaunchesOfGroup = 4;
+  Value stack = call.getStack();
+  const Sizes &sizes = getLayout(stack).sizes;
+  Type element = getElementTypeOrSelf(call.getInputs()[call.getInPlace() ? 1 : 0]);
+  auto groups = static_cast<double>(call.describe().getGroups().getCount());
+  auto matrix = static_cast<double>(graph.bound(sizes[1] * sizes[2]));
+  double matrixBytes = matrix * static_cast<double>(getElementBytes(getElementTypeOrSelf(stack)));
+
+  planning::Work work = getWork(graph, call, device);
+  double rows = work.matrixFlops / std::max(2 * matrix, 1.0);
+  groups = std::clamp(rows, 1.0, groups);
+  bool isRemote = call.describe().isRemote(), makesStack = stack.getDefiningOp() == call;
+  bool isOneKernel = llvm::is_contained({90, 100}, device.architecture) && element.isBF16() &&
+                     !isRemote && !call.getInPlace();
+  double calls = isOneKernel ? 1 : groups;
+  work.matrices = groups / calls;
+  work.rows = makesStack ? work.rows : rows / groups;
+  work.matrixFlops /= calls;
+  work.bytes =
+      (rows * static_cast<double>(graph.bound(sizes[1] + sizes[2]) * getElementBytes(element)) +
+       groups * matrixBytes * (call.getInPlace() ? 3 : 1)) /
+      calls;
+  double each = std::max(device.seconds(work), kLaunchesOfGroup * device.launchSeconds);
+  double copy = isRemote ? getCopySeconds(device, static_cast<int64_t>(matrixBytes)) : 0;
+  return kLaunchesOfWait * device.launchSeconds + calls * std::max(each, copy) +
+         std::min(each, copy);
+}
+
 double tide::getSeconds(GraphOp graph, const planning::Device &device, Operation *op) {
   if (auto copy = dyn_cast<CopyOp>(op))
     return getCopySeconds(device, graph.bound(getStorageBytes(copy)));
+  if (auto call = dyn_cast<CallOp>(op); call && call.getStack())
+    return getGroupedSeconds(graph, device, call);
   auto stream = dyn_cast<StreamOp>(op);
   if (!stream)
     return device.seconds(getWork(graph, op, device));

@@ -72,6 +72,27 @@ int64_t tide::getPlannedBytes(GraphOp graph, Value storage) {
   return alignUp(graph.bound(getStorageBytes(storage)));
 }
 
+bool tide::isRemoteGradient(Value storage) {
+  return storage.getDefiningOp<CallOp>() && isOnHost(storage);
+}
+
+int64_t tide::getDeviceBytes(GraphOp graph, Value storage) {
+  return isRemoteGradient(storage) ? 0 : getPlannedBytes(graph, storage);
+}
+
+int64_t tide::getRemoteGradientRoom(GraphOp graph) {
+  // A consumed gradient waits for the last read of its weight, which is within its layer.
+  constexpr int64_t kMostWaiting = 4;
+  int64_t largest = 0, consumed = 0, kept = 0;
+  for (GradientOp gradient : graph.getOps<GradientOp>()) {
+    if (Value storage = getStorage(gradient.getValue()); isRemoteGradient(storage)) {
+      largest = std::max(largest, getPlannedBytes(graph, storage));
+      ++(gradient.getConsumed() ? consumed : kept);
+    }
+  }
+  return largest * (std::min(consumed, kMostWaiting) + kept);
+}
+
 std::vector<int64_t> tide::getHeldBytes(GraphOp graph, const Liveness &liveness) {
   std::vector<int64_t> held(liveness.getSteps().size() + 1);
   auto hold = [&](const Liveness::Range &range, int64_t bytes) {

@@ -24,10 +24,17 @@ FormAttr RuleAttr::findForm(FormKind kind) const {
 RuleAttr RuleAttr::resize(ArrayRef<FactorAttr> factors) const {
   auto kept = llvm::filter_to_vector(factors, [](FactorAttr each) { return !each.getSlide(); });
   return get(getContext(), getKind(), getTraits(), kept, getLinear(), getDense(), getAdding(),
-             getAddingWorkspace(), {}, {}, {});
+             getAddingWorkspace(), {}, {}, getGroups(), {});
 }
 
-RuleAttr RuleAttr::onlyForPricing() const { return get(getContext(), getKind(), getTraits()); }
+RuleAttr RuleAttr::onlyForPricing() const {
+  return get(getContext(), getKind(), getTraits()).withGroups(getGroups());
+}
+
+RuleAttr RuleAttr::withGroups(GroupsAttr groups) const {
+  return get(getContext(), getKind(), getTraits(), getFactors(), getLinear(), getDense(),
+             getAdding(), getAddingWorkspace(), getWindow(), getIndexed(), groups, getForms());
+}
 
 RuleAttr CallOp::describe() {
   RuleAttr rule = getRuleAttr();
@@ -36,6 +43,17 @@ RuleAttr CallOp::describe() {
 
 SmallVector<Value> CallOp::getTensors() {
   return llvm::to_vector(llvm::concat<Value>(getInputs(), getResults()));
+}
+
+Value CallOp::getStack() {
+  if (!describe().getGroups())
+    return {};
+  // A sum that the call adds to is an operand too, and the result stands for it.
+  SmallVector<Value> tensors = getTensors();
+  for (Value tensor : llvm::reverse(tensors))
+    if (cast<ShapedType>(tensor.getType()).getRank() == 3)
+      return tensor;
+  return {};
 }
 
 bool CallOp::races() {
@@ -110,6 +128,10 @@ static LogicalResult verifyFactor(CallOp call, FactorAttr factor) {
 
   if (factor.getKind() == FactorKind::Carried)
     return verifyCarried(call, dims);
+  if (PieceAttr piece = factor.getPiece();
+      piece && piece.getAdding() &&
+      (piece.getAdding().empty() || call.getNumResults() != 1 || dims.back() != -1))
+    return call.emitOpError("needs an operator's name, and one whole result, to add its pieces");
   if (isWindow && (!call.getArguments() || call.getOut()))
     return call.emitOpError("needs arguments, and no `out` overload, to have a piece");
   bool sums = llvm::is_contained(dims.take_back(call.getNumResults()), -1);
@@ -164,6 +186,21 @@ static LogicalResult verifyIndexed(CallOp call, IndexedAttr indexed) {
   return success();
 }
 
+static LogicalResult verifyGroups(CallOp call, GroupsAttr groups) {
+  Value stack = call.getStack();
+  if (!stack || call.getInputs().size() < 2 || call.getNumResults() != 1 ||
+      call.describe().getKind() != CallKind::Product)
+    return call.emitOpError("needs to be a product with one result and a stack to have groups");
+  if (groups.getCount() < 1 ||
+      groups.getCount() > call.getParentOp().bound(getLayout(stack).sizes[0]))
+    return call.emitOpError("must meet from one to all of the matrices in its stack");
+  if (groups.getRemote().empty() || isNegative(groups.getWorkspace()))
+    return call.emitOpError("needs an operator's name and a workspace for a remote stack");
+  if (groups.getIsRemote() && stack.getDefiningOp() == call && !call.getOut())
+    return call.emitOpError("needs an `out` overload to make a stack on the host");
+  return success();
+}
+
 static LogicalResult verifyParts(CallOp call, RuleAttr rule);
 
 static LogicalResult verifyForm(CallOp call, FormAttr form) {
@@ -209,7 +246,8 @@ static LogicalResult verifyParts(CallOp call, RuleAttr rule) {
   if (!areOperands(rule.getDense()) || !llvm::all_of(rule.getLinear(), areOperands))
     return call.emitOpError("has a rule for an operand that it does not have");
   if ((rule.getWindow() && failed(verifyWindow(call, rule.getWindow()))) ||
-      (rule.getIndexed() && failed(verifyIndexed(call, rule.getIndexed()))))
+      (rule.getIndexed() && failed(verifyIndexed(call, rule.getIndexed()))) ||
+      (rule.getGroups() && failed(verifyGroups(call, rule.getGroups()))))
     return failure();
   return success(
       llvm::all_of(rule.getFactors(),

@@ -206,6 +206,8 @@ bool tide::isForwardOnly(Value storage) {
 bool tide::isOnHost(Value storage) {
   auto input = storage.getDefiningOp<InputOp>();
   auto copy = storage.getDefiningOp<CopyOp>();
+  if (auto call = storage.getDefiningOp<CallOp>())
+    return call.describe().isRemote() && call.getStack() == storage;
   return input ? input.getHost() : copy && copy.isToHost();
 }
 

@@ -190,10 +190,10 @@ private:
           program.tangents.push_back(addParameter(op, op.getIndex(), BlockKind::Tangent));
         })
         .Case([&](BufferOp op) {
-          bool adopted = op.getOwnership() == Ownership::Adopted;
-          uint32_t block =
-              addBlock(op, adopted ? BlockKind::Adopted : BlockKind::Owned, op.getBytes());
-          addBuffer(op, block, 0, op.getBytes());
+          BlockKind placed =
+              op.getOwnership() == Ownership::Host ? BlockKind::Host : BlockKind::Owned;
+          BlockKind kind = op.getOwnership() == Ownership::Adopted ? BlockKind::Adopted : placed;
+          addBuffer(op, addBlock(op, kind, op.getBytes()), 0, op.getBytes());
         })
         .Case([&](SegmentOp op) {
           addBlock(op, op.getHost() ? BlockKind::Host : BlockKind::Segment,

@@ -39,6 +39,9 @@ static void buildSimplificationPhase(OpPassManager &graph) {
 /// It is faster and mostly leaner. But its backward cannot stream, so the plain form may go lower.
 static void buildSequencedForm(OpPassManager &graph) { graph.addPass(createSequenceStepsPass()); }
 
+/// It needs no room for a whole stack of experts, but its copies overlap with less.
+static void buildRemoteForm(OpPassManager &graph) { graph.addPass(createLeaveStacksPass()); }
+
 void tide::buildStreamingPhase(OpPassManager &graph, Limits limits) {
   auto [limit, held] = limits;
   if (limit != 0) {
@@ -93,13 +96,14 @@ void tide::buildPlanPipeline(OpPassManager &module, const std::string &budget, i
                              int64_t streamHeld) {
   OpPassManager &graph = module.nest<GraphOp>();
   buildSimplificationPhase(graph);
-  graph.addPass(createSearchPass({.budget = budget,
-                                  .streamLimit = streamLimit,
-                                  .streamHeld = streamHeld,
-                                  .forms = {makePhase(buildSequencedForm)},
-                                  .preparation = {makePhase(buildPreparationPhase)},
-                                  .alternatives = {makePhase(buildMergingAlternative)},
-                                  .placement = {makePhase(buildPlacementPhase)}}));
+  graph.addPass(
+      createSearchPass({.budget = budget,
+                        .streamLimit = streamLimit,
+                        .streamHeld = streamHeld,
+                        .forms = {makePhase(buildSequencedForm), makePhase(buildRemoteForm)},
+                        .preparation = {makePhase(buildPreparationPhase)},
+                        .alternatives = {makePhase(buildMergingAlternative)},
+                        .placement = {makePhase(buildPlacementPhase)}}));
   // The search records the budget only at its end, so this is what holds the plan to it.
   graph.addPass(createVerifyPlanPass());
 }

@@ -184,3 +184,39 @@ tide.graph version 2 {
       : (tensor<8x2xf32>, tensor<6x2xf32>) -> tensor<6x2xf32>
   tide.end_forward
 }
+
+// -----
+
+!t = tensor<8x8xf32>
+tide.graph version 2 {
+  %x = tide.input 0 <[8, 8]> : !t
+  // expected-error @below {{needs to be a product with one result and a stack to have groups}}
+  %y = tide.call pure "example::f"(%x, %x) layouts [#tide.layout<[8, 8]>]
+      {rule = #tide.rule<product groups <count = 1, remote = "example::g", workspace = <0>>>} : (!t, !t) -> !t
+  tide.end_forward %y : !t
+}
+
+// -----
+
+!t = tensor<8x8xf32>
+!w = tensor<2x8x8xf32>
+tide.graph version 2 {
+  %x = tide.input 0 <[8, 8]> : !t
+  %w = tide.input 1 <[2, 8, 8]> : !w
+  // expected-error @below {{must meet from one to all of the matrices in its stack}}
+  %y = tide.call pure "example::f"(%x, %w) layouts [#tide.layout<[8, 8]>]
+      {rule = #tide.rule<product groups <count = 3, remote = "example::g", workspace = <0>>>} : (!t, !w) -> !t
+  tide.end_forward %y : !t
+}
+
+// -----
+
+!t = tensor<8x8xf32>
+tide.graph version 2 {
+  %x = tide.input 0 <[8, 8]> : !t
+  // expected-error @below {{needs an operator's name, and one whole result, to add its pieces}}
+  %y = tide.call pure "example::f"(%x) layouts [#tide.layout<[8, 8]>]
+      {arguments = [#tide.operand<0>], rule = #tide.rule<other factors [<window [0, 0] piece <callee = "example::g",
+          flops = <0>, workspace = <0>, rounds = false, adding = "example::h">>]>} : (!t) -> !t
+  tide.end_forward %y : !t
+}

@@ -57,6 +57,15 @@ mlir::Value getBuffer(mlir::Value storage);
 /// What a storage counts for in a plan: its bytes at the bounds, aligned.
 int64_t getPlannedBytes(GraphOp graph, mlir::Value storage);
 
+/// The same on the device, where a gradient that is made on the host takes nothing.
+int64_t getDeviceBytes(GraphOp graph, mlir::Value storage);
+
+/// Whether `storage` is a gradient that is made on the host.
+bool isRemoteGradient(mlir::Value storage);
+
+/// The pinned memory that is set aside for such gradients. They come from a pool of equal blocks.
+int64_t getRemoteGradientRoom(GraphOp graph);
+
 /// By step, the bytes that a graph with buffers holds on the device.
 std::vector<int64_t> getHeldBytes(GraphOp graph, const Liveness &liveness);
 

@@ -136,10 +136,11 @@ def Tide_PieceAttr : AttrDef<Tide_Dialect, "Piece"> {
   let description = [{
     It takes the call's arguments, and then the index at which its piece starts. `flops` and
     `workspace` are those of all its pieces together. If it `rounds` otherwise than the whole call,
-    only backward uses it.
+    only backward uses it. `adding` is an operator that takes a sum ahead of the piece's arguments, and
+    adds the piece's one result to it through its `out` overload. The sum may be wider than the result.
   }];
   let parameters = (ins "::mlir::StringAttr":$callee, "SizeAttr":$flops, "SizeAttr":$workspace,
-                        "bool":$rounds);
+                        "bool":$rounds, OptionalParameter<"::mlir::StringAttr">:$adding);
   let assemblyFormat = "`<` struct(params) `>`";
 }
 
@@ -237,6 +238,23 @@ def Tide_IndexedAttr : AttrDef<Tide_Dialect, "Indexed"> {
   let assemblyFormat = "`<` $role $by `>`";
 }
 
+def Tide_GroupsAttr : AttrDef<Tide_Dialect, "Groups"> {
+  let mnemonic = "groups";
+  let summary = "How a product divides its rows among a stack of matrices";
+  let description = [{
+    The stack is the call's one operand or result of three dimensions. Each run of rows meets one of its
+    matrices, as the tokens of a mixture meet their experts. So a tile of rows needs only a few of them.
+    `count` is how many the call is expected to meet.
+
+    `remote` is an operator for the same work on a stack that lies on the host. It moves one matrix at a
+    time, and takes `workspace` on top of the call's own. It takes the arguments of the call, or those of a piece. If
+    the stack is the result, it has an `out` overload. A call that `is_remote` has it for its callee.
+  }];
+  let parameters = (ins "int64_t":$count, "::mlir::StringAttr":$remote, "SizeAttr":$workspace,
+                        DefaultValuedParameter<"bool", "false">:$is_remote);
+  let assemblyFormat = "`<` struct(params) `>`";
+}
+
 def Tide_FormAttr : AttrDef<Tide_Dialect, "Form"> {
   let mnemonic = "form";
   let summary = "Other layouts or types in which a callee does the same work";
@@ -278,6 +296,7 @@ def Tide_RuleAttr : AttrDef<Tide_Dialect, "Rule"> {
     | `adding` | An operator that takes a sum ahead of the same arguments, and adds the result to it. Its `workspace` is on top of the call's own. |
     | `window` | The geometry of a convolution. |
     | `indexed` | The places at which it reads or adds. |
+    | `groups` | How a product divides its rows among a stack of matrices. |
     | `forms` | Other layouts or types that the callee takes. |
   }];
   let parameters = (ins
@@ -290,6 +309,7 @@ def Tide_RuleAttr : AttrDef<Tide_Dialect, "Rule"> {
     OptionalParameter<"SizeAttr">:$addingWorkspace,
     OptionalParameter<"WindowAttr">:$window,
     OptionalParameter<"IndexedAttr">:$indexed,
+    OptionalParameter<"GroupsAttr">:$groups,
     OptionalArrayRefParameter<"FormAttr">:$forms);
   let builders = [
     AttrBuilder<(ins "CallKind":$kind, CArg<"CallTraits", "CallTraits::None">:$traits,
@@ -298,13 +318,14 @@ def Tide_RuleAttr : AttrDef<Tide_Dialect, "Rule"> {
                      CArg<"::mlir::DenseI32ArrayAttr", "{}">:$dense,
                      CArg<"::mlir::StringAttr", "{}">:$adding), [{
       return $_get($_ctxt, kind, traits, factors, linear, dense, adding, SizeAttr(), WindowAttr(),
-                   IndexedAttr(), ::llvm::ArrayRef<FormAttr>());
+                   IndexedAttr(), GroupsAttr(), ::llvm::ArrayRef<FormAttr>());
     }]>
   ];
   let assemblyFormat = [{
     `<` $kind (`with` $traits^)? (`factors` ` ` `[` $factors^ `]`)? (`linear` ` ` `[` $linear^ `]`)?
     (`dense` $dense^)? (`adding` $adding^)? (`workspace` $addingWorkspace^)?
-    (`window` $window^)? (`indexed` $indexed^)? (`forms` ` ` `[` $forms^ `]`)? `>`
+    (`window` $window^)? (`indexed` $indexed^)? (`groups` $groups^)?
+    (`forms` ` ` `[` $forms^ `]`)? `>`
   }];
   let extraClassDeclaration = [{
     bool has(CallTraits trait) const { return bitEnumContainsAll(getTraits(), trait); }
@@ -316,6 +337,9 @@ def Tide_RuleAttr : AttrDef<Tide_Dialect, "Rule"> {
     RuleAttr resize(::llvm::ArrayRef<FactorAttr> factors) const;
     /// Without all that refers to operands or to other operators.
     RuleAttr onlyForPricing() const;
+    RuleAttr withGroups(GroupsAttr groups) const;
+    /// Whether its stack of matrices lies on the host.
+    bool isRemote() const { return getGroups() && getGroups().getIsRemote(); }
   }];
 }
 

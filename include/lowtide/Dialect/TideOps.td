@@ -270,6 +270,8 @@ def Tide_CallOp : Tide_GraphLevelOp<"call", [AttrSizedOperandSegments, Tide_Comp
     bool canRunInPieces() { return isRepeatable() && !describe().getFactors().empty(); }
     /// Whether only the order of its additions keeps it from being repeated, so that a loop may hold it.
     bool races();
+    /// The tensor whose matrices are its `groups`, or null.
+    mlir::Value getStack();
     /// Its operands, and then its results.
     llvm::SmallVector<mlir::Value> getTensors();
     Size getScratch() { return getWorkspaceAttr() ? getWorkspaceAttr().getValue() : Size(); }

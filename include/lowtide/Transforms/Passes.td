@@ -417,6 +417,39 @@ def AccumulateRowsPass : Tide_Pass<"tide-accumulate-rows"> {
   }];
 }
 
+def LeaveStacksPass : Tide_Pass<"tide-leave-stacks"> {
+  let summary = "Leave stacks of matrices on the host, and move one matrix at a time";
+  let description = [{
+    A plan fetches a weight on the host whole, ahead of its readers, and the experts of one layer can be larger
+    than the device. If products with `groups` are all that read such a weight, they become remote. Each then
+    fetches only the matrices that its rows meet, also when it runs in tiles.
+
+    The product that makes the weight's gradient sends each matrix to the host, if the host's budget has room. It then runs whole.
+
+    Nothing but the product itself hides those copies, so `--tide-plan` searches the graph with and without this pass.
+
+    **Needs** a graph without stages, buffers or releases.
+
+    ```mlir
+    !x = tensor<64x8xf32>
+    !w = tensor<4x8x8xf32>
+    #groups = #tide.groups<count = 4, remote = "example::remote", workspace = <512>>
+    tide.graph version 2 attributes {device = "t4"} {
+      %x = tide.input 0 <[64, 8]> : !x
+      %w = tide.input 1 host <[4, 8, 8]> : !w
+      %y = tide.call pure "example::grouped"(%x, %w) layouts [#tide.layout<[64, 8]>]
+          {rule = #tide.rule<product groups #groups>} : (!x, !w) -> !x
+      tide.end_forward %y : !x
+    }
+    ```
+
+    ```mlir
+    // $ lowtide-opt --tide-leave-stacks
+    %y = tide.call pure "example::remote"(%x, %w) ...
+    ```
+  }];
+}
+
 def SequenceStepsPass : Tide_Pass<"tide-sequence-steps"> {
   let summary = "Run the steps of a summed loss one after another";
   let description = [{

@@ -15,8 +15,15 @@ static constexpr int kLeastWork = 3;
 static constexpr size_t kMaxRecordings = 8, kMaxSeen = 16;
 
 bool lowtide::runtime::isRecordable(const Program &program, const Instruction &instruction) {
-  return instruction.opcode == Opcode::Launch ||
-         (instruction.opcode == Opcode::Call && program.calls[instruction.subject].writesResults);
+  if (instruction.opcode != Opcode::Call)
+    return instruction.opcode == Opcode::Launch;
+  // A call that sends its result to the host decides there what to launch.
+  const Call &call = program.calls[instruction.subject];
+  return call.writesResults && std::ranges::none_of(call.results, [&](int32_t result) {
+           return result >= 0 &&
+                  program.blocks[program.buffers[program.tensors[result].buffer].block].kind ==
+                      Block::Kind::Host;
+         });
 }
 
 std::vector<Stretch> lowtide::runtime::findStretches(const Program &program) {

@@ -151,7 +151,8 @@ struct Checker {
       tensorIndex(step.subject);
       require(step.operands.size() == 1, "a result has no position");
       return require(kindOf(step.subject) != Block::Kind::Segment &&
-                         kindOf(step.subject) != Block::Kind::Host,
+                         (kindOf(step.subject) != Block::Kind::Host ||
+                          step.opcode == Instruction::Opcode::Gradient),
                      "a result is in the arena");
     case Instruction::Opcode::Send:
     case Instruction::Opcode::Fetch:

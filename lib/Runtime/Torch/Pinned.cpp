@@ -14,7 +14,7 @@ void *runtime::getCurrentStream(at::Device device) {
                           : nullptr;
 }
 
-static at::Tensor wrapPinned(std::shared_ptr<char> memory, int64_t bytes, at::Device device) {
+at::Tensor runtime::wrapPinned(std::shared_ptr<char> memory, int64_t bytes, at::Device device) {
   using Owner = std::shared_ptr<char>;
   char *start = memory.get();
   c10::DataPtr data(

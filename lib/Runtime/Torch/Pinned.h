@@ -12,6 +12,9 @@ namespace lowtide::runtime {
 /// The current CUDA stream of `device`, or null for a CPU.
 void *getCurrentStream(at::Device device);
 
+/// Pinned bytes as a tensor on `device`, which keeps them alive.
+at::Tensor wrapPinned(std::shared_ptr<char> memory, int64_t bytes, at::Device device);
+
 /// The link of one device, for copies between steps of a program.
 class TensorLink {
 public:

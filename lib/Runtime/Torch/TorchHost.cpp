@@ -32,6 +32,9 @@ static void classifyBlocks(LoadedProgram &loaded) {
   for (const Instruction &step : program.instructions) {
     if (step.opcode == Opcode::Output || step.opcode == Opcode::Gradient)
       loaded.opaque[getBlockOf(program, step.subject)] = false;
+    if (step.opcode == Opcode::Gradient &&
+        program.blocks[getBlockOf(program, step.subject)].kind == Block::Kind::Host)
+      loaded.pinnedGradients.insert(getBlockOf(program, step.subject));
     if (step.opcode != Opcode::Launch && step.opcode != Opcode::Send &&
         step.opcode != Opcode::Fetch)
       continue;
@@ -315,6 +318,11 @@ public:
       runWithRoom(program, frame, index, options, std::ref(watched));
     else
       watched();
+    if (step.opcode == Opcode::Allocate && program.pinnedGradients.contains(step.subject)) {
+      Memory &memory = frame.getBlock(step.subject);
+      memory = hold(wrapPinned({memory.owner, memory.data},
+                               frame.getBinding().blockBytes[step.subject], where));
+    }
     if (step.opcode == Opcode::Wait && options.fetched)
       if (auto input = program.fetchedInputs.find(step.subject);
           input != program.fetchedInputs.end())

@@ -37,6 +37,8 @@ struct LoadedProgram {
   /// By block: whether a kernel touches it, and whether it only passes whole from one library
   /// call to others. Fake tensors are least faithful for those, such as attention's random state.
   std::vector<bool> launched, opaque;
+  /// The blocks on the host that are handed over, and so need a tensor for their owner.
+  std::set<uint32_t> pinnedGradients;
   /// By the buffer that receives it: the input that a fetch copies.
   std::map<uint32_t, uint32_t> fetchedInputs;
 

@@ -139,12 +139,15 @@ LogicalResult placeOnHost(GraphOp graph, const Liveness &liveness) {
   planning::PackingProblem problem;
   for (auto &[value, range] : liveness.getBuffers()) {
     auto buffer = value.getDefiningOp<BufferOp>();
-    if (!buffer || buffer.getOwnership() != Ownership::Host)
+    if (!buffer || buffer.getOwnership() != Ownership::Host || range.isGradient)
       continue;
     plan.buffers.push_back(buffer);
     problem.buffers.push_back({range.first, range.last + 1,
                                alignUp(std::max<int64_t>(graph.bound(buffer.getBytes()), 0))});
   }
+  int64_t ofGradients = getRemoteGradientRoom(graph);
+  if (ofGradients > 0)
+    graph.setHostBytes(ofGradients);
   if (plan.buffers.empty())
     return success();
   if (!llvm::all_of(plan.buffers, [](BufferOp buffer) { return bool(findRelease(buffer)); }))
@@ -157,7 +160,7 @@ LogicalResult placeOnHost(GraphOp graph, const Liveness &liveness) {
   for (int64_t offset : packing.offsets)
     arena.slots.push_back({.segment = 0, .offset = offset});
   rewrite(plan, arena, /*isOnHost=*/true);
-  graph.setHostBytes(packing.bytes);
+  graph.setHostBytes(packing.bytes + ofGradients);
   return success();
 }
 

@@ -44,8 +44,10 @@ public:
              << peak << " bytes, not at its peak_bytes";
     if (graph.getBudgetBytes().value_or(peak) < static_cast<uint64_t>(peak))
       return emitError(graph.getLoc(), "the plan peaks at ") << peak << " bytes, over its budget";
-    if (std::cmp_greater(pinned, graph.getHostBudget().value_or(pinned)) ||
-        std::cmp_not_equal(pinned, graph.getHostBytes().value_or(pinned)))
+    pinned += mostRemote * largestRemote;
+    uint64_t stated = graph.getHostBytes().value_or(pinned);
+    if (stated > graph.getHostBudget().value_or(stated) ||
+        (mostRemote > 0 ? std::cmp_greater(pinned, stated) : std::cmp_not_equal(pinned, stated)))
       return emitError(graph.getLoc(), "the plan pins ")
              << pinned << " bytes, which is not its host_bytes or is over its host_budget";
     graph.setPeakBytes(peak);
@@ -119,7 +121,10 @@ private:
              << getStorageBytes(result).str() << " bytes to a buffer of " << memory.capacity.str();
     auto slot = handle.getDefiningOp<SlotOp>();
     auto segment = slot ? slot.getSegment().getDefiningOp<SegmentOp>() : nullptr;
-    if ((segment && segment.getHost()) != isOnHost(result))
+    bool isRemote = buffer && buffer.getOwnership() == Ownership::Host;
+    if (isRemote && !isa<CallOp>(op))
+      return buffer.emitOpError("has no place in memory");
+    if ((isRemote || (segment && segment.getHost())) != isOnHost(result))
       return op.emitOpError("must write to a segment on the host exactly if it copies there");
     if (adopts != op.allocatesResults())
       return op.emitOpError("must fill a new adopted buffer exactly if it allocates its results");
@@ -197,6 +202,7 @@ private:
       if (auto gradient = dyn_cast<GradientOp>(op)) {
         memory.handedOver = true;
         consumed += gradient.getConsumed() ? memory.counted : 0;
+        consumedRemote += gradient.getConsumed() && isOnHost(storage) ? 1 : 0;
         peak = std::max(peak, live + static_cast<int64_t>(gradient.getWorkspace()));
       }
     }
@@ -221,10 +227,14 @@ private:
           return receive(tangent, /*counts=*/true, tangent.getRelaid());
         })
         .Case([&](BufferOp buffer) -> LogicalResult {
-          if (buffer.getOwnership() == Ownership::Arena ||
-              buffer.getOwnership() == Ownership::Host || graph.bound(buffer.getBytes()) < 0)
+          if (buffer.getOwnership() == Ownership::Arena || graph.bound(buffer.getBytes()) < 0)
             return buffer.emitOpError("has no place in memory");
-          open(buffer, buffer.getBytes(), /*counts=*/true);
+          bool isRemote = buffer.getOwnership() == Ownership::Host;
+          open(buffer, buffer.getBytes(), /*counts=*/!isRemote);
+          if (isRemote) {
+            mostRemote = std::max(mostRemote, ++remote);
+            largestRemote = std::max(largestRemote, alignUp(graph.bound(buffer.getBytes())));
+          }
           return success();
         })
         .Case([&](SegmentOp segment) {
@@ -244,6 +254,7 @@ private:
         })
         .Case([&](EndStageOp) {
           live -= std::exchange(consumed, 0);
+          remote -= std::exchange(consumedRemote, 0);
           return success();
         })
         .Case([&](SlotOp slot) { return place(slot); })
@@ -260,6 +271,8 @@ private:
   DenseMap<Value, Value> homes; // The memory in which each storage was put.
   int64_t live = 0, peak = 0, pinned = 0;
   int64_t consumed = 0; // The part of `live` that goes when this stage ends.
+  // The gradients that are made on the host. Each may get a block as large as the largest.
+  int64_t remote = 0, consumedRemote = 0, mostRemote = 0, largestRemote = 0;
 };
 
 struct VerifyPlanPass : tide::impl::VerifyPlanPassBase<VerifyPlanPass> {

@@ -65,7 +65,8 @@ Rematerializer::Rematerializer(GraphOp graph, const planning::Device &device)
     if (gradient.getConsumed())
       weights[ids.at(getStorage(gradient.getValue()))] = inputs.at(gradient.getIndex());
 
-  problem.hostBudget = device.isGpu ? static_cast<int64_t>(graph.getHostBudget().value_or(0)) : 0;
+  auto hostBudget = static_cast<int64_t>(device.isGpu ? graph.getHostBudget().value_or(0) : 0);
+  problem.hostBudget = std::max<int64_t>(hostBudget - getRemoteGradientRoom(graph), 0);
   for (auto value = static_cast<int>(storages.size()); value-- > 0;)
     allowMoving(value);
 }
@@ -98,11 +99,23 @@ void Rematerializer::allowMoving(int value) {
   problem.values[value].fetch = addTransfer(receipt, value, /*isToHost=*/false);
 }
 
+/// Whether `storage` is the stack of a remote product, which may be in a loop.
+static bool isReadInPlace(Value storage) {
+  return llvm::any_of(getReaders(storage), [&](Operation *reader) {
+    if (auto call = dyn_cast<CallOp>(reader))
+      return call.describe().isRemote() && getStorage(call.getStack()) == storage;
+    auto stream = dyn_cast<StreamOp>(reader);
+    return stream && llvm::any_of(stream.getGraph().getOps<InputOp>(), [&](InputOp input) {
+             return getStorage(stream.getEdge(input.getIndex())) == storage && isReadInPlace(input);
+           });
+  });
+}
+
 /// Its readers get a value of their own, which is made by fetching it.
 void Rematerializer::addHostInput(InputOp input) {
   int64_t bytes = getPlannedBytes(graph, input);
   if (!input.getHost() || !device.isGpu || bytes == 0 || isForwardOnly(input) ||
-      llvm::any_of(getReaders(input), llvm::IsaPred<EndForwardOp>))
+      isReadInPlace(input) || llvm::any_of(getReaders(input), llvm::IsaPred<EndForwardOp>))
     return;
   int fetched = addValue(input, {.bytes = bytes});
   problem.values[fetched].recipe = addTransfer(ids.at(input), fetched, /*isToHost=*/false);
@@ -117,7 +130,7 @@ int Rematerializer::addValue(Value storage, ScheduleProblem::Value facts) {
 }
 
 void Rematerializer::addValue(Value storage) {
-  int id = addValue(storage, {.bytes = getPlannedBytes(graph, storage),
+  int id = addValue(storage, {.bytes = getDeviceBytes(graph, storage),
                               .overwritable = !storage.getDefiningOp<TangentOp>()});
   ids[storage] = id;
   if (isForwardOnly(storage))

@@ -64,7 +64,7 @@ struct StageBackwardPass : tide::impl::StageBackwardPassBase<StageBackwardPass> 
         GradientOp::create(builder, gradient.getLoc(), gradient.getIndex(),
                            viewLike(builder, gradient.getValue(), storage), gradient.getConsumed(),
                            gradient.getWorkspace());
-        hasWorkspace |= gradient.getWorkspace() > 0;
+        hasWorkspace |= gradient.getWorkspace() > 0 || isRemoteGradient(storage);
         waiting += getPlannedBytes(graph, storage);
       }
       if (waiting > 0 && (waiting >= stageBytes || hasWorkspace) && step != steps.back()) {

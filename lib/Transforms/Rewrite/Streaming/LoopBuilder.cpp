@@ -85,6 +85,17 @@ Layout joinWithOuter(Layout layout, int dim) {
   return layout;
 }
 
+/// The arguments of a call that has got a new first operand, and takes that first.
+ArrayAttr prependOperand(ArrayAttr arguments) {
+  MLIRContext *context = arguments.getContext();
+  SmallVector<Attribute> shifted = {OperandAttr::get(context, 0)};
+  llvm::append_range(shifted, cast<ArrayAttr>(arguments.replace([&](OperandAttr operand) {
+                       return std::pair(OperandAttr::get(context, operand.getIndex() + 1),
+                                        WalkResult::skip());
+                     })));
+  return ArrayAttr::get(context, shifted);
+}
+
 /// Moves the ops from `first` up to `stream` that need its results to just before `end`.
 void delayReaders(Operation *first, StreamOp stream, Operation *end) {
   DenseSet<Operation *> late;
@@ -249,12 +260,19 @@ SizeAttr LoopBuilder::getShare(SizeAttr whole, const Size &fixed, Part part) {
 RuleAttr LoopBuilder::getRule(const Cut &cut, Part part) {
   auto whole = cast<CallOp>(cut.op);
   RuleAttr rule = whole.describe();
+  // The rows of a tile meet their share of a stack, and one more matrix where they end.
+  if (GroupsAttr groups = rule.getGroups()) {
+    int64_t met = llvm::divideCeilSigned(groups.getCount() * part.own, part.all) + 1;
+    rule = rule.withGroups(GroupsAttr::get(graph.getContext(), std::min(met, groups.getCount()),
+                                           groups.getRemote(), groups.getWorkspace(),
+                                           groups.getIsRemote()));
+  }
   if ((tiling.innerLimit == 0 && !whole.races()) || cut.getPiece())
     return rule.onlyForPricing();
   return cast<RuleAttr>(rule.resize(rule.getFactors()).replace([&](PieceAttr piece) {
     return std::pair(PieceAttr::get(graph.getContext(), piece.getCallee(),
                                     getShare(piece.getFlops(), 0, part), piece.getWorkspace(),
-                                    piece.getRounds()),
+                                    piece.getRounds(), piece.getAdding()),
                      WalkResult::skip());
   }));
 }
@@ -322,8 +340,9 @@ void LoopBuilder::buildCall(const Cut &cut, SmallVector<Value> inputs,
   bool isCarried = cut.is(FactorKind::Carried);
   bool addsInPlace = tiling.innerLimit == 0 && rule.addsProducts() && write.getPeriod() == 0 &&
                      !isCarried && canAddInPlace(element, *getDevice(graph));
+  StringAttr addingPiece = cut.getPiece() ? cut.getPiece().getAdding() : StringAttr();
   Value state;
-  if (addsInPlace) {
+  if (addsInPlace || addingPiece) {
     state = addSum(write);
     inputs.insert(inputs.begin(), state);
   } else if (isCarried) {
@@ -364,6 +383,10 @@ void LoopBuilder::buildCall(const Cut &cut, SmallVector<Value> inputs,
   if (addsInPlace) {
     call.setCalleeAttr(rule.getAdding());
     call.removeArgumentsAttr();
+  } else if (addingPiece) {
+    call.setCalleeAttr(addingPiece);
+    call.setArgumentsAttr(prependOperand(call.getArgumentsAttr()));
+    call.setOut("out");
   }
   call.setInPlace(!call.allocatesResults());
   writes.emplace_back(call.getResult(0), state);

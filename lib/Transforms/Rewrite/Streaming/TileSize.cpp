@@ -45,6 +45,18 @@ static int64_t limitTrips(GraphOp graph, const Cut &cut, int64_t trips) {
   return std::min(trips, std::max<int64_t>(queries / (kBusyQueries * device.multiprocessors), 2));
 }
 
+/// What each tile costs, in elements, for a storage that `op` does not cut. Two tiles share only
+/// one matrix of a stack, but that may have to come over the link.
+static int64_t countReadAgain(GraphOp graph, Operation *op, Value storage) {
+  constexpr int64_t kLinkSlowdown = 16;
+  auto call = dyn_cast<CallOp>(op);
+  Value stack = call ? call.getStack() : Value();
+  if (!stack || getStorage(stack) != storage)
+    return countElements(graph, storage);
+  const Sizes &sizes = getLayout(stack).sizes;
+  return graph.bound(sizes[1] * sizes[2]) * (call.describe().isRemote() ? kLinkSlowdown : 1);
+}
+
 namespace {
 
 /// The elements of a region's storages.
@@ -57,7 +69,7 @@ struct Tally {
           continue;
         int64_t elements = countElements(scope.graph, access.storage);
         if (access.getPeriod() == 0) {
-          shared += elements;
+          shared += countReadAgain(scope.graph, op, access.storage);
         } else if (access.storage.getDefiningOp() == op &&
                    scope.streamed.storages.contains(access.storage)) {
           bool isHidden = tiling.isNeverWhole(access.storage), exists = meetsCall(access.storage);
