@@ -133,7 +133,8 @@ def summed(model, batches):
     return sum(mean_square(model(x)) for x in batches)
 
 
-def test_four_steps_in_one_graph_cost_what_one_does(budget):
+def test_four_steps_in_one_graph_cost_what_one_does(budget, monkeypatch):
+    monkeypatch.setenv("TORCH_CUBLAS_WORKSPACE_CACHE", "1")  # The same peaks under any PyTorch.
     with torch.device("meta"):
         model, batches = mlp(6, 256), [torch.empty(16384, 256) for _ in range(4)]
     one, four = (

@@ -10,8 +10,9 @@ import transformers as hf
 
 from lowtide import _cli
 from lowtide._emit.lowerings import has_lowering
-from lowtide._fit import hub
+from lowtide._fit import comparison, hub
 from lowtide._fit.recipe import Recipe
+from lowtide._torch.weights import list_pieces
 from lowtide._trace import deepen, fake_trace
 
 SIZES = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
@@ -40,6 +41,7 @@ def test_a_job_that_fits_gets_a_table_and_the_lines_to_paste(fit):
     status, text = fit("--device rtx-4090 --length 2048 --lora 8 --quantize nf4")
     assert status == 0 and "fits on rtx-4090 with a batch of 1 of 2,048 tokens" in text
     assert "a checkpoint on each layer" in text and "Lowtide, lean" in text
+    assert "TRL with its defaults" in text and "TRL and lowtide.attach" in text
     assert 'lowtide.attach(trainer, budget="auto")' in text
 
 
@@ -58,7 +60,8 @@ def test_a_speech_model_that_drops_layers_at_random_gets_an_answer(fit):
     assert status == 0 and found["total_bytes"] > 0
 
 
-def test_each_proposed_change_makes_it_fit(fit):
+def test_each_proposed_change_makes_it_fit(fit, monkeypatch):
+    monkeypatch.setattr(comparison, "compare_under_trl", lambda *_: [])  # It doubles the time.
     flags = "--device 150MiB --length 8192 --batch 4 --json"
     status, found = fit(flags)
     assert status == 1 and not found["fits"] and found["changes"]
@@ -74,6 +77,41 @@ def test_without_a_length_it_finds_the_longest(fit):
     assert found["total_bytes"] > 0.9 * (found["capacity_bytes"] - found["reserve_bytes"])
 
 
+def quantized(**settings):
+    return hf.LlamaConfig(num_hidden_layers=1, quantization_config=settings, **DECODER)
+
+
+@pytest.mark.parametrize(
+    ("settings", "bits", "note"),
+    [
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, 4.5, "4 bits with bitsandbytes"),
+        ({"load_in_4bit": True, "bnb_4bit_use_double_quant": True}, 4.2, "4 bits"),
+        ({"load_in_4bit": True, "llm_int8_skip_modules": ["model.layers.0"]}, 16, "4 bits"),
+        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, 8.05, "outside the plan"),
+        ({"quant_method": "gptq", "bits": 3, "group_size": 32}, 3.6, "3 bits with gptq"),
+        ({"quant_method": "awq"}, 4.15, "4 bits with awq"),
+        ({"quant_method": "mxfp4"}, 16, "counted unpacked"),
+    ],
+)
+def test_a_quantized_checkpoint_has_the_weights_that_training_holds(settings, bits, note):
+    described = hub.describe(quantized(**settings))
+    with torch.device("meta"):
+        mlp = described.build(torch.bfloat16, 0, None).model.layers[0].mlp
+    held = sum(piece.nbytes for weight in mlp.parameters() for piece in list_pieces(weight))
+    assert 8 * held / (3 * 256 * 1024) == pytest.approx(bits, abs=0.06)
+    assert note in described.packing_note
+
+
+def test_a_quantized_checkpoint_is_answered_or_refused_with_the_cause(fit):
+    flags = "--device 8GiB --length 64 --json"
+    status, found = fit(f"{flags} --lora 4", quantized(quant_method="gptq", bits=4))
+    assert status == 0 and "gptq" in found["notes"][0]
+    assert "borrows the rates of the a100-40gb" in found["notes"][1]
+    assert "give --lora" in fit(flags, quantized(load_in_4bit=True))[1]
+    assert "already" in fit(f"{flags} --lora 4 --quantize nf4", quantized(load_in_4bit=True))[1]
+    assert "quantized with 'hqq'" in fit(flags, quantized(quant_method="hqq"))[1]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -81,6 +119,9 @@ def test_without_a_length_it_finds_the_longest(fit):
         ("--device t4 --quantize nf4", "needs --lora"),
         ("--device t4 --optimizer adam8", "adamw-8bit"),
         ("--device t4 --batch 0", "at least 1"),
+        ("--device t4 --images 2x896", "vision-language model"),
+        ("--device t4 --images 0x8x8", "such as 2x896x896"),
+        ("--device t4 --task ppo", "grpo"),
         ("--device t4 --ranks 2", "--parallel ddp"),
         ("--device cpu --offload weights", "give a GPU"),
         ("--device t4 --offload weights --length 8", "host_budget"),

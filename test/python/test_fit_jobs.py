@@ -48,6 +48,42 @@ def test_offload_moves_the_figures_to_the_host(ask):
         ask(offload="optimizer")
 
 
+def test_a_size_borrows_the_rates_of_the_nearest_a100(ask):
+    ask, _ = ask
+    assert ask(device="100GiB").seconds == ask(device="a100-80gb").seconds
+    assert "the rates of the a100-40gb" in " ".join(ask(device="16GiB").explain().split())
+
+
+def test_fsdp_holds_a_share_of_everything_in_the_optimizers_step():
+    with torch.device("meta"):
+        model, x = mlp(16, 1024), torch.empty(2, 1024)
+    weights, optimizer = (
+        sum(w.nbytes for w in model.parameters()),
+        partial(optim.AdamW, foreach=True),
+    )
+    plan = lowtide.plan(model, [x], optimizer=optimizer, device="t4", ranks=2, parallel="fsdp")
+    for total in plan.total_bytes, plan.eager_total_bytes:
+        assert (total - plan.library_bytes) / weights == pytest.approx(5 / 2, abs=0.02)
+
+
+def test_sizes_that_follow_from_the_batchs_integers_are_known():
+    layer, counts = nn.Linear(64, 64), torch.tensor([1000, 24])
+
+    def model(x, counts):
+        counts[0] += 1024
+        ends = torch.tensor([counts[0], counts.sum()], device=x.device)
+        return layer(x[: ends.tolist()[1]]).repeat(1, 8)
+
+    plan = lowtide.plan(model, [torch.empty(4096, 64), counts], device="t4")
+    assert "f32[2048, 512]" in plan.explain() and counts.tolist() == [1000, 24]
+
+    def overwrites(x, counts):
+        counts[1:].copy_(layer(x).argmax())
+        return x[: counts.tolist()[1]]
+
+    assert lowtide.plan(overwrites, [torch.empty(8, 64), counts], device="t4").fits is None
+
+
 def test_the_largest_length():
     with torch.device("meta"):
         model = mlp(2, 64)
@@ -86,3 +122,22 @@ def test_no_figure_reads_as_an_answer_where_there_is_none():
     assert plan.fits is None and plan.total_bytes is None and plan.peak_bytes is None
     assert "depends on a tensor's values" in plan.unplanned_reason
     assert "test_fit_jobs.py" in plan.explain()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a driver answers for itself")
+def test_a_model_may_ask_about_a_card_that_is_absent():
+    layer, real = nn.Linear(64, 64), torch.cuda.get_device_capability
+
+    def model(x):
+        card = torch.cuda.get_device_properties(x.device)
+        assert card.major == torch.cuda.get_device_capability()[0] and card.multi_processor_count
+        assert torch.cuda.get_device_name(0) and not torch.cuda.is_current_stream_capturing()
+        with torch.cuda.device(torch.cuda.current_device()):
+            torch.cuda.current_stream().wait_stream(torch.cuda.default_stream())
+            torch.cuda.synchronize()
+        return layer(x).repeat(1, card.major)
+
+    for device, major in ("t4", 7), ("h100", 9):
+        plan = lowtide.plan(model, [torch.empty(4096, 64)], device=device)
+        assert f"f32[4096, {64 * major}]" in plan.explain()
+    assert torch.cuda.get_device_capability is real

@@ -8,7 +8,6 @@ from lowtide._errors import BudgetError, UnplannableError
 from lowtide._explain.names import spell_budget
 from lowtide._explain.plan import Plan
 from lowtide._fit.recipe import Recipe
-from lowtide._trace.fake_copy import LENGTH
 
 _MOST_CHANGES = 3
 _AMPLE_HOST = 2**42
@@ -69,11 +68,9 @@ def _list_candidates(
     lora = replace(recipe, lora=recipe.lora or _USUAL_RANK)
     if adapted:
         yield adapted, lora
-    if not recipe.quantize:
+    if not recipe.is_packed:
         yield [*adapted, "--quantize nf4"], replace(lora, quantize="nf4")
     if recipe.model.unit and recipe.question.may_fit():
-        longest = recipe.question.find_largest(
-            LENGTH, recipe.length, lambda n: report(f"trying --length {n}")
-        )
+        longest = recipe.find_longest(recipe.length, lambda n: report(f"trying --length {n}"))
         if longest:
             yield [f"--length {longest}"], replace(recipe, length=longest)

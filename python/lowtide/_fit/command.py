@@ -5,6 +5,7 @@ import contextlib
 import gc
 import json
 import logging
+import re
 import sys
 import time
 import warnings
@@ -15,12 +16,12 @@ from typing import Any
 from lowtide._errors import BudgetError, UnplannableError, describe_bytes
 from lowtide._explain.names import spell_budget
 from lowtide._explain.plan import Plan
-from lowtide._fit import hub
+from lowtide._fit import comparison, hub, trl
 from lowtide._fit.changes import find_changes
+from lowtide._fit.images import Images
 from lowtide._fit.recipe import DTYPES, OPTIMIZERS, Recipe
 from lowtide._options import Options, check_steps
 from lowtide._toolchain import targets
-from lowtide._trace.fake_copy import LENGTH
 
 _OBJECTS_PER_COLLECTION = 500_000
 _FIRST_LENGTHS = {"tokens": 2048, "samples": 160_000}  # Where the search for the longest starts.
@@ -32,9 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", help="a GPU such as rtx-4090, its memory, or cpu; by default this machine's")
     add("--batch", type=_count, default=1)
     add("--length", type=_count, help="of a sample; by default, the longest that fits")
+    add("--images", type=_images, metavar="NxHxW", help="in each sample, such as 2x896x896")
+    add("--task", choices=trl.TASKS, default="sft", help="dpo and grpo are as TRL trains them")
     add("--precision", choices=DTYPES, default="bf16", help="of the weights; by default bf16")
     add("--autocast", choices=("bf16", "fp16"))
-    add("--lora", type=_count, default=0, metavar="RANK", help="on every linear layer")
+    add("--lora", type=_count, default=0, metavar="RANK", help="PEFT's, on all-linear")
     add("--quantize", choices=("nf4", "fp4"), help="the frozen weights, with bitsandbytes")
     add("--optimizer", choices=OPTIMIZERS, default="adamw", help="by default, a fused AdamW")
     add("--max-grad-norm", type=float, metavar="NORM")
@@ -52,6 +55,15 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"it takes a whole number of at least 1, not {text!r}")
     return int(text)
+
+
+def _images(text: str) -> Images:
+    found = re.fullmatch(r"(?:(\d+)x)?(\d+)x(\d+)", text.lower())
+    if not found or 0 in (images := Images(*map(int, found.groups("1")))):
+        raise argparse.ArgumentTypeError(
+            f"it takes a number of images, a height and a width, such as 2x896x896, not {text!r}"
+        )
+    return images
 
 
 def run(args: argparse.Namespace) -> int:
@@ -101,26 +113,49 @@ def _read_recipe(args: argparse.Namespace, report: Any) -> Recipe:
         )
     report("reading the config")
     model = hub.read(args.model)
+    if model.packing and args.quantize:
+        raise ValueError("the checkpoint is quantized already, so leave out --quantize")
+    if model.packing and not args.lora:
+        raise ValueError("the checkpoint is quantized, and so its weights are frozen; give --lora")
     if args.length and not model.unit:
         raise ValueError("this model takes images of one size, and so no --length")
-    length = args.length or min(_FIRST_LENGTHS.get(model.unit or "", 1), model.longest or 2**62)
+    if args.images and not model.reads_images:
+        raise ValueError(
+            f"--images is for a vision-language model, and this is a {model.kind.__name__}"
+        )
+    if args.task != "sft" and not model.generates_text:
+        raise ValueError(
+            f"--task {args.task} needs a causal language model, not a {model.kind.__name__}"
+        )
+    if args.length == 1 and model.generates_text:
+        raise ValueError(
+            "a sample of one token has nothing to predict; give a --length of at least 2"
+        )
     shared = vars(args).keys() & Recipe.__dataclass_fields__.keys()
-    own = {"model": model, "length": length, "options": options, "offload": frozenset(args.offload)}
+    own = {"model": model, "options": options, "offload": frozenset(args.offload)}
     fields: dict[str, Any] = {name: getattr(args, name) for name in shared} | own
-    return Recipe(**fields)
+    recipe = Recipe(**fields) if args.task == "sft" else Recipe(**fields).as_trl()
+    first = min(
+        recipe.image_tokens + _FIRST_LENGTHS.get(model.unit or "", 1), model.longest or 2**62
+    )
+    return replace(recipe, length=args.length or first)
 
 
 def _answer(recipe: Recipe, finds_length: bool, report: Any) -> dict[str, Any]:
     unit, longest = recipe.model.unit, 0
-    if finds_length and unit and recipe.question.may_fit():
-        most = recipe.model.longest
-        longest = recipe.question.find_largest(
-            LENGTH, most, lambda n: report(f"trying {n:,} {unit}")
+    if finds_length and unit:
+        longest = recipe.find_longest(
+            recipe.model.longest, lambda n: report(f"trying {n:,} {unit}")
         )
         recipe = replace(recipe, length=longest or recipe.length)
     report("tracing and planning")
     plan = recipe.question.answer()
-    rows, gpu = recipe.compare(plan), recipe.question.target.gpu
+    rows, gpu = comparison.compare(recipe, plan), recipe.question.target.gpu
+    notes = _list_notes(recipe, longest)
+    try:
+        rows += comparison.compare_under_trl(recipe, report)
+    except Exception as error:  # The answer stands without these rows.
+        notes.append(f"There is no prediction for TRL: {str(error).strip().partition(chr(10))[0]}")
     changes = [] if plan.fits else find_changes(recipe, report)
     return {
         "fits": plan.fits,
@@ -129,11 +164,13 @@ def _answer(recipe: Recipe, finds_length: bool, report: Any) -> dict[str, Any]:
         "capacity_bytes": plan.capacity_bytes,
         "reserve_bytes": plan.reserve_bytes,
         "seconds": plan.seconds,
-        "device": recipe.device or (gpu.name if gpu else "cpu"),
+        "device": recipe.device or (gpu.stands_for or gpu.name if gpu else "cpu"),
         "batch": recipe.batch,
         "length": recipe.length if unit else None,
         "unit": unit,
-        "notes": _list_notes(recipe, longest),
+        "task": recipe.task,
+        "image_tokens": recipe.image_tokens,
+        "notes": notes,
         "comparison": [row._asdict() for row in rows],
         "script": _write_script(recipe, plan) if plan.fits else [],
         "changes": [
@@ -149,36 +186,61 @@ def _answer(recipe: Recipe, finds_length: bool, report: Any) -> dict[str, Any]:
 
 
 def _list_notes(recipe: Recipe, longest: int) -> list[str]:
-    most = recipe.model.longest
+    most, gpu = recipe.model.longest, recipe.question.target.gpu
+    pictures, is_blind = recipe.pictures, recipe.model.reads_images and not recipe.images
     notes = {
         "That is the longest that fits, to within 2%.": longest and longest != most,
         "That is the longest that the model's positions allow.": longest and longest == most,
         f"The config has positions for only {most} tokens.": most and recipe.length > most,
-        "The batch is text alone. Images add to this.": recipe.model.reads_images,
+        "The batch is text alone. Give --images to add some.": is_blind,
+        f"The images take {recipe.image_tokens:,} of those tokens.": pictures,
+        "With no preprocessor_config.json, they are resized as the library does by default.": (
+            pictures and pictures.is_guessed
+        ),
+        "Each sample is a chosen and a rejected text of that length.": recipe.task == "dpo",
+        f"The last {recipe.completion:,} are generated, without vLLM. Generating takes "
+        f"{describe_bytes(recipe.generation_bytes)} beside the weights and their state, and its "
+        "time is left out.": recipe.task == "grpo",
     }
-    return [note for note, applies in notes.items() if applies]
+    found = [note for note, applies in notes.items() if applies]
+    found += filter(None, [recipe.model.packing_note])
+    if recipe.is_packed and (stacked := hub.count_stacked_bytes(recipe.module)):
+        found.append(
+            f"Stacked experts are no linear layers, so {describe_bytes(stacked)} of them "
+            "are counted unpacked."
+        )
+    if gpu and gpu.stands_for:
+        found.append(
+            f"{gpu.stands_for} is not in Lowtide's table. It borrows the rates of the {gpu.name}, "
+            "which decide the times and the plans that auto and lean pick."
+        )
+    return found
 
 
 def _write_script(recipe: Recipe, plan: Plan) -> list[str]:
     settings = {"budget": f'"{recipe.options.budget}"'}
     if plan.host_bytes:
         settings["host_budget"] = spell_budget(recipe.options.host_budget)
-    if not recipe.question.train_step:
+    if recipe.is_trl or not recipe.question.train_step:
         options = ", ".join(f'"{name}": {value}' for name, value in settings.items())
         remarks = []
-        if recipe.options.budget == "auto" and (slowdown := recipe.price_checkpoints(plan)):
+        if recipe.options.budget == "auto" and (
+            slowdown := comparison.price_checkpoints(recipe, plan)
+        ):
             settings["budget"] = spell_budget(plan.peak_bytes, plan._room)
             remarks = [
                 '# With budget="auto", a trainer that checkpoints keeps to its own memory,',
                 f"# and takes {slowdown:.0%} longer than with this size.",
             ]
-        return [
-            f"lowtide.attach(trainer, {', '.join(map('='.join, settings.items()))})",
-            *remarks,
+        if recipe.offload:
+            settings["offload"] = repr(tuple(sorted(recipe.offload))).replace("'", '"')
+        loop = [
             "# Or, in a loop of your own:",
             "find_loss = lambda batch: model(**batch).loss",
             f'find_loss = torch.compile(find_loss, backend="lowtide", options={{{options}}})',
         ]
+        attach = f"lowtide.attach(trainer, {', '.join(map('='.join, settings.items()))})"
+        return [attach, *remarks, *([] if recipe.is_trl else loop)]
     given = {
         "offload": tuple(sorted(recipe.offload)),
         "accumulate": recipe.accumulate > 1 and recipe.accumulate,
@@ -200,11 +262,11 @@ def _as_text(found: dict[str, Any]) -> str:
         *found["notes"],
         f"It takes {describe_bytes(found['total_bytes'])} of the {room} that are usable{host}.",
         "",
-        f"  {'':34}{'Memory':>12}{'Step':>10}  Fits",
+        f"  {'':34}{'Memory':>12}{'Step':>11}  Fits",
     ]
     for row in found["comparison"]:
         memory, verdict = describe_bytes(row["total_bytes"]), "yes" if row["fits"] else "no"
-        lines.append(f"  {row['name']:34}{memory:>12}{row['seconds']:>8.3g} s  {verdict}")
+        lines.append(f"  {row['name']:34}{memory:>12}{row['seconds']:>9.3g} s  {verdict}")
     lines += ["", "These are predictions. A step is one forward and backward."]
     if found["script"]:
         lines += ["", "To train it:", *(f"  {line}" for line in found["script"])]

@@ -1,19 +1,15 @@
 """Plans the graphs of one traced step. The account and the ledger of a real step add them up."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-
 from lowtide import _native, _torch
-from lowtide._emit.eager import EagerStep, predict_eager
-from lowtide._emit.importer import find_generated
 from lowtide._errors import BudgetError
 from lowtide._explain.plan import Plan, Point
 from lowtide._explain.report import Setting
 from lowtide._explain.source import Source
-from lowtide._ir.graph import Origin
+from lowtide._fit.eager import predict_peak
 from lowtide._options import Options, parse_size
 from lowtide._run.account import sharing
 from lowtide._run.account.account import Account
@@ -122,7 +118,7 @@ class Graphs:
         peaks = [peak + traced.eager_bytes for peak in sharing.stack(choices, beside)]
         main = peaks.index(max(peaks))
         own = calls[main].compiled.at(str(choices[main].limit))
-        eager = self.predict_eager(None) - own.eager_peak_bytes + own.library_bytes
+        eager = self.predict_eager() - own.eager_peak_bytes + own.library_bytes
         setting = replace(
             own._setting, outside_bytes=max(peaks) - own.peak_bytes, eager_outside_bytes=eager
         )
@@ -136,38 +132,16 @@ class Graphs:
         )
         return plan, BudgetError(parse_size(budget) or 0, least, len(calls)) if least else None
 
-    def predict_eager(self, find_region: Callable[[Origin], int | None] | None) -> int:
-        """Eager's peak, without the libraries' own. By default it has the model's checkpoints."""
+    @property
+    def trained_seconds(self) -> float:
+        """Eager's time for the graphs that have a backward."""
+        graphs = (call.compiled for call in self._calls)
+        return sum(each.plan.eager_seconds for each in graphs if each.graph.tangents)
+
+    def predict_eager(self, layers: Collection[str] = (), head_bytes: int = 0) -> int:
+        """Eager's peak, without the libraries' own."""
         graphs = [call.compiled for call in self._calls]
-        steps = {compiled: _predict_eager(compiled, find_region) for compiled in set(graphs)}
-        finished: dict[int, int] = {}  # The gradients of weights that later graphs leave.
-        peak = 0
-        for compiled, (_, args) in zip(graphs[::-1], self._traced.calls[::-1], strict=True):
-            step, graph = steps[compiled], compiled.graph
-            computed = ((t, args[i]) for i, t in graph.inputs.items() if i < len(args))
-            given = {t: value.nbytes for t, value in computed if value.grad_fn is not None}
-            read = {tensor.storage for node in graph.backward for tensor in node.inputs}
-            kept, end = sum(given.get(each, 0) for each in read), len(step.profile) // 3
-            forward = max(step.profile[:end]) + sum(given.values())
-            backward = max(step.profile[end:]) + kept + sum(finished.values())
-            peak = max(forward, backward, peak and step.saved + kept + peak)
-            weights: list[Tensor] = [args[i] for i in graph.gradients if args[i].is_leaf]
-            finished |= {id(weight): weight.nbytes // graph.ranks for weight in weights}
-        return peak + self._traced.eager_bytes
-
-
-def _predict_eager(
-    compiled: Compiled, find_region: Callable[[Origin], int | None] | None
-) -> EagerStep:
-    """With a checkpoint around each of the regions, or else with the model's own."""
-    if find_region is None:
-        return compiled.predict_eager()
-    graph = compiled.graph
-    regions = {origin: find_region(origin) for origin in {node.origin for node in graph.forward}}
-    graph = replace(
-        graph, forward=[replace(n, checkpoint=regions[n.origin]) for n in graph.forward]
-    )
-    return predict_eager(graph, find_generated(graph, compiled.family.options), compiled.bounds)
+        return predict_peak(self._traced, graphs, layers, head_bytes)
 
 
 def _move(plan: Plan, point: Point) -> Plan:

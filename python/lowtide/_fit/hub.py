@@ -1,12 +1,14 @@
 """Builds a model of the Hugging Face hub from its config alone, with a batch to train it on."""
 
-import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from lowtide._fit import quantized
+from lowtide._fit.packages import need
 
 # The heads that can be planned, in the order in which they are tried if a config names none.
 _HEADS = (
@@ -23,13 +25,6 @@ _LIMITS = ("max_target_positions", "max_position_embeddings")
 _USUAL_IMAGE = 224
 
 
-def need(package: str) -> Any:
-    try:
-        return importlib.import_module(package)
-    except ModuleNotFoundError as error:
-        raise ValueError(f"this needs {error.name}: pip install 'lowtide[fit]'") from None
-
-
 @dataclass(frozen=True)
 class Model:
     """A config, with the class that trains it."""
@@ -37,6 +32,9 @@ class Model:
     config: Any
     head: str
     kind: Any
+    packing: quantized.Packing | None = None  # That of a quantized checkpoint.
+    packing_note: str | None = None
+    source: str | None = None  # The name or the folder that the config came from.
 
     @property
     def unit(self) -> str | None:
@@ -46,8 +44,14 @@ class Model:
 
     @property
     def reads_images(self) -> bool:
-        """Beside text, of which its batch is made."""
+        """Beside text."""
         return self.head == "IMAGE_TEXT_TO_TEXT"
+
+    @property
+    def generates_text(self) -> bool:
+        """With a decoder alone, as TRL's trainers need."""
+        is_decoder = self.head == "CAUSAL_LM" or self.reads_images
+        return is_decoder and not getattr(self.config, "is_encoder_decoder", False)
 
     @property
     def longest(self) -> int | None:
@@ -56,21 +60,24 @@ class Model:
         found = next((limit for limit in limits if limit and limit > 0), None)
         return found if self.unit == "tokens" else None
 
-    def build(self, dtype: torch.dtype, lora: int, quantize: str | None) -> nn.Module:
+    def build(
+        self, dtype: torch.dtype, lora: int, quantize: str | None, has_images: bool = False
+    ) -> nn.Module:
         """On the default device, in training mode, and without values."""
         with need("transformers.initialization").no_init_weights():
             model = self.kind._from_config(self.config, dtype=dtype)
         model.tie_weights()
-        if self.reads_images:  # Text reaches no other weight, so none gets a gradient or a state.
-            model.requires_grad_(False)
-            for part in model.get_decoder(), model.get_output_embeddings():
-                part.requires_grad_(True)
-        if quantize:
-            with torch.device("cpu"):  # For the codebooks, which are computed from values.
-                _quantize(model, quantize, dtype)
+        if packing := quantized.Packing(kind=quantize) if quantize else self.packing:
+            quantized.pack(model, packing, dtype)
+        is_blind = self.reads_images and not has_images
+        text = (model.get_decoder(), model.get_output_embeddings()) if is_blind else ()
         if lora:
             peft = need("peft")
             model = peft.get_peft_model(model, peft.LoraConfig(r=lora, target_modules="all-linear"))
+        if text:  # Text reaches no other weight, so none gets a gradient or a state.
+            reached = {id(weight) for part in text for weight in part.parameters()}
+            for weight in model.parameters():
+                weight.requires_grad_(weight.requires_grad and id(weight) in reached)
         return model.train()  # type: ignore[no-any-return]
 
     def make_batch(self, batch: int, length: int, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -114,7 +121,7 @@ def read(name: str) -> Model:
             f"cannot read a config from {name!r}; give a name on the Hugging Face hub, such as "
             f"HuggingFaceTB/SmolLM2-135M-Instruct, or a folder with a config.json ({cause})"
         ) from None
-    return describe(config)
+    return replace(describe(config), source=name)
 
 
 def describe(config: Any) -> Model:
@@ -135,24 +142,22 @@ def describe(config: Any) -> Model:
         for name, value in vars(part).items():
             if (name.endswith("layerdrop") or name == "apply_spec_augment") and value:
                 setattr(part, name, type(value)(0))
-    return Model(config, *next(named, kinds[0]))
+    given = (
+        getattr(part, "quantization_config", None) for part in (config, config.get_text_config())
+    )
+    settings: Any = next(filter(None, given), None)
+    settings = settings.to_dict() if hasattr(settings, "to_dict") else settings
+    return Model(config, *next(named, kinds[0]), *quantized.read(settings))
 
 
-def _quantize(model: Any, kind: str, dtype: torch.dtype) -> None:
-    """As QLoRA does: every linear layer but the head, with the scales quantized too."""
-    bnb, head = need("bitsandbytes"), model.get_output_embeddings()
-    packing = {"compress_statistics": True, "quant_type": kind}
-    bnb.functional.quantize_4bit(torch.ones(64, 64), **packing)  # It caches them where this is.
-    for name, linear in list(model.named_modules()):
-        if type(linear) is not nn.Linear or linear is head:
-            continue
-        sizes = linear.in_features, linear.out_features
-        packed = bnb.nn.Linear4bit(*sizes, False, dtype, device="meta", **packing)
-        values, state = bnb.functional.quantize_4bit(linear.weight.data, **packing)
-        packed.weight = bnb.nn.Params4bit(values, False, state, bnb_quantized=True, **packing)
-        packed.bias = linear.bias
-        model.set_submodule(name, packed)
-    model.is_loaded_in_4bit = True
+def count_stacked_bytes(model: nn.Module) -> int:
+    """Those of the weights that are a matrix for each expert."""
+    experts = (module for module in model.modules() if hasattr(module, "num_experts"))
+    return sum(w.nbytes for m in experts for w in m.parameters(recurse=False) if w.dim() == 3)
+
+
+def find_decoders(*models: Any) -> list[nn.Module]:
+    return [model.get_decoder() for model in dict.fromkeys(models) if model is not None]
 
 
 def find_layers(model: nn.Module) -> set[str]:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -52,6 +52,9 @@ class Question:
     traces: dict[Any, fake_trace.Traced] = field(default_factory=dict)  # The latest, by its sizes.
     # Otherwise like layers are traced once, and a budget's figures are read off the frontier.
     is_exact: bool = True
+    repeated: Sequence[nn.Module] | None = None  # Where to look for like layers, if not everywhere.
+    reads_floats: bool = False  # Whether the model may branch on the floats of its arguments.
+    between_bytes: int = 0  # What is held between two steps, besides the weights and their state.
 
     def answer(self, budget: str | None = None) -> Plan:
         graphs, budget = self.graphs, budget or self.options.budget
@@ -112,8 +115,8 @@ class Question:
         given = self.target, self.call, self.loss, self.autocast, self.sizes, has_lowering
         if not self.is_exact:
             with contextlib.suppress(Exception):
-                return fake_trace.trace(*given, shortens=True)
-        return fake_trace.trace(*given)
+                return fake_trace.trace(*given, True, self.repeated, self.reads_floats)
+        return fake_trace.trace(*given, reads_floats=self.reads_floats)
 
     @functools.cached_property
     def _job(self) -> tuple[Setting, Division, optim.Optimizer | None]:
@@ -136,6 +139,7 @@ class Question:
         setting = job.describe(
             modules, every, optimizer, self.ranks, self.parallel, bool(self.target.gpu)
         )
+        setting = replace(setting, between_bytes=self.between_bytes)
         in_eager = replace(setting, idle_bytes=division.weights)
         if self.accumulate > 1 and self.parallel != "fsdp":
             in_eager = replace(in_eager, accumulated_bytes=sum(w.nbytes for w in trained))
@@ -162,27 +166,34 @@ class Question:
         )
         return setting, division, optimizer
 
-    def find_largest(
-        self, dim: int, most: int | None = None, report: Callable[[int], None] = lambda _: None
-    ) -> int:
-        """Memory is nearly linear in a size, so a line through two sizes guesses the next."""
+    def find_largest(self, dim: int) -> int:
         size = self.sizes.get(dim) or fake_copy.find_size(self.call, dim)
         if not size:
             raise ValueError(f"no argument has a {_NAMES[dim]}")
-        limit, name = self.options.budget_bytes, "lean" if self.options.budget == "lean" else "min"
-        fitting, failing, tried = 0, (most or _MOST_SIZE) + 1, []
-        while self.may_fit() and failing - fitting > max(fitting // 50, 1):
-            report(size)
-            found = replace(self, sizes=self.sizes | {dim: size}).answer(name)
-            spare = found._spare if limit is None else min(found._spare, limit - found.peak_bytes)
-            fitting, failing = (size, failing) if spare >= 0 else (fitting, size)
-            tried.append((size, spare))
-            other, its_spare = tried[-2] if len(tried) > 1 else (0, spare + found.peak_bytes)
-            each = (its_spare - spare) / (size - other)
-            guess = math.floor(size + spare / each) if each > 0 else 0
-            if each <= 0 or len(tried) % 4 == 0:  # The line misleads, so halve what is left.
-                guess = min((fitting + failing) // 2, 4 * size)
-            step = max(fitting // 50, 1)
-            size = min(max(guess, fitting + step), failing - step)
-            size = most if most and guess >= most and failing > most else size
-        return fitting
+        return find_largest(lambda size: replace(self, sizes=self.sizes | {dim: size}), size)
+
+
+def find_largest(
+    ask: Callable[[int], Question],
+    size: int,
+    most: int | None = None,
+    report: Callable[[int], None] = lambda _: None,
+) -> int:
+    """Memory is nearly linear in a size, so a line through two sizes guesses the next."""
+    fitting, failing, tried = 0, (most or _MOST_SIZE) + 1, []
+    while failing - fitting > max(fitting // 50, 1) and (question := ask(size)).may_fit():
+        report(size)
+        limit = question.options.budget_bytes
+        found = question.answer("lean" if question.options.budget == "lean" else "min")
+        spare = found._spare if limit is None else min(found._spare, limit - found.peak_bytes)
+        fitting, failing = (size, failing) if spare >= 0 else (fitting, size)
+        tried.append((size, spare))
+        other, its_spare = tried[-2] if len(tried) > 1 else (0, spare + found.peak_bytes)
+        each = (its_spare - spare) / (size - other)
+        guess = math.floor(size + spare / each) if each > 0 else 0
+        if each <= 0 or len(tried) % 4 == 0:  # The line misleads, so halve what is left.
+            guess = min((fitting + failing) // 2, 4 * size)
+        step = max(fitting // 50, 1)
+        size = min(max(guess, fitting + step), failing - step)
+        size = most if most and guess >= most and failing > most else size
+    return fitting
