@@ -5,6 +5,7 @@ from lowtide._errors import BudgetError, UnplannedWarning
 from lowtide._explain.plan import Plan, plans
 from lowtide._predict import plan
 from lowtide._train import train_step
+from lowtide._trainers import placement as _placement
 from lowtide._trainers.attach import attach
 from lowtide._verify.compare import verify
 from lowtide._verify.result import Verification
@@ -23,3 +24,4 @@ __all__ = [
 __version__ = "0.1.0"
 
 _accelerate.register()
+_placement.register()

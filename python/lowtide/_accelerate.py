@@ -5,22 +5,16 @@ are imported, in either order.
 """
 
 import functools
-import importlib.util
-import sys
-from importlib.machinery import ModuleSpec
 from typing import Any
 
-from lowtide._patches import report_missing
+from lowtide._patches import report_missing, when_imported
 from lowtide._trainers import fused_head
 
 _MODULE, _NAME = "accelerate.utils.dataclasses", "LOWTIDE"
 
 
 def register() -> None:
-    if _MODULE in sys.modules:
-        _add_member(sys.modules[_MODULE])
-    elif importlib.util.find_spec("accelerate"):
-        sys.meta_path.insert(0, _Finder())
+    when_imported(_MODULE, _add_member)
 
 
 def _add_member(module: Any) -> None:
@@ -44,22 +38,3 @@ def _watch_compiles(plugin: Any) -> None:
         return original(self)
 
     plugin.to_kwargs = to_kwargs
-
-
-class _Finder:
-    """Adds the name to Accelerate's list when that is imported, if it has not been yet."""
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name != _MODULE:
-            return None
-        others = (finder for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_add(module: Any) -> None:
-                execute(module)
-                _add_member(module)
-
-            spec.loader.exec_module = execute_and_add  # type: ignore[method-assign]
-        return spec

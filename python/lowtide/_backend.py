@@ -18,15 +18,17 @@ from lowtide._run.terms import Caller
 from lowtide._toolchain import targets
 from lowtide._torch import aot, data_sizes, distributed, dynamo, tracer
 from lowtide._torch.derivatives import TracedDerivatives
-from lowtide._trace import recurrent_layers
+from lowtide._trace import recurrent_layers, sinks
 from lowtide._trace.capture import capture
-from lowtide._trainers import input_hooks
+from lowtide._trainers import adapters, input_hooks, output_hooks
 
 _RECOMPILE_LIMIT = (
     "PyTorch has compiled this function as often as torch._dynamo.config.recompile_limit allows, "
     "so any further variant runs in eager, outside the budget. For changing shapes, leave out "
     "dynamic=False; otherwise raise that limit. TORCH_LOGS=recompiles says what changed."
 )
+
+tracer.frame_contexts += [adapters.tracing, output_hooks.tracing]
 
 
 @tracer.adjusted
@@ -89,6 +91,7 @@ def compile_module(
             eager=joint.eager,
         )
 
+    sinks.add_fused_calls(module)
     try:
         if options.rng == "eager":
             recurrent_layers.check_draws(module)

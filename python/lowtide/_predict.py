@@ -38,9 +38,9 @@ def plan(
 ) -> Plan:
     """Return the plan that `model(*args, **kwargs)` and its backward would get.
 
-    The tensors may be real, fake or meta, on any device; none is changed, and only those that an
-    attention mask is built from are read. `loss` maps the model's output to the scalar that is
-    differentiated, and becomes part of the graph.
+    The tensors may be real, fake or meta, on any device; none is changed. Only those are read that
+    an attention mask is built from, and integers that the model branches on. `loss` maps the
+    model's output to the scalar that is differentiated, and becomes part of the graph.
     `optimizer` is an optimizer, or a class or function that makes one from the weights.
     `device` names a GPU, such as `"a100-40gb"`, or gives one's memory, or is `"cpu"`; by default it
     is this machine's. With `parallel="ddp"` or `"fsdp"`, the figures are for one of `ranks`.

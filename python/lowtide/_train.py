@@ -1,7 +1,7 @@
 """`lowtide.train_step`: forward, backward and the update under one plan."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,9 +9,8 @@ from torch import Tensor, optim
 
 from lowtide import _backend
 from lowtide._options import Options, check_autocast, check_steps, parse_offload
-from lowtide._run.updates import pinned
-from lowtide._run.updates.early import EarlyGradients, Settings
-from lowtide._run.updates.offload import Division, Offload
+from lowtide._run.updates.early import Settings
+from lowtide._run.updates.stepper import Stepper
 from lowtide._run.updates.training import Training
 from lowtide._trace.fake_copy import find_modules
 
@@ -62,20 +61,10 @@ class _Recipe:
     settings: Settings
 
     def build(self) -> Training:
-        settings, options = self.settings, self.settings.options
-        division, moved = Division(), None
-        if self.offload:
-            modules = find_modules((self.model, self.loss))
-            keeps = settings.accumulate > 1 or bool(settings.max_grad_norm)
-            moved = Offload(self.offload, options, modules, settings.optimizer, keeps)
-            division = moved.division
-        options = replace(options, host_budget=options.host_budget - division.total)
-        early = EarlyGradients(
-            settings, division.state_terms(pinned.is_pinned), division.gradients > 0
-        )
+        stepper = Stepper(self.settings, self.offload, find_modules((self.model, self.loss)))
         function = make_loss_function(self.model, self.loss)
-        planned = _backend.compile_function(function, options, early)
-        return Training(lambda *a, **k: check_loss(planned(*a, **k)), early, settings, moved)
+        planned = _backend.compile_function(function, stepper.options, stepper.early)
+        return Training(lambda *a, **k: check_loss(planned(*a, **k)), stepper, self.settings)
 
     def check_copy(self) -> None:
         """A function is not copied, so it goes on using the original's weights."""

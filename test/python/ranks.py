@@ -21,6 +21,8 @@ from lowtide._optimizers import updates
 from lowtide._torch import autograd
 from support import assert_same, compiled, memory_use, mlp
 
+TIGHT = "2.5MiB"  # A step fits only if it keeps no gradients.
+
 
 class Block(nn.Module):
     def __init__(self):
@@ -117,6 +119,58 @@ def run_collectives(budget):
     return {"eager": eager, "order": order}
 
 
+def run_with_own_plans(wrap):
+    """Each rank has its own budget and length. What it communicates in each step, in order."""
+
+    class Branches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.parts = nn.ModuleList(mlp(1, width) for width in (256, 320, 384))
+            self.head = nn.Linear(256, 4096)
+
+        def forward(self, x):
+            a, b, c = (part(x[:, : part[0][1].in_features]) for part in self.parts)
+            if wrap is with_buckets:
+                c = collectives.all_gather_tensor_autograd(c.mean(0), 0, dist.group.WORLD)
+            return self.head(a).logsumexp(-1).mean() + b.square().mean() + c.square().mean()
+
+    def train(budget):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        model, order = Branches(), []
+        if budget:
+            model.compile(backend="lowtide", options={"budget": budget})
+        function = wrap(model)
+        for step in range(3):
+            model.zero_grad()
+            x = torch.randn(1024 if rank else 8 + step, 384)
+            order.append(list_collectives(lambda x=x: function(x).backward()))
+        return list_local(model, "grad"), order
+
+    rank = dist.get_rank()
+    with torch._dynamo.config.patch(optimize_ddp=False):
+        (want, _), (got, order) = train(None), train("min" if rank else "1GiB")
+    assert_same(got, want)
+    return order
+
+
+def with_buckets(model):
+    return DistributedDataParallel(model, bucket_cap_mb=1)
+
+
+def with_hooks(model):
+    for weight in model.parameters():
+        weight.register_post_accumulate_grad_hook(lambda weight: dist.all_reduce(weight.grad))
+    return model
+
+
+def list_collectives(action):
+    with torch.autograd.profiler.profile() as profile:
+        action()
+    events = sorted(profile.function_events, key=lambda event: event.time_range.start)
+    return [event.name for event in events if event.name.startswith("c10d::")]
+
+
 def run_tensor_parallel():
     def train(options):
         torch.compiler.reset()
@@ -141,7 +195,7 @@ def list_local(model, attribute):
     return {f"parameter {index}": tensor for index, tensor in enumerate(local)}
 
 
-def run_train_step(repeats, clip=None):
+def run_train_step(repeats, clip=None, budget="auto"):
     """How many weights were updated during backward."""
 
     def make():
@@ -157,7 +211,7 @@ def run_train_step(repeats, clip=None):
 
     torch.compiler.reset()
     (model, optimizer), (twin, other), early = make(), make(), []
-    step = lowtide.train_step(twin, other, max_grad_norm=clip, budget="min" if clip else "auto")
+    step = lowtide.train_step(twin, other, max_grad_norm=clip, budget=budget)
     torch.manual_seed(dist.get_rank())
     for x in torch.randn(2, 256, 128):
         model(x).backward()
@@ -177,8 +231,10 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     found = {
         "collectives": run_collectives("min"),
+        "own plans": [run_with_own_plans(with_buckets), run_with_own_plans(with_hooks)],
         "tensor parallel": run_tensor_parallel(),
-        "early": [run_train_step(0), run_train_step(0, clip=0.01), run_train_step(1)],
+        "early": [run_train_step(0), run_train_step(0, 0.01, "min"), run_train_step(1)],
+        "one is short": run_train_step(0, 0.01, ["1GiB", TIGHT][dist.get_rank()]),
         "ddp": compare(ddp, "auto"),
         "ddp within a size": compare(ddp, "20MiB"),
         "fsdp": compare(fsdp(reshards=True, by_block=False), "auto"),

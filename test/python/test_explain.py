@@ -1,6 +1,7 @@
 """The diagnosis, the `lowtide` command, and the page in a real browser."""
 
 import json
+import math
 import pickle
 import shutil
 import subprocess
@@ -142,6 +143,14 @@ def test_the_page_in_a_browser(graph, command, tmp_path):
         page.on("request", lambda request: requests.append(request.url))
         page.goto((tmp_path / "plan.html").as_uri())
         assert all(page.evaluate(count_colours, name) > 20 for name in ("time", "map", "frontier"))
+        peaks, places = page.evaluate("[frontier.ticks.x, frontier.ticks.x.map(frontier.x)]")
+        slopes = [
+            (places[i + 1] - places[i]) / math.log(peaks[i + 1] / peaks[i])
+            for i in range(len(peaks) - 1)
+        ]
+        assert len(slopes) > 1 and slopes == pytest.approx([slopes[0]] * len(slopes))
+        assert math.log2(page.evaluate("map.ticks.y[1]")).is_integer()
+        assert page.evaluate("STEPS.ticks(0, 937, 6)") == [0, 200, 400, 600, 800]
         page.hover("#map", position=page.evaluate(find_largest))
         assert "64 MiB" in page.inner_text("#tip")
         assert f"{__file__}:" in page.inner_text("#tip")

@@ -8,7 +8,6 @@ import pickle
 import accelerate
 import peft
 import pytest
-import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers as hf
@@ -16,27 +15,12 @@ import transformers as hf
 import lowtide
 import support
 from bench.harness.trainers import list_losses, make_trainer
+from tiny_trainers import assert_same_logs, attach, make_plain, save_model, weights
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({chr(c): c for c in range(128)}, []))
-    special = {"eos_token": chr(1), "pad_token": chr(0)}
-    hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
-    config = hf.LlamaConfig(vocab_size=2048, num_hidden_layers=1, initializer_range=0.3, **sizes)
-    hf.LlamaForCausalLM(config).save_pretrained(folder)
-    return str(folder)
-
-
-def attach(trainer, budget="lean"):
-    return lowtide.attach(trainer, budget=budget, **support.DEFAULTS)
-
-
-def weights(trainer):
-    return {f"parameter {n}": w.detach() for n, w in trainer.model.named_parameters()}
+    return save_model(tmp_path_factory.mktemp("model"))
 
 
 @pytest.mark.parametrize(("kind", "lora"), [("sft", False), ("dpo", True), ("grpo", False)])
@@ -53,9 +37,7 @@ def test_trl_trains_the_same(kind, lora, folder, tmp_path):
     support.assert_same(weights(got), weights(want))
     # DPO's first rewards are zero but for rounding, so which is the larger means nothing.
     want.state.log_history[0].pop("rewards/accuracies", None)
-    for theirs, ours in zip(want.state.log_history[:-1], got.state.log_history, strict=False):
-        timeless = {name: value for name, value in theirs.items() if "time" not in name}
-        assert {name: ours[name] for name in timeless} == pytest.approx(timeless, 1e-3, 1e-4, True)
+    assert_same_logs(got, want)
     assert 1 <= len(lowtide.plans()) <= (1 if kind == "sft" else 2)
     plan = lowtide.plans()[0]
     assert "sort" in support.list_calls(support.simplify(plan)), "the head skips no rows"
@@ -80,16 +62,6 @@ class OwnLoss(hf.Trainer):
         return (loss, outputs) if return_outputs else loss
 
 
-def make_plain(kind, folder, output):
-    ids = torch.randint(2048, (32, 256), generator=torch.Generator().manual_seed(0))
-    samples = [{"input_ids": row, "labels": row} for row in ids]
-    arguments = hf.TrainingArguments(
-        output, max_steps=4, save_steps=2, optim="sgd", learning_rate=0.05, report_to="none"
-    )
-    model = hf.AutoModelForCausalLM.from_pretrained(folder)
-    return kind(model, arguments, train_dataset=samples, eval_dataset=samples[:4])
-
-
 @pytest.mark.parametrize("kind", [hf.Trainer, OwnLoss])
 def test_no_logits_are_built_and_the_rest_works_as_before(kind, folder, tmp_path):
     want = make_plain(kind, folder, tmp_path / "eager")
@@ -97,13 +69,16 @@ def test_no_logits_are_built_and_the_rest_works_as_before(kind, folder, tmp_path
     want.train()
     got.train()
     support.assert_same(weights(got), weights(want))
-    [plan] = lowtide.plans()
-    assert plan.budget == "lean" and plan.peak_bytes < 8 * 256 * 2048 * 4 / 2
+    plans = lowtide.plans()
+    assert len(plans) == 1 if kind is hf.Trainer else 2 <= len(plans) <= 4
+    for plan in plans:
+        assert plan.budget == "lean" and plan.planned_share == 1
+        assert plan.peak_bytes < 8 * 256 * 2048 * 4 / 2
 
     assert got.evaluate()["eval_loss"] == pytest.approx(want.evaluate()["eval_loss"], 1e-5)
     prompt = torch.tensor([[5, 6, 7]])
     texts = [t.model.generate(prompt, max_new_tokens=4, do_sample=False) for t in (got, want)]
-    assert torch.equal(*texts) and len(lowtide.plans()) == 1
+    assert torch.equal(*texts) and len(lowtide.plans()) == len(plans)
     assert "forward" not in vars(pickle.loads(pickle.dumps(copy.deepcopy(got.model))))
 
     resumed = attach(make_plain(kind, folder, tmp_path / "resumed"))

@@ -107,7 +107,7 @@ def test_check_exits_with_one_only_if_a_case_fails(monkeypatch, capsys):
     assert run_check(*words) == 1 and "FAILED" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", ["kernels, float32", "pinned", "offloaded"])
+@pytest.mark.parametrize("name", ["kernels, float32", "pinned", "offloaded", "experts in", "sinks"])
 def test_check_passes_in_the_emulator(name):
     assert run_check("--target=emulated-cuda", "--only", name) == 0
 

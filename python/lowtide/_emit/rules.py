@@ -9,8 +9,15 @@ from lowtide._emit import mlir
 from lowtide._emit.arguments import spell_argument
 from lowtide._ir.graph import Excess, Node, Tensor
 from lowtide._ir.sizes import Size, spell
-from lowtide._ops import attention, contracts, convolution, embeddings, forms, indexed, operators
-from lowtide._ops.loops import Loop, find_index_loops, find_loops, find_piece_loop, narrowed
+from lowtide._ops import contracts, convolution, embeddings, forms, groups, indexed, operators
+from lowtide._ops.loops import (
+    Loop,
+    describe_piece,
+    find_index_loops,
+    find_loops,
+    find_piece_loop,
+    narrowed,
+)
 from lowtide._ops.strips import Rows, Strip, find_strips
 
 _GEOMETRY = "stride", "padding", "dilation"
@@ -34,9 +41,9 @@ def spell_rule(
     if factors:
         parts.append(f"factors [{', '.join(factors)}]")
     # A tensor in two roles is one operand, and the call is not linear in that.
-    groups = [g for g in operators.list_linear(node) if sum(t in g for t in node.inputs) == len(g)]
-    if groups:
-        parts.append(f"linear [{', '.join(_spell_list(map(tensors.index, g)) for g in groups)}]")
+    linear = [g for g in operators.list_linear(node) if sum(t in g for t in node.inputs) == len(g)]
+    if linear:
+        parts.append(f"linear [{', '.join(_spell_list(map(tensors.index, g)) for g in linear)}]")
     if factors and (dense := contracts.list_dense_operands(node)):
         parts.append(f"dense {_spell_list(map(tensors.index, dense))}")
     is_plain = is_repeatable and len(tensors) == len(node.inputs) + 1 and not node.touches_host
@@ -53,6 +60,9 @@ def spell_rule(
     if (indices := operators.find_indices(node)) and len(tensors) == len(node.inputs) + 1:
         role = "read" if node.op is torch.ops.aten.index.Tensor else "add"
         parts.append(f"indexed <{role} {[tensors.index(index) for index in indices]}>")
+    if stack := groups.describe(node):
+        remote = f'remote = "{stack.remote}", workspace = <{spell(stack.workspace)}>'
+        parts.append(f"groups <count = {stack.size}, {remote}>")
     others = (_spell_form(kind, form, is_repeatable, is_in_forward) for kind, form in node.forms)
     parts += [f"forms [{', '.join(others)}]"] if node.forms else []
     return f"<{' '.join(parts)}>"
@@ -105,14 +115,15 @@ def _list_factors(
         fixed = spell(_estimate_fixed(node, loop, dict(node.excess.of_strips).get(strip.dim)))
         yield f"<sliding {spell_dims(loop)} fixed <{fixed}> slide {_spell_slide(strip, tensors)}>"
     if forms.PIECES not in faulty and (queries := find_piece_loop(node)):
-        rest, piece = narrowed(node, queries), attention.describe_piece(node)
-        least = operators.describe(rest).workspace + attention.describe_piece(rest).extra_workspace
+        rest, piece = narrowed(node, queries), describe_piece(node)
+        least = operators.describe(rest).workspace + describe_piece(rest).extra_workspace
+        adding = f', adding = "{piece.adding}"' if piece.adding else ""
         yield (
             f"<window {spell_dims(queries)} fixed <{spell(least)}> "
             f'piece <callee = "{piece.callee}", '
             f"flops = <{spell(piece.flops)}>, "
             f"workspace = <{spell(facts.workspace + piece.extra_workspace)}>, "
-            f"rounds = {str(piece.rounds).lower()}>>"
+            f"rounds = {str(piece.rounds).lower()}{adding}>>"
         )
 
 

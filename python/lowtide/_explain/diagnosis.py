@@ -91,7 +91,7 @@ def count_eager_total(report: Report, setting: Setting, peak: int | None = None)
     if setting.in_eager is not None:
         own, setting = setting, setting.in_eager
         setting = replace(setting, idle_bytes=own.idle_bytes + setting.idle_bytes)
-    step = peak + setting.update_beyond(peak) + report.library_bytes
+    step = peak + setting.update_beyond(peak - setting.shard_bytes) + report.library_bytes
     return step + report.input_bytes + setting.beside_bytes - setting.shard_bytes
 
 
@@ -267,6 +267,8 @@ def summarize(found: Diagnosis) -> list[str]:
     if capacity and found["reserve_bytes"]:
         reserve = describe_bytes(found["reserve_bytes"])
         lines.append(f"Of that, {reserve} stay free for CUDA, its libraries and the allocator.")
+    if found["device"] != "host":
+        lines.append(f"It was planned with the rates of the {found['device']}.")
     if found["host_bytes"]:
         lines.append(f"It also pins {describe_bytes(found['host_bytes'])} on the host.")
     if found["training_steps"] > 1:

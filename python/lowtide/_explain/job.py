@@ -6,7 +6,7 @@ from torch import Tensor, nn, optim
 
 from lowtide._explain.report import Setting
 from lowtide._optimizers.usage import Usage, measure
-from lowtide._torch.weights import list_pieces
+from lowtide._torch.weights import is_wrapper, list_pieces
 
 Optimizer = optim.Optimizer | Callable[..., optim.Optimizer] | None
 
@@ -25,7 +25,7 @@ def describe(
     if parallel != "fsdp":
         buckets = _count(trained) if parallel == "ddp" else 0
         update += _count(trained) if update else 0
-        return Setting(None, state, update, own, communication_bytes=buckets)
+        return Setting(None, state, update, weight_bytes=own, communication_bytes=buckets)
     # Each block is a unit, and the rest is the root, which stays gathered. One block's weights are
     # in use while the next are received and copied out, and its gradients are copied to be sent.
     blocks = [list(block.parameters()) for module in modules for block in _find_blocks(module)]
@@ -36,13 +36,17 @@ def describe(
         return copies * _count(unit) + sent * _count(w for w in unit if w.requires_grad)
 
     largest = max((with_gradients(block, 2, 2) for block in blocks), default=0)
+    gathered = max(with_gradients(root, 1, 1) + largest, with_gradients(root, 1, 2))
+    # The scales of a packed weight are no parameters, so each rank has them all.
+    divided = _count(p for w in weights for p in (list_pieces(w) if is_wrapper(w) else [w]))
+    elsewhere = divided - divided // ranks
     return Setting(
         optimizer_bytes=state // ranks,
-        update_bytes=update // ranks,
-        weight_bytes=own // ranks,
-        sharded_bytes=own - own // ranks,
+        update_bytes=max(update // ranks - gathered, 0),  # Nothing is gathered by then.
+        weight_bytes=own - elsewhere,
+        sharded_bytes=elsewhere,
         shard_bytes=_count(trained) // ranks,
-        communication_bytes=max(with_gradients(root, 1, 1) + largest, with_gradients(root, 1, 2)),
+        communication_bytes=gathered,
     )
 
 

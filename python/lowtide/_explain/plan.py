@@ -94,7 +94,7 @@ class Plan:
     @property
     def fitting_slowdown(self) -> float | None:
         """The time of the fastest plan that fits, over that of the fastest. None if none fits."""
-        points = self.frontier if self._setting.update_bytes <= self._room else ()
+        points = self.frontier if self._setting.update_beyond(0) <= self._room else ()
         seconds = next((p.seconds for p in points if p.peak_bytes <= self._room), None)
         return None if seconds is None else seconds / self.frontier[0].seconds if seconds else 1.0
 

@@ -80,6 +80,7 @@ class Setting:
     capacity_bytes: int | None = None
     optimizer_bytes: int = 0
     update_bytes: int = 0  # The gradients and temporaries in the step of an unfused optimizer.
+    between_bytes: int = 0  # What is held between two steps, when there are no gradients.
     weight_bytes: int | None = None  # On this rank. By default, the inputs that get gradients.
     sharded_bytes: int = 0  # The part of the graph's inputs that lies on other ranks.
     shard_bytes: int = 0  # What this rank keeps of the gradients that the plan lets go.
@@ -100,8 +101,9 @@ class Setting:
         return extra + self.accumulated_bytes + self.idle_bytes - self.sharded_bytes
 
     def update_beyond(self, peak_bytes: int) -> int:
-        """How much more the optimizer's step holds than a forward and backward with this peak."""
-        return max(self.update_bytes - peak_bytes, 0)
+        """How much more is held between two steps than by a forward and backward with this peak."""
+        between = self.between_bytes - self.accumulated_bytes - self.shard_bytes
+        return max(self.update_bytes, between, peak_bytes) - peak_bytes
 
 
 @dataclass(frozen=True)

@@ -89,6 +89,11 @@ class Tensor:
         sizes = (*self.sizes[:dim], length, *self.sizes[dim + 1 :])
         return self.view(sizes, self.strides, start * self.strides[dim])
 
+    def transposed(self) -> "Tensor":
+        """With its last two dimensions swapped."""
+        sizes, strides = ((*each[:-2], each[-1], each[-2]) for each in (self.sizes, self.strides))
+        return self.view(sizes, strides)
+
     def unsqueeze(self, *dims: int) -> "Tensor":
         """Add dimensions of size 1, which end up at the positions `dims`."""
         sizes, strides = list(self.sizes), list(self.strides)

@@ -60,6 +60,7 @@ class Piece(NamedTuple):
     flops: Size
     extra_workspace: Size
     rounds: bool  # Whether its results differ from the whole call's by a further rounding.
+    adding: str | None = None  # The operator that adds its result to a sum.
 
 
 def has_piece(node: Node) -> bool:

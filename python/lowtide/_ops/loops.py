@@ -13,6 +13,7 @@ import torch
 from lowtide._ir.graph import Node, Tensor
 from lowtide._ops import (
     attention,
+    groups,
     indexed,
     recurrence_costs,
     recurrences,
@@ -58,13 +59,20 @@ def find_index_loops(node: Node) -> list[Loop]:
 def find_piece_loop(node: Node) -> Loop:
     """The loop whose pieces must know where they lie, or an empty one.
 
-    It is over the queries of causal attention, or over the samples of attention with dropout.
+    It is over the queries of causal attention, the samples of attention with dropout, or the rows
+    of a grouped product.
     """
+    if node.op in groups.OPERATORS:
+        return _check(groups.draft_rows(node), False)
     if seeded_attention.has_piece(node):
         return _check(_attention(node)[0], False)
     return (
         _check(_attention(node, may_be_causal=True)[2], False) if attention.has_piece(node) else {}
     )
+
+
+def describe_piece(node: Node) -> attention.Piece:
+    return (groups if node.op in groups.OPERATORS else attention).describe_piece(node)  # type: ignore[no-any-return]
 
 
 def narrowed(node: Node, loop: Loop) -> Node:

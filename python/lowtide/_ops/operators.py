@@ -16,6 +16,7 @@ from lowtide._ops import (
     contracts,
     convolution,
     enclosed,
+    groups,
     indexed,
     quantized,
     recurrences,
@@ -126,27 +127,29 @@ def acts_outside(node: Node) -> bool:
 def list_linear(node: Node) -> list[list[Tensor]]:
     """Groups of operands. Scaling all of one group scales the results alike."""
     op, args = node.op.overloadpacket, node.args
-    groups: list[Any] = []
+    found: list[Any] = []
     if op in _LINEAR_IN_EACH or (op is aten.convolution and args[2] is None):
-        groups = [[tensor] for tensor in node.inputs]
+        found = [[tensor] for tensor in node.inputs]
+    elif node.op in groups.OPERATORS:
+        found = [args[:1], args[1:2]]
     elif op in _LINEAR_IN_FIRST or op in attention.BACKWARDS:
-        groups = [args[:1]]
+        found = [args[:1]]
     elif op in _LINEAR_IN_TWO:
-        groups = [[args[0], args[_LINEAR_IN_TWO[op]]]]
+        found = [[args[0], args[_LINEAR_IN_TWO[op]]]]
     elif op is aten.index_put and args[3]:
-        groups = [[args[0], args[2]]]
+        found = [[args[0], args[2]]]
     elif op is aten.cat:
-        groups = [args[0]]
+        found = [args[0]]
     elif op is aten.masked_fill and args[2] == 0:
-        groups = [args[:1]]
+        found = [args[:1]]
     elif node.op is recurrences.BACKWARD:
-        groups = [[tangent for tangent in (args[0], *args[1]) if tangent is not None]]
+        found = [[tangent for tangent in (args[0], *args[1]) if tangent is not None]]
     elif gradients := _list_gradients_taken(node):
-        groups = [gradients]
+        found = [gradients]
     rounds = node.argument("rounding_mode") is not None
     if rounds or not all(result.dtype.is_floating_point for result in node.outputs):
         return []
-    return [list(group) for group in groups if all(isinstance(each, Tensor) for each in group)]
+    return [list(group) for group in found if all(isinstance(each, Tensor) for each in group)]
 
 
 def _list_gradients_taken(node: Node) -> list[Tensor]:
@@ -250,8 +253,8 @@ def _matrix_product(node: Node) -> tuple[Size, Size]:
 def _grouped_product(node: Node) -> tuple[Size, Size]:
     """The groups divide a matrix among them, so only two stacks multiply the arithmetic."""
     left, right = node.args[:2]
-    groups = left.sizes[0] if left.rank == right.rank == 3 else 1
-    return 2 * groups * product(left.sizes[-2:]) * right.sizes[-1], _unknown(node)[1]
+    count = left.sizes[0] if left.rank == right.rank == 3 else 1
+    return 2 * count * product(left.sizes[-2:]) * right.sizes[-1], _unknown(node)[1]
 
 
 def _count_sort(node: Node) -> Size:
@@ -311,6 +314,7 @@ _COSTS: dict[Any, Callable[[Node], tuple[Size, Size]]] = {
     aten.bmm: _matrix_product,
     aten.baddbmm: _matrix_product,
     aten._grouped_mm: _grouped_product,
+    **{op.overloadpacket: groups.count_cost for op in groups.OPERATORS},
     aten.convolution: convolution.forward_cost,
     aten.convolution_backward: convolution.backward_cost,
     **dict.fromkeys(attention.FORWARDS, attention.forward_cost),

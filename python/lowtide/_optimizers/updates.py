@@ -37,7 +37,7 @@ def find_obstacle(optimizer: optim.Optimizer, trials: apart.Trials | None = None
     if optimizers.has_step_post_hooks(optimizer):
         return "the optimizer has a hook that runs after its step"
     for name in ("step", "zero_grad"):
-        if not _is_original(getattr(optimizer, name), type(optimizer)):
+        if not is_original(getattr(optimizer, name), type(optimizer)):
             return f"the optimizer's {name} has been wrapped or replaced"
     if type(optimizer).zero_grad is not optim.Optimizer.zero_grad:
         return "the optimizer has a zero_grad of its own"
@@ -56,7 +56,7 @@ def _is_plain(weight: Tensor) -> bool:
     return type(weight) in (Tensor, nn.Parameter) and weight.layout == torch.strided
 
 
-def _is_original(method: Any, kind: type) -> bool:
+def is_original(method: Any, kind: type) -> bool:
     """Whether it is the class's own, in no layers but PyTorch's, such as a scheduler's.
 
     A wrapper copies the attributes of what it wraps, so only its code tells whose it is.
@@ -81,11 +81,27 @@ def apply(optimizer: optim.Optimizer, group: Group, weight: Tensor) -> None:
     if type(optimizer) in _RULES and _is_plain(weight):
         _RULES[type(optimizer)](optimizer.state, group, weight, weight.grad)
     elif (length := _find_slice_length(optimizer, weight)) < weight.numel():
-        _step_in_slices(optimizer, group, weight, length)
+        _step_in_slices(optimizer, group, weight, weight.grad, optimizer.state[weight], length)
     else:
         optimizers.step_alone(optimizer, weight)
     torch.autograd.graph.increment_version(weight)
     weight.grad = None
+
+
+def is_elementwise(optimizer: optim.Optimizer) -> bool:
+    """Whether it treats even the elements of a weight apart."""
+    return type(optimizer) in _RULES or type(optimizer) in _ELEMENTWISE
+
+
+def apply_to_slice(
+    optimizer: optim.Optimizer, group: Group, values: Tensor, gradient: Tensor, state: State
+) -> None:
+    """Update some elements of a weight, and `state`, which is theirs alone."""
+    if type(optimizer) in _RULES:
+        _RULES[type(optimizer)]({values: state}, group, values, gradient)
+    else:
+        length = _find_slice_length(optimizer, values)
+        _step_in_slices(optimizer, group, values, gradient, state, length)
 
 
 def count_temporaries(optimizer: optim.Optimizer, weight: Tensor, on_gpu: bool) -> int:
@@ -109,11 +125,16 @@ def _find_slice_length(optimizer: optim.Optimizer, weight: Tensor, on_gpu: bool 
     return min(size // weight.element_size(), weight.numel())
 
 
-def _step_in_slices(optimizer: optim.Optimizer, group: Group, weight: Tensor, length: int) -> None:
+def _step_in_slices(
+    optimizer: optim.Optimizer,
+    group: Group,
+    weight: Tensor,
+    gradient: Tensor,
+    state: State,
+    length: int,
+) -> None:
     """Each slice starts from the same counters, and has a part of the rest of the state."""
-    assert weight.grad is not None
-    state, gradient = optimizer.state[weight], weight.grad.reshape(-1)
-    before = dict(state)
+    gradient, before = gradient.reshape(-1), dict(state)
     for start in range(0, weight.numel(), length):
         part = slice(start, start + length)
         piece = weight.detach().view(-1)[part]

@@ -1,7 +1,8 @@
 """Gives attention whose mask was dropped the kernel that eager gives it on a GPU.
 
 A traced model always has a mask. So PyTorch chose a kernel that takes one, and the model repeated
-its grouped keys and values for that kernel. Once the mask is gone, neither is needed.
+its grouped keys and values for that kernel. Once the mask is gone, neither is needed. And where
+the mask stays, the kernel may still take the keys and values as they were.
 """
 
 from collections import defaultdict
@@ -22,6 +23,7 @@ from lowtide._trace.attention_rules import choose_kernel
 aten = torch.ops.aten
 
 _KERNELS = {SDPBackend.FLASH_ATTENTION: "flash", SDPBackend.CUDNN_ATTENTION: "cudnn"}
+_BY_TOKEN = [3, 1, 2, 0]  # From the innermost dimension.
 
 
 @dataclass(frozen=True)
@@ -37,11 +39,25 @@ def choose_again(graph: Graph, unmasked: Collection[Node], target: Target) -> Gr
     rewriter = _Rewriter(graph, target)
     for node in unmasked:
         rewriter.rewrite(node)
-    forward, backward = (
-        [new for node in nodes for new in rewriter.changes.get(node, [node])]
-        for nodes in (graph.forward, graph.backward)
-    )
-    return replace(graph, forward=forward, backward=backward)
+    return rewriter.apply(graph)
+
+
+def share_keys(graph: Graph, target: Target) -> Graph:
+    """Attention with a mask reads grouped keys and values from before they were repeated."""
+    masked = [node for node in graph.forward if _takes_groups(node)]
+    if not masked:
+        return graph
+    rewriter = _Rewriter(graph, target)
+    for node in masked:
+        rewriter.share_keys(node)
+    return rewriter.apply(graph)
+
+
+def _takes_groups(node: Node) -> bool:
+    is_cudnn = node.op is aten._scaled_dot_product_cudnn_attention.default
+    is_efficient = node.op is aten._scaled_dot_product_efficient_attention.default
+    is_able = is_cudnn or (is_efficient and torch.__version__ >= "2.14")
+    return is_able and node.argument("attn_bias") is not None and not node.argument("dropout_p")
 
 
 class _Rewriter:
@@ -57,19 +73,55 @@ class _Rewriter:
                 self.readers[storage].append(node)
         self.escaping = {gradient.storage for gradient in graph.gradients.values()}
 
-    def rewrite(self, forward: Node) -> None:
-        operands, result = (
-            [forward.argument(name) for name in attention.OPERANDS],
-            forward.results[0],
+    def apply(self, graph: Graph) -> Graph:
+        forward, backward = (
+            [new for node in nodes for new in self.changes.get(node, [node])]
+            for nodes in (graph.forward, graph.backward)
         )
+        return replace(graph, forward=forward, backward=backward)
+
+    def find_backward(self, forward: Node) -> tuple[Node | None, bool]:
+        """And whether nothing else depends on how forward is called."""
         statistics = forward.results[1]
         backwards = self.readers[statistics] if statistics else []
-        backward = backwards[0] if backwards else None
-        if (
-            result is None
-            or len(backwards) > 1
-            or (backward and not attention.mirrors(backward, forward))
-        ):
+        is_private = len(backwards) < 2 and all(attention.mirrors(b, forward) for b in backwards)
+        return backwards[0] if backwards else None, is_private
+
+    def share_keys(self, forward: Node) -> None:
+        (backward, is_private), names = self.find_backward(forward), attention.OPERANDS[1:]
+        found = (
+            self.find_grouped(forward.argument(n), backward, i) for i, n in enumerate(names, 1)
+        )
+        groups = list(filter(None, found)) if is_private else []
+        if len(groups) < 2 or groups[0].tensor.sizes[1] != groups[1].tensor.sizes[1]:
+            return
+        # The copies fuse with their sources, and have the alignment that the kernels need.
+        nodes: list[Node] = []
+        dtype, given = forward.argument("query").dtype, {}
+        for name, group in zip(names, groups, strict=True):
+            laid = Tensor.dense(dtype, group.tensor.sizes, _BY_TOKEN)
+            given[name] = _copy(nodes, forward, group.tensor, laid)
+        self.changes[forward] = [*nodes, replace(forward, args=forward.args_with(given))]
+        if backward is not None:
+            first, _, _, *rest = backward.results
+            made = [
+                self.sum_repeats(g, replace(given[n])) for n, g in zip(names, groups, strict=True)
+            ]
+            call = replace(backward, args=backward.args_with(given), results=[first, *made, *rest])
+            self.changes[backward] = [call]
+
+    def sum_repeats(self, group: _Grouped, gradient: Tensor) -> Tensor:
+        """The kernel now gives that sum, as `gradient`."""
+        if group.total:
+            total, self.changes[group.total] = group.total.outputs[0], []
+            shaped = gradient.unsqueeze(2) if total.rank == 5 else gradient
+            _copy(self.changes[group.total], group.total, shaped, total)
+        return gradient
+
+    def rewrite(self, forward: Node) -> None:
+        operands = [forward.argument(name) for name in attention.OPERANDS]
+        (backward, is_private), result = self.find_backward(forward), forward.results[0]
+        if result is None or not is_private:
             return
         groups = [self.find_grouped(operands[i], backward, i) for i in (1, 2)]
         tensors = [group.tensor for group in groups if group]
@@ -115,13 +167,11 @@ class _Rewriter:
             attention.OPERANDS, backward.results, [None, *groups], strict=False
         ):
             new = _like(given[name], given[name])
-            if group and group.total:
-                total, self.changes[group.total] = group.total.outputs[0], []
-                shaped = new.unsqueeze(2) if total.rank == 5 else new
-                _copy(self.changes[group.total], group.total, shaped, total)
-            elif old and not group and _find_order(old) == _find_order(new):
+            if group:
+                self.sum_repeats(group, new)
+            elif old and _find_order(old) == _find_order(new):
                 new = old
-            elif old and not group:
+            elif old:
                 _copy(after, backward, new, old)
             results.append(new)
         given = given | {"grad_out": backward.args[0], "out": backward.argument("out")}

@@ -5,7 +5,17 @@ from dataclasses import dataclass
 from lowtide._ir.graph import Graph
 from lowtide._ops.forms import Forms
 from lowtide._options import Options
-from lowtide._rewrite import attention_tiles, decompose, masked_rows, tangents
+from lowtide._rewrite import (
+    attention_choice,
+    attention_tiles,
+    decompose,
+    grouped,
+    low_rank,
+    masked_rows,
+    sinks,
+    sorted_rows,
+    tangents,
+)
 from lowtide._rewrite.labels import Skip
 from lowtide._rewrite.masks import Flags, Masks
 from lowtide._toolchain.targets import Target
@@ -33,8 +43,19 @@ class Rewritten:
 
 
 def rewrite(request: Request, target: Target, options: Options) -> Rewritten:
-    graph = request.masks.drop(request.graph, request.flags) if request.masks else request.graph
-    as_eager = tangents.specialize(graph, request.differentiated)
-    graph = decompose.expand(masked_rows.convert(as_eager))
-    graph = attention_tiles.convert(graph, Forms(target), options.rng == "eager")
-    return Rewritten(as_eager, graph, request.skip)
+    def specialize(graph: Graph) -> Graph:
+        graph = request.masks.drop(graph, request.flags) if request.masks else graph
+        return tangents.specialize(graph, request.differentiated)
+
+    def convert(graph: Graph) -> Graph:
+        graph = sorted_rows.keep_sorted(low_rank.separate(grouped.convert(graph)))
+        graph = decompose.expand(masked_rows.convert(graph))
+        graph = attention_choice.share_keys(graph, target)
+        return attention_tiles.convert(graph, Forms(target), options.rng == "eager")
+
+    written, graph = request.graph, None
+    if sinks.has_two_ways(written):
+        graph = sinks.fold(convert(specialize(sinks.choose(written, is_fused=True))))
+        written = sinks.choose(written, is_fused=False)
+    as_eager = specialize(written)
+    return Rewritten(as_eager, graph or convert(as_eager), request.skip)

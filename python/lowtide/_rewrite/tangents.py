@@ -18,10 +18,15 @@ Reached = list[tuple[list[int], list[int]]]
 def guess(graph: Graph, rank: int = 0) -> frozenset[int]:
     """The outputs likely to be differentiated: a model that returns its loss is trained on it.
 
-    With a `rank`, the caller makes the loss from the first output of that rank.
+    With a `rank`, the caller makes the loss from the first output of that rank. It adds the scalars
+    that are not made from that output, such as the loss that balances a mixture's experts.
     """
     alike = [index for index, tangent in graph.tangents.items() if tangent.rank == rank]
-    return frozenset((alike[:1] if rank else alike) or graph.tangents)
+    if rank and alike:
+        later = _trace(graph.forward, {graph.outputs[alike[0]].storage: {0}})
+        scalars = (index for index, tangent in graph.tangents.items() if tangent.rank == 0)
+        alike[1:] = (index for index in scalars if graph.outputs[index].storage not in later)
+    return frozenset(alike or graph.tangents)
 
 
 def group_by_reach(graph: Graph) -> Reached:

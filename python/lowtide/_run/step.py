@@ -24,6 +24,7 @@ from lowtide._run.programs import cuda_graphs
 from lowtide._run.programs.compiled import Compiled
 from lowtide._run.programs.expectation import Expectation
 from lowtide._run.programs.family import Programs
+from lowtide._run.programs.hand_over import HandOver
 from lowtide._run.programs.prologue import Prologue, Reading, Real
 from lowtide._run.programs.replay import Replays
 from lowtide._run.programs.rerun import Reruns, Specialization
@@ -31,7 +32,7 @@ from lowtide._run.programs.unsaved import Unsaved
 from lowtide._run.terms import Caller, Terms
 from lowtide._run.updates import readers
 from lowtide._toolchain.targets import Target
-from lowtide._torch import autograd, dynamo
+from lowtide._torch import autograd, distributed, dynamo
 from lowtide._torch.eager_call import EagerCall
 from lowtide._trace.capture import Captured
 
@@ -88,6 +89,7 @@ class Step:
         written = [index for index, tensor in graph.inputs.items() if tensor in targets]
         self._recovery = Recovery(target.device, written, self._reruns.are_possible)
         self._unsaved, self._reached = Unsaved(graph), tangents.group_by_reach(graph)
+        self._hand_over = HandOver(graph, self._reached)
         self._recorder = cuda_graphs.find_recorder(self._device) if options.cuda_graphs else None
         guess = tangents.guess(graph, self._caller.terms.trained_rank)
         self._present = Expectation(
@@ -102,7 +104,8 @@ class Step:
         readers.announce_call(self._captured.graph, self._reached, args)
         occasion = self._look(args)
         while not (compiled := self._find(occasion, args, self._caller.terms)).fits:
-            if not self._caller.can_give_way:
+            # Ranks that share weights give way together, once the whole forward has run.
+            if not self._caller.can_give_way or distributed.find_shards():
                 break
             self._caller.give_way()
         forward = functools.partial(self._run_forward, compiled, occasion)
@@ -204,6 +207,7 @@ class Step:
         replay = self._replays.begin(args, options, occasion.reading, occasion.pause)
         differentiation.replay = replay.differentiate
 
+        self._hand_over.arrange(args, compiled.graph.consumed)
         outputs = program.forward(args, options, differentiation)
         replay.end(outputs)
         options.limit = None  # It is this program's, and a rerun runs another.

@@ -3,6 +3,8 @@
 import os
 import re
 
+import torch
+
 from lowtide._toolchain.targets import Target
 
 # On two threads, MKL keeps nearly 3 MiB after one large product, and more after several shapes.
@@ -20,5 +22,8 @@ def retained_bytes(operand_bytes: int, target: Target, cuda_graphs: bool) -> int
         default
     )
     each = sum(int(kib) * int(count) for kib, count in pools) + _CUBLASLT_KIB
+    is_cached = torch.__version__ < "2.16" or os.environ.get("TORCH_CUBLAS_WORKSPACE_CACHE") == "1"
+    if not is_cached and not cuda_graphs:
+        return 1024 * each  # Each product takes one, and gives it back.
     # PyTorch keeps one for each thread and stream. Backward has a thread, and capture a stream.
     return 1024 * each * (4 if cuda_graphs else 2)

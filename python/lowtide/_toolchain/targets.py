@@ -4,14 +4,15 @@ import contextlib
 import functools
 import importlib.util
 import os
+import re
 import subprocess
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 
 from lowtide import _host_memory, _native
-from lowtide._errors import UnplannableError
+from lowtide._errors import UnplannableError, describe_bytes
 from lowtide._options import parse_size
 
 _CPU = torch.device("cpu")
@@ -27,6 +28,7 @@ class Gpu:
     name: str
     architecture: int  # The compute capability times ten.
     memory_bytes: int
+    stands_for: str | None = field(default=None, compare=False)  # A card that borrows its rates.
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,9 @@ def for_device(device: torch.device, emulates: bool) -> Target:
     if not torch.cuda.is_available():
         raise UnplannableError("its CUDA tensors are fake; lowtide.plan compiles for an absent GPU")
     found = torch.cuda.get_device_properties(device)
-    return Target("cuda", device, nearest_gpu(10 * found.major + found.minor, found.total_memory))
+    gpu = nearest_gpu(10 * found.major + found.minor, found.total_memory)
+    is_listed = set(gpu.name.split("-")) <= set(re.split(r"\W+", found.name.lower()))
+    return Target("cuda", device, gpu if is_listed else replace(gpu, stands_for=found.name))
 
 
 def for_prediction(device: object) -> Target:
@@ -90,7 +94,9 @@ def for_prediction(device: object) -> Target:
         assert present is not None
         gpu = replace(present, memory_bytes=_find_allowed(here, torch.cuda.mem_get_info(here)[1]))
     elif size := parse_size(device):
-        gpu = replace(named_gpu(_USUAL_GPU), memory_bytes=size)
+        # The rule of a card that is present, so that both get the same plan.
+        gpu = nearest_gpu(named_gpu(_USUAL_GPU).architecture, size)
+        gpu = replace(gpu, memory_bytes=size, stands_for=f"A card of {describe_bytes(size)}")
     else:
         gpu = named_gpu(str(device))
     return Target("cuda", torch.device("cuda", 0), gpu, is_present=False)
@@ -108,7 +114,10 @@ def named_gpu(name: str) -> Gpu:
         if gpu.name == str(name).lower():
             return gpu
     names = ", ".join(gpu.name for gpu in _list_gpus())
-    raise ValueError(f"Lowtide knows no GPU {name!r}; it accepts {names}, 'cpu' or a size")
+    raise ValueError(
+        f"Lowtide knows no GPU {name!r}; it accepts {names}, 'cpu' or a size, "
+        "which borrows the rates of an A100"
+    )
 
 
 def nearest_gpu(architecture: int, memory_bytes: int) -> Gpu:

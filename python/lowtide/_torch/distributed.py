@@ -1,9 +1,11 @@
 """The private names of `torch.distributed` that budgets rely on."""
 
+import contextlib
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -16,6 +18,23 @@ def is_active() -> bool:
 def is_in_ddp() -> bool:
     """Whether Dynamo is cutting a model into a graph for each of DDP's buckets."""
     return DistributedDataParallel._get_active_ddp_module() is not None
+
+
+def as_one_graph() -> contextlib.AbstractContextManager[Any]:
+    """Without that cutting. A plan hands over its gradients as it goes, so buckets leave early."""
+    return mock.patch.object(DistributedDataParallel, "_active_ddp_module", None)
+
+
+def around_search_for_unused(
+    model: Any, around: Callable[[Callable[[Any], Any], Any], Any]
+) -> contextlib.AbstractContextManager[Any]:
+    """DDP may follow the history of a model's outputs, and copy them. `around` then calls that."""
+    if not isinstance(model, DistributedDataParallel) or not (
+        model.find_unused_parameters or model.static_graph
+    ):
+        return contextlib.nullcontext()
+    search = model._post_forward
+    return mock.patch.object(model, "_post_forward", lambda outputs: around(search, outputs))
 
 
 def is_own_hook(hook: Any) -> bool:
@@ -43,9 +62,25 @@ def find_shard_bytes() -> dict[int, int]:
     }
 
 
+def is_gathered(tensor: torch.Tensor) -> bool:
+    """Whether `fully_shard` may free its memory at any time."""
+    return id(tensor if tensor._base is None else tensor._base) in find_shard_bytes()
+
+
 def find_shards() -> set[int]:
     """The `id` of each weight as an optimizer has it under `fully_shard`."""
     return {id(weight.sharded_param) for group in _list_groups() for weight in group.fsdp_params}
+
+
+def holds_wherever_sharded(condition: bool) -> bool:
+    """Whether it holds on every rank with which this one shares weights. All of them must ask."""
+    meshes = {group.mesh_info.mesh: group.device for group in _list_groups()}
+    for mesh, device in meshes.items():
+        votes = torch.tensor([int(condition)], device=device)
+        for group in mesh.get_all_groups():
+            torch.distributed.all_reduce(votes, torch.distributed.ReduceOp.MIN, group)
+        condition = bool(votes)
+    return condition
 
 
 def count_forwards() -> Counter[int]:

@@ -1,5 +1,6 @@
 """What Lowtide asks of Dynamo, the part of `torch.compile` that cuts Python into graphs."""
 
+import contextlib
 import itertools
 import types
 from collections.abc import Callable, Iterable
@@ -20,6 +21,11 @@ def is_last_recompile() -> bool:
     current = torch._guards.CompileContext.current_compile_id()
     count = current.frame_compile_id if current else None
     return count is not None and count + 1 == torch._dynamo.config.recompile_limit
+
+
+def allowing_recompiles(count: int) -> contextlib.AbstractContextManager[Any]:
+    limit = max(torch._dynamo.config.recompile_limit, count)
+    return torch._dynamo.config.patch(recompile_limit=limit)  # type: ignore[no-any-return]
 
 
 def is_restart(error: Exception) -> bool:

@@ -74,7 +74,9 @@ def _is_ours(output: Any) -> bool:
 
 def _is_our_backend(backend: Any) -> bool:
     while backend is not None and not getattr(backend, _MARK, False):
-        backend = getattr(
+        # Under DDP it is a method of the object that cuts the graph by buckets.
+        inner = getattr(getattr(backend, "__self__", None), "backend_compile_fn", None)
+        backend = inner or getattr(
             backend, "_torchdynamo_orig_backend", getattr(backend, "compiler_fn", None)
         )
     return backend is not None

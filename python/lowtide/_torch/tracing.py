@@ -1,20 +1,22 @@
 """The private names of PyTorch that tracing on fake tensors relies on."""
 
 import contextlib
+import inspect
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensorMode, fake_tensor
+from torch._subclasses import FakeTensor, FakeTensorMode, fake_tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 from torch.fx import traceback
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-__all__ = ["FakeTensorMode"]
+__all__ = ["FakeTensor", "FakeTensorMode"]
 
 NEEDS_VALUES = (
     fake_tensor.DataDependentOutputException,
@@ -37,6 +39,26 @@ def cuda_kernel(name: str, function: Callable[..., Any]) -> Iterator[None]:
             yield
         finally:
             cache.clear()
+
+
+@contextlib.contextmanager
+def replacing(module: ModuleType, functions: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Replace functions of PyTorch's with plain ones, which Dynamo traces as it does a model's."""
+    # Dynamo looks up PyTorch's functions by name once, and must find the real ones.
+    torch._dynamo.trace_rules.get_torch_obj_rule_map()
+    torch._dynamo.variables.torch.TorchInGraphFunctionVariable._get_handlers()
+    present: dict[str, Any] = {name: f for name, f in functions.items() if hasattr(module, name)}
+    with mock.patch.multiple(module, **present):
+        yield
+
+
+def list_running_modules() -> list[torch.nn.Module]:
+    """Those whose calls are on Python's stack, outermost first. A graph has none of its own."""
+    frame, found = inspect.currentframe(), []
+    while frame := frame and frame.f_back:
+        if frame.f_code is torch.nn.Module._call_impl.__code__:
+            found.append(frame.f_locals["self"])
+    return found[::-1]
 
 
 def without_real_constants() -> contextlib.AbstractContextManager[Any]:

@@ -1,13 +1,13 @@
 """Makes tracing on fake CUDA tensors follow a named GPU's rules, whether or not there is one.
 
-Left alone, CUDA's autocast turns itself off, attention falls back to its unfused form, and
-autograd's engine asks the driver for streams.
+Left alone, CUDA's autocast turns itself off and attention falls back to its unfused form.
+Autograd's engine asks the driver for streams, and libraries ask it what the card can do.
 """
 
 import contextlib
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -31,12 +31,77 @@ def following(gpu: Gpu) -> Iterator[None]:
         if not torch.cuda.is_available():
             for patch in (
                 mock.patch("torch.cuda.amp.common.amp_definitely_not_available", lambda: False),
-                mock.patch("torch.cuda.is_bf16_supported", lambda *_, **__: True),
+                tracing.replacing(torch.cuda, _list_answers(gpu)),
                 tracing.without_engine(),
                 tracing.without_real_constants(),
             ):
                 stack.enter_context(patch)
         yield
+
+
+class _Properties(NamedTuple):
+    """Those of a card. The table of cards lacks the ones with a default, which are an A100's."""
+
+    name: str
+    major: int
+    minor: int
+    total_memory: int
+    multi_processor_count: int = 108
+    max_threads_per_multi_processor: int = 2048
+    warp_size: int = 32
+    shared_memory_per_block: int = 48 * 2**10
+    shared_memory_per_block_optin: int = 163 * 2**10
+    L2_cache_size: int = 40 * 2**20
+    memory_clock_rate: int = 1_215_000
+    memory_bus_width: int = 5120
+    is_integrated: int = 0
+
+
+class _Stream:
+    """Stands for every stream and event. Nothing runs, so there is nothing to wait for."""
+
+    cuda_stream = 0
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def synchronize(self, *_: Any, **__: Any) -> None:
+        pass
+
+    wait = wait_stream = wait_event = record = synchronize
+
+    def record_event(self, *_: Any) -> "_Stream":
+        return self
+
+    def query(self) -> bool:
+        return True
+
+
+def _list_answers(gpu: Gpu) -> dict[str, Callable[..., Any]]:
+    """By name, the functions of `torch.cuda` that a model may call, as they would answer.
+
+    `is_available` stays false, since PyTorch's own tracing would then reach for the device.
+    """
+    capability, stream = divmod(gpu.architecture, 10), _Stream()
+    answers = {
+        "get_device_properties": _Properties(gpu.name, *capability, gpu.memory_bytes),
+        "get_device_capability": capability,
+        "get_device_name": gpu.name,
+        "is_bf16_supported": True,
+        "is_tf32_supported": gpu.architecture >= 80,
+        "is_current_stream_capturing": False,
+        "current_device": 0,
+        "mem_get_info": (gpu.memory_bytes, gpu.memory_bytes),
+        "current_stream": stream,
+        "default_stream": stream,
+        "synchronize": None,
+    }
+    answers |= dict.fromkeys(("stream", "device", "device_of"), contextlib.nullcontext())
+
+    def answer(value: object) -> Callable[..., Any]:
+        return lambda *_, **__: value
+
+    return {name: answer(value) for name, value in answers.items()}
 
 
 def _attention(

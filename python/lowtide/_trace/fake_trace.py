@@ -1,10 +1,10 @@
 """Traces one call of a model on fake tensors, for a device that need not be there.
 
 The call runs under `torch.compile` as a real one would, graph breaks and all. Each graph is
-captured, and answers with fake results, so that the code behind it can go on.
+captured, and answers with fake results, so that the code behind it can go on. Those that follow
+from the batch alone have known values, which that code may read.
 """
 
-import contextlib
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,11 +18,9 @@ from lowtide._errors import UnplannableError
 from lowtide._ops import operators
 from lowtide._toolchain import targets
 from lowtide._torch import aot, autograd, data_sizes, dynamo, tracer, tracing
-from lowtide._trace import absent_gpu, deepen, stacks
+from lowtide._trace import deepen, fake_run, known_values, sinks, stacks
 from lowtide._trace.capture import Captured, capture
-from lowtide._trace.fake_copy import fake_copy, find_modules
-
-_HIGHEST_DRAW = 1 - 2**-24
+from lowtide._trace.fake_copy import find_modules
 
 
 @dataclass
@@ -33,6 +31,7 @@ class Traced:
     real: dict[int, Tensor]  # By the `id` of a fake, the tensor with values that it stands for.
     fakes: dict[int, Any]  # By the `id` of each original.
     calls: list[tuple[Captured, list[Any]]] = field(default_factory=list)  # With their arguments.
+    modules: list[list[str]] = field(default_factory=list)  # The paths that each call runs within.
     eager_bytes: int = 0  # What the operators outside the graphs save for backward.
 
 
@@ -48,11 +47,13 @@ def trace(
     sizes: dict[int, int],
     is_core: Callable[[_torch.OpOverload], bool],
     shortens: bool = False,
+    repeated: Sequence[nn.Module] | None = None,
+    reads_floats: bool = False,
 ) -> Traced:
     """`sizes` gives the arguments another batch or length.
 
-    If it `shortens`, only a few of the layers that repeat are traced. A model may raise anything
-    when it misses the others.
+    If it `shortens`, only a few of the layers that repeat are traced: those within `repeated`, or
+    by default anywhere. A model may raise anything when it misses the others.
     """
 
     def step(model: Any, args: Sequence[Any], kwargs: dict[str, Any], loss: Any) -> Any:
@@ -61,7 +62,11 @@ def trace(
 
     @tracer.adjusted
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        outputs = _describe_outputs(module)
+        outputs = [
+            getattr(node, "meta", {}).get("example_value", node)
+            for node in module.graph.output_node().args[0]  # type: ignore[union-attr]
+        ]
+        sinks.add_fused_calls(module)
         try:
             decompositions = operators.list_decompositions()
             with data_sizes.or_tracing_again():
@@ -77,21 +82,26 @@ def trace(
             except _Stopped as stopped:
                 if stopped.args[0].device.type == target.device.type:
                     traced.calls.append(stopped.args)
-            return _Answer.apply(outputs, *args)
+                    running = map(id, tracing.list_running_modules())
+                    traced.modules.append([paths[key] for key in running if key in paths])
+            answers = zip(values.follow(module, args), _Answer.apply(outputs, *args), strict=True)
+            return tuple(blank if known is None else known for known, blank in answers)
 
         return dynamo.without_dynamo(run)
 
     with (
-        absent_gpu.following(target.gpu) if target.gpu else contextlib.nullcontext(),
-        tracing.FakeTensorMode(allow_non_fake_inputs=True),
+        fake_run.faking(target, (*call, loss), autocast, sizes, reads_floats) as (copied, values),
         tracing.forgetting(backend),
         torch.enable_grad(),
-        torch.autocast(target.device.type, autocast, enabled=autocast is not None),
     ):
-        copied = fake_copy((*call, loss), target.device, sizes)
-        traced = Traced(copied.weights, copied.real, copied.fakes)
-        modules = find_modules(copied.call) if shortens else []
-        shortened = [stack for module in modules for stack in stacks.shorten(module)]
+        traced, modules = (
+            Traced(copied.weights, copied.real, copied.fakes),
+            find_modules(copied.call),
+        )
+        paths = {id(part): path for module in modules for path, part in module.named_modules()}
+        if repeated is not None:
+            modules = [copied.fakes[id(module)] for module in repeated]
+        shortened = [stack for module in modules if shortens for stack in stacks.shorten(module)]
         try:
             compiled = torch.compile(dynamo.with_own_cache(step), backend=backend, dynamic=False)
             traced.eager_bytes = _count_saved(compiled(*copied.call), traced)
@@ -99,16 +109,21 @@ def trace(
             raise stopped.args[0] from None
         except tracing.NEEDS_VALUES as error:
             frames = traceback.extract_tb(error.__traceback__)
-            own = [f for f in frames if not f.filename.startswith(torch.__path__[0] + "/")][-1]
+            ours = torch.__path__[0] + "/", known_values.__file__
+            own = [frame for frame in frames if not frame.filename.startswith(ours)][-1]
             raise UnplannableError(
                 f"what it does depends on a tensor's values at {own.filename}:{own.lineno}, "
                 "which only a real step has"
             ) from None
+        # A mask may be built from what an earlier graph has made.
+        for arg in (arg for _, args in traced.calls[1:] for arg in args if torch.is_tensor(arg)):
+            if not arg.is_floating_point() and (value := values.read(arg)) is not None:
+                traced.real.setdefault(id(arg), value)
     if not traced.calls:
         raise UnplannableError("PyTorch could trace nothing that it computes with tensors")
     for stack in shortened:
         users = [i for i, each in enumerate(traced.calls) if deepen.find_rounds(*each, stack)]
-        if len(users) > 1 or (not users and len(traced.calls) > 1):
+        if not users and len(traced.calls) > 1:
             raise deepen.IrregularError
         for index in users:
             traced.calls[index] = deepen.deepen(*traced.calls[index], stack)
@@ -120,28 +135,6 @@ def _stop(captured: Captured) -> Callable[..., NoReturn]:
         raise _Stopped(captured, list(args))
 
     return stop
-
-
-def _describe_outputs(module: fx.GraphModule) -> list[Any]:
-    """An example of each output, or its value where the host alone can work that out."""
-    nodes = module.graph.output_node().args[0]
-    examples = [getattr(node, "meta", {}).get("example_value", node) for node in nodes]  # type: ignore[union-attr]
-    for index, example in enumerate(examples):
-        if isinstance(example, Tensor) and example.is_cpu and example.dim() == 0:
-            with contextlib.suppress(LookupError), _torch.without_modes():
-                examples[index] = [_evaluate(nodes[index]).item(), example.dtype]  # type: ignore[index, arg-type]
-    return examples
-
-
-def _evaluate(node: fx.Node) -> Any:
-    """A number drawn at random is as high as can be, so that no layer is skipped by chance."""
-    if node.op not in ("call_function", "call_method") or node.meta["example_value"].dim():
-        raise LookupError
-    args, kwargs = fx.map_arg((node.args, node.kwargs), _evaluate)
-    if node.target is torch.rand:
-        return torch.tensor(_HIGHEST_DRAW, device="cpu")
-    function = getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
-    return function(*args, **kwargs)
 
 
 class _Answer(torch.autograd.Function):
@@ -159,8 +152,6 @@ class _Answer(torch.autograd.Function):
 
 
 def _imitate(example: Any) -> Any:
-    if isinstance(example, list):
-        return torch.tensor(example[0], dtype=example[1], device="cpu")
     if not isinstance(example, Tensor):
         return example
     # A size that depends on data is taken at its bound.

@@ -1,49 +1,58 @@
-"""`lowtide.attach`: one line for the Hugging Face `Trainer`, and for TRL's.
+"""`lowtide.attach`: one line for the Hugging Face `Trainer`, and for those that derive from it.
 
-The model is left as it is, so that it evaluates, generates and is saved as before. Only while the
-trainer computes a training loss does a planned function take the place of its forward.
+The model is left as it is, so that it evaluates, generates and is saved as before. Only during a
+training step does a planned function take the place of its forward. The trainer's own code is never
+traced: what it computes from the logits is planned by `deferred`.
 """
 
 import contextlib
 import functools
-import inspect
-from collections.abc import Callable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
-from lowtide import _backend, _torch
-from lowtide._ir.sizes import expect_growth
-from lowtide._options import Options
-from lowtide._run.terms import Caller, Terms
-from lowtide._torch import dynamo
-from lowtide._trainers import fused_head, input_hooks
+from lowtide._options import Options, parse_offload
+from lowtide._torch import distributed, dynamo
+from lowtide._trainers import batches, fused_head, input_hooks, models, plain_losses
+from lowtide._trainers.deferred import session
+from lowtide._trainers.deferred.replay import Replays
+from lowtide._trainers.hub_kernels import HubKernels
+from lowtide._trainers.updates import Updates
 
 Trainer = TypeVar("Trainer")
 
-# These score tokens for comparison with the loss's own scores, so they must round alike.
-_SCORING = ("compute_ref_log_probs", "_get_per_token_logps_and_entropies")
+_MOST_TRACES = 32  # Of one module: with and without gradients and adapters, and for a batch of one.
 
 
-def attach(trainer: Trainer, *, budget: str | float = "lean", **options: Any) -> Trainer:
+def attach(
+    trainer: Trainer,
+    *,
+    budget: str | float = "lean",
+    offload: str | Collection[str] = (),
+    **options: Any,
+) -> Trainer:
     """Plan the model and the loss of each training step of `trainer`, and return it.
 
-    `budget` and `options` are those of the backend. A second call replaces the first.
+    `budget` and `options` are those of the backend, and `offload` is as for `train_step`. A second
+    call replaces the first.
     """
-    chosen = Options.parse({"budget": budget, **options})
+    chosen, kinds = Options.parse({"budget": budget, **options}), parse_offload(offload)
     _check(trainer)
     input_hooks.drop_copies()
-    for name in ("compute_loss", *_SCORING):
-        if method := getattr(trainer, name, None):
-            setattr(trainer, name, getattr(method, "_without_lowtide", method))
-    _Attachment(trainer, chosen).install()
+    plain_losses.install()
+    for name in ("compute_loss", "training_step"):
+        while hasattr(method := getattr(trainer, name), "_without_lowtide"):
+            setattr(trainer, name, method._without_lowtide)
+    _Attachment(trainer, Updates(trainer, chosen, kinds)).install()
     return trainer
 
 
 def _check(trainer: Any) -> None:
-    if not hasattr(trainer, "compute_loss") or not isinstance(
-        getattr(trainer, "model", None), nn.Module
-    ):
+    has_methods = hasattr(trainer, "compute_loss") and hasattr(trainer, "training_step")
+    if not has_methods or not isinstance(getattr(trainer, "model", None), nn.Module):
         name = type(trainer).__name__
         raise TypeError(f"attach takes a transformers Trainer or one of TRL's, not a {name}")
     if trainer.args.torch_compile:
@@ -58,119 +67,118 @@ def _check(trainer: Any) -> None:
 class _Attachment:
     """The planned functions of one trainer."""
 
-    def __init__(self, trainer: Any, options: Options) -> None:
-        self._trainer, self._head = trainer, fused_head.install()
-        self._is_active = False
-
-        def plan(function: Any, **told: Any) -> Callable[..., Any]:
-            return _backend.compile_function(function, options, Caller(Terms(**told)))
-
-        self._whole, self._loss_alone = plan(_call), plan(_call_for_loss)
-        self._scores = plan(_call, trained_rank=2, skips_rows=True)
+    def __init__(self, trainer: Any, updates: Updates) -> None:
+        self._trainer, self._updates, self._head = trainer, updates, fused_head.install()
+        self._session, self._kernels = session.Session(Replays(updates.compile)), HubKernels()
+        self._functions: dict[tuple[Any, ...], Callable[..., Any]] = {}
+        self._stand_ins: models.StandIns | None = None
+        self._is_in_loss = self._reads_only_loss = False
+        self._replayed: set[int] = set()  # The models whose dropout a loss may draw twice.
 
     def install(self) -> None:
         self._wrap("compute_loss", self._compute_loss)
-        for name in filter(functools.partial(hasattr, self._trainer), _SCORING):
-            self._wrap(name, self._score)
+        self._wrap("training_step", self._training_step)
 
     def _wrap(self, name: str, around: Callable[..., Any]) -> None:
         original = getattr(self._trainer, name)
 
         @functools.wraps(original)
         def method(*args: Any, **kwargs: Any) -> Any:
-            if self._is_active or not self._trainer.model.training:
-                return original(*args, **kwargs)
-            self._is_active = True
-            try:
-                return around(original, *args, **kwargs)
-            finally:
-                self._is_active = False
+            return around(original, *args, **kwargs)
 
         method._without_lowtide = original  # type: ignore[attr-defined]
         setattr(self._trainer, name, method)
 
-    def _compute_loss(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        """The libraries' own losses are the model's, or are made from a few numbers for each token.
-
-        Any other may read the logits, so it becomes part of the graph.
-        """
-        trainer, library = self._trainer, getattr(original, "__module__", "")
-        is_own = trainer.compute_loss_func is None and trainer.label_smoother is None
-        if is_own and library.startswith("trl.") and _has_fused_head(_unwrap(trainer.model)):
-            return self._score(original, *args, **kwargs)
-        wants_outputs = kwargs.get("return_outputs", args[2:3] == (True,))
-        if is_own and library == "transformers.trainer" and not wants_outputs:
-            with self._replacing_forwards(self._loss_alone):
-                return original(*args, **kwargs)
-        return self._whole(original, args, kwargs)
-
-    def _score(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._replacing_forwards(self._call_with_head):
+    def _training_step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """A trainer may score its samples ahead of the loss, or run the model again in backward."""
+        with self._standing_in():
             return original(*args, **kwargs)
 
-    def _call_with_head(self, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self._head is None or not fused_head.is_asked_for(kwargs):
-            return self._whole(forward, args, kwargs)
-        with self._head.labelled_by(kwargs):
-            # TRL pads each batch to its own length. One plan for the longest serves them all.
-            batch, length = kwargs["labels"].shape
-            longest = max(getattr(self._trainer.args, "max_length", None) or 2 * length, length)
-            for value in _torch.tree_leaves((args, kwargs)):
-                if isinstance(value, Tensor) and value.shape[:2] == (batch, length):
-                    _vary(value, batch, longest)
-            return self._scores(forward, args, kwargs)
+    def _compute_loss(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._is_in_loss or not self._trainer.model.training:
+            return original(*args, **kwargs)
+        wants_outputs = kwargs.get("return_outputs", args[2:3] == (True,))
+        self._reads_only_loss = not wants_outputs and _takes_models_loss(self._trainer, original)
+        with self._standing_in(), contextlib.ExitStack() as stack:
+            for model in models.list_held(self._trainer):
+                stack.enter_context(distributed.around_search_for_unused(model, self._session.hide))
+            self._is_in_loss = True
+            try:
+                return self._session.run(functools.partial(original, *args, **kwargs))
+            finally:
+                self._is_in_loss = self._reads_only_loss = False
 
     @contextlib.contextmanager
-    def _replacing_forwards(self, planned: Callable[..., Any]) -> Iterator[None]:
-        models = (getattr(self._trainer, name, None) for name in ("model", "ref_model"))
-        with contextlib.ExitStack() as stack:
-            for model in {_unwrap(each) for each in models if isinstance(each, nn.Module)}:
-                stack.enter_context(_replacing_forward(model, planned))
+    def _standing_in(self) -> Iterator[None]:
+        if self._stand_ins is not None:
             yield
-
-
-@contextlib.contextmanager
-def _replacing_forward(model: nn.Module, planned: Callable[..., Any]) -> Iterator[None]:
-    forward, own = model.forward, vars(model).get("forward")
-
-    def put_back() -> None:
-        vars(model).pop("forward", None) if own is None else vars(model).update(forward=own)
-
-    @functools.wraps(forward)
-    def replacement(*args: Any, **kwargs: Any) -> Any:
-        put_back()  # The trace must find the model as it is, or each step would compile anew.
+            return
+        stand_ins = models.StandIns()
+        for model in models.find_models(self._trainer):
+            for module in (model.root, *model.parts):
+                stand_ins.add(module, "forward", functools.partial(self._forward, model, module))
+            if hasattr(model.root, "generate"):
+                stand_ins.add(model.root, "generate", self._generate)
+        self._stand_ins = stand_ins
         try:
-            return planned(forward, args, kwargs)
+            with stand_ins.placed(True):
+                yield
         finally:
-            vars(model)["forward"] = replacement
+            self._stand_ins = None
+            self._kernels.put_back()
 
-    vars(model)["forward"] = replacement
-    try:
-        yield
-    finally:
-        put_back()
+    def _generate(self, generate: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._kernels.put_back()
+        return self._call_plainly(generate, args, kwargs)
+
+    def _call_plainly(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        assert self._stand_ins is not None
+        args, kwargs = self._session.resolve((args, kwargs))
+        with self._stand_ins.placed(False), session.suspended():
+            return function(*args, **kwargs)
+
+    def _forward(
+        self, model: models.Model, module: nn.Module, forward: Any, args: Any, kwargs: Any
+    ) -> Any:
+        """Scores that a fused head gives without gradients must round as those with them do."""
+        is_root, is_scored = module is model.root, bool(kwargs.get("fused_lm_head"))
+        if not (self._is_in_loss or is_scored or torch.is_grad_enabled()):
+            return self._call_plainly(forward, args, kwargs)
+        may_read_logits = self._is_in_loss and not (is_scored or self._reads_only_loss)
+        if is_root and model.has_head and may_read_logits:
+            return forward(*args, **kwargs)  # Its parts are planned, and its head is deferred.
+        self._kernels.set_aside(model.root, kwargs)
+        function = _call_for_loss if is_root and self._reads_only_loss else _call
+        head = self._head if fused_head.is_asked_for(kwargs) else None
+        if module.training and not (is_scored or torch.is_grad_enabled()):
+            # A cached loss runs it again from the same random state. Only eager's masks are sure
+            # to be the same in two graphs, one of which may run unplanned.
+            self._replayed.add(id(model.root))
+        is_replayed = id(model.root) in self._replayed
+        key = id(model.root), type(module), function, head, is_replayed
+        if key not in self._functions:
+            told = {"trained_rank": 2, "skips_rows": True} if head else {}
+            self._functions[key] = self._updates.compile(
+                function, draws_as_eager=is_replayed, **told
+            )
+
+        def run(*given: Any, **named: Any) -> Any:
+            with (
+                batches.steadying(listed := list(given), named, self._trainer.args),
+                head.labelled_by(named) if head else contextlib.nullcontext(),
+                distributed.as_one_graph(),
+                dynamo.allowing_recompiles(_MOST_TRACES),
+            ):
+                return self._functions[key](forward, tuple(listed), named)
+
+        return self._call_plainly(run, args, kwargs)
 
 
-def _unwrap(model: Any) -> Any:
-    """The model inside the wrappers of DDP and PEFT, where TRL puts its head."""
-    model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
-def _has_fused_head(model: nn.Module) -> bool:
-    function = getattr(model.forward, "__func__", model.forward)
-
-    def takes_it(layer: Any) -> bool:
-        code = getattr(layer, "__code__", None)
-        return code is not None and "fused_lm_head" in code.co_varnames
-
-    return takes_it(inspect.unwrap(function, stop=takes_it))
-
-
-def _vary(tensor: Tensor, *bounds: int) -> None:
-    """Its first dimensions will change from step to step, up to `bounds`."""
-    expect_growth(tensor, bounds)
-    dynamo.trace_symbolically(tensor, range(len(bounds)))
+def _takes_models_loss(trainer: Any, compute_loss: Any) -> bool:
+    """Whether it is known to read no other output, so that the model can stay one graph."""
+    plain = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
+    is_plain = plain is not None and getattr(compute_loss, "__func__", None) is plain.compute_loss
+    return is_plain and trainer.compute_loss_func is None and trainer.label_smoother is None
 
 
 def _call(function: Any, args: Any, kwargs: Any) -> Any:

@@ -48,6 +48,10 @@ class Cases:
         yield "convolutions in tiles", self._check_convolutions
         yield "an image in strips", self._check_strips
         yield "messages in tiles of edges", self._check_edges
+        if self._half is torch.bfloat16:  # PyTorch has no grouped product on older GPUs.
+            yield "experts in tiles of rows", functools.partial(self._check_experts, 0)
+            yield "adapters on experts", functools.partial(self._check_experts, 4)
+        yield "attention with sinks", self._check_sinks
         yield "a loss in tiles", self._check_loss
         yield "scores with and without gradients", self._check_scores
         for name, kernel in _KERNELS.items():
@@ -117,6 +121,22 @@ class Cases:
         args = [self._random(50, 16), torch.randint(50, (2, 4001), device=self.device)]
         job = Job(models.Messages().to(self.device), args, {}, lambda y: y.square().mean())
         return self._verify(job, budget="min", stream_limit=2**13, stream_held=2**14)
+
+    def _check_experts(self, rank: int) -> str:
+        """The router's logits lie far apart, so that no rounding sends a token elsewhere."""
+        model = models.Mixture(rank=rank).to(self.device, self._half)
+        with torch.no_grad():
+            model.router.weight.copy_(torch.eye(*model.router.weight.shape))
+            model.router.bias.zero_()
+        x = self._random(1001, 32).argsort(-1).to(self._half) / 16
+        job = Job(model, [x], {}, lambda y: y.float().square().mean())
+        return self._verify(job, budget="min", stream_limit=2**15)
+
+    def _check_sinks(self) -> str:
+        is_token = torch.arange(_LENGTH, device=self.device).repeat(2, 1) >= 30
+        args = [self._random(2, _LENGTH, 32), is_token]
+        job = Job(models.Sinks().to(self.device), args, {}, autocast=self._half)
+        return self._verify(job, budget="min", stream_limit=2**14)
 
     def _make_text(self) -> tuple[models.Language, Tensor, Tensor]:
         words, labels = torch.randint(models.WORDS, (2, 601), device=self.device)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 WIDTH, HEADS = 64, 4  # Of attention.
 WORDS = 4099
+_EXPERTS = 8
 
 
 class Dense(nn.Module):
@@ -130,3 +131,52 @@ class Messages(nn.Module):
 
     def forward(self, x: Tensor, edges: Tensor) -> Tensor:
         return x.index_add(0, edges[1], self.net(x[edges[0]]))
+
+
+class Mixture(nn.Module):
+    """Sorts its tokens by expert. With a `rank`, it trains adapters on frozen experts."""
+
+    def __init__(self, width: int = 32, inner: int = 128, picked: int = 2, rank: int = 0) -> None:
+        super().__init__()
+        self.picked, self.router = picked, nn.Linear(width, _EXPERTS - 2)  # Two get no token.
+        shapes = [(_EXPERTS, width, inner), (_EXPERTS, inner, width)]
+        self.stacks = nn.ParameterList(torch.randn(s) / s[1] ** 0.5 for s in shapes)
+        self.stacks.requires_grad_(not rank)
+        thin = shapes if rank else []
+        self.lefts = nn.ParameterList(torch.randn(*s[:2], rank) / s[1] ** 0.5 for s in thin)
+        self.rights = nn.ParameterList(torch.randn(s[0], rank, s[2]) / 8 for s in thin)
+
+    def find_stacks(self) -> Sequence[Tensor]:
+        if not self.lefts:
+            return tuple(self.stacks)
+        up = self.stacks[0] + 0.5 * (self.lefts[0] @ self.rights[0])
+        return up, torch.baddbmm(self.stacks[1], self.lefts[1], self.rights[1], alpha=2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        shares, chosen = self.router(x).softmax(-1).topk(self.picked)
+        chosen, order = chosen.flatten().sort()
+        ends = torch.searchsorted(chosen, torch.arange(_EXPERTS, device=x.device), right=True).int()
+        up, down = self.find_stacks()
+        wide = F.silu(F.grouped_mm(x[order // self.picked], up, offs=ends))
+        rows = F.grouped_mm(wide, down, offs=ends)
+        rows = torch.empty_like(rows).index_copy(0, order, rows).view(*shares.shape, -1)
+        return torch.add(x, (rows * shares.unsqueeze(-1)).sum(1))
+
+
+class Sinks(Attention):
+    """Attention in a window, written out with one more logit in each row."""
+
+    def __init__(self) -> None:
+        super().__init__(HEADS, 2, is_causal=True, is_masked=True)
+        self.sinks = nn.Parameter(torch.randn(HEADS, 1, 1))
+
+    def forward(self, x: Tensor, is_token: Tensor) -> Tensor:
+        q, k, v = (part(x).unflatten(2, (-1, WIDTH)).transpose(1, 2) for part in self.parts)
+        k, v = (each.repeat_interleave(HEADS // 2, 1) for each in (k, v))
+        positions = torch.arange(x.shape[1], device=x.device)
+        distance = positions[:, None] - positions
+        is_shown = is_token[:, None, None, :] & (distance >= 0) & (distance < 100)
+        scores = q @ k.transpose(2, 3) / 8 + torch.where(is_shown, 0, -torch.inf).to(q.dtype)
+        logits = torch.cat([scores, self.sinks.expand(*scores.shape[:3], 1)], -1)
+        out: Tensor = self.out((logits.softmax(-1)[..., :-1] @ v).transpose(1, 2).flatten(2))
+        return out.float().square().mean()

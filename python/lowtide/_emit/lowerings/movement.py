@@ -58,8 +58,16 @@ def _stack(c: Context, parts: Sequence[Tensor], dim: int) -> Expr:
 def _slice_backward(
     c: Context, g: Tensor, _sizes: object, dim: int, start: Size, _end: object, step: Size
 ) -> Expr:
-    require(step == 1)
-    return _place(c, g, dim, _from_start(c, dim, start))
+    start, dim = _from_start(c, dim, start), dim % g.rank
+    if step == 1:
+        return _place(c, g, dim, start)
+    # A slice of every n-th element, from end to end, picks one place in each run of n.
+    require(isinstance(step, int) and isinstance(start, int) and start < step)
+    require(c.result.is_contiguous and normal(g.sizes[dim] * step) == c.result.sizes[dim])
+    runs = Tensor.dense(g.dtype, (*g.sizes[: dim + 1], step, *g.sizes[dim + 1 :]))
+    is_picked = index(dim + 1, runs.rank).compare("eq", start)
+    c.builder.store(where(is_picked, load(g.unsqueeze(dim + 1), g.dtype), 0), runs)
+    return load(runs.reshape(c.result.sizes), g.dtype)
 
 
 @lowers("select_backward")

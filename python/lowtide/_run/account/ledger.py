@@ -22,6 +22,7 @@ from lowtide._run.account import sharing
 from lowtide._run.account.calls import Call, count_beside, covers
 from lowtide._run.account.sharing import Choice, Demand
 from lowtide._run.account.watch import NEGLIGIBLE_BYTES, Watcher
+from lowtide._torch import distributed
 
 if TYPE_CHECKING:
     from lowtide._run.programs.compiled import Compiled
@@ -119,9 +120,16 @@ class Ledger:
         return [*kept] if sum(kept.values()) > least else []
 
     def can_meet_budget(self) -> bool:
-        """Whether the calls that wait for backward can."""
+        """Whether the calls that wait for backward can.
+
+        If not, the caller may run backward twice. So ranks that share weights get the same answer.
+        """
         calls = self.list_waiting()
-        return self._bytes is None or not calls or not self.divide(calls).least
+        if self._bytes is None:
+            can = not distributed.find_shards() or all(call.compiled.fits for call in calls)
+        else:
+            can = not calls or not self.divide(calls).least
+        return distributed.holds_wherever_sharded(can)
 
     def consume(self, weights: Collection[int]) -> None:
         """The gradients of these weights will go at once, though the waiting calls keep them."""

@@ -48,5 +48,10 @@ def _sparing_others(loss: Tensor, weights: Collection[Tensor]) -> Iterator[None]
             leaf.grad = gradient
 
 
+def scale(gradient: Tensor | None, factor: Tensor | None) -> None:
+    if gradient is not None and factor is not None:
+        gradient.mul_(factor)
+
+
 def find_factor(norm: Tensor, most: float) -> Tensor:
     return torch.clamp(most / (norm + _EPSILON), max=1.0)

@@ -1,4 +1,4 @@
-"""Decides which gradients `train_step` may take as they arrive, and tells the plans."""
+"""Decides which gradients may be taken as they arrive, and tells the plans."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,6 +19,7 @@ _CLIPPED = "they are clipped by their global norm"
 _HOOKED = "a gradient hook may read any weight or gradient"
 _READ_LATER = "backward reads some weights detached or through an alias, and those are updated last"
 _GATHERED_TWICE = "a sharded module runs more than once in a step"
+_OTHER_RANKS = "other ranks may add to them"
 _SMALL_ELEMENTS = 2**14
 
 
@@ -27,9 +28,14 @@ def is_small(weight: Tensor) -> bool:
     return weight.dim() <= 1 and weight.numel() <= _SMALL_ELEMENTS
 
 
+def runs_hooks(loss: Tensor) -> bool:
+    """Whether its backward calls a hook of the user's, on a node or on a tensor that is no leaf."""
+    return not all(map(distributed.is_own_hook, _native.runtime().list_hooks(loss)))
+
+
 @dataclass(frozen=True)
 class Settings:
-    """The checked arguments of `train_step`."""
+    """The checked arguments of `train_step`, or the same settings of a trainer."""
 
     optimizer: optim.Optimizer
     options: Options
@@ -43,12 +49,11 @@ class EarlyGradients(Caller):
     """What one forward shows holds for all the later ones, so that the plans settle."""
 
     def __init__(self, settings: Settings, terms: Terms, parks: bool) -> None:
-        """If it `parks` the gradients, they are added to sums on the host instead of applied."""
+        """If it `parks` the gradients, they go to the host instead of being applied."""
         super().__init__(terms)
         self._settings, self._trials, self.parks = settings, apart.Trials(settings.optimizer), parks
-        self.clips = (
-            settings.max_grad_norm is not None and not parks
-        )  # In two backwards, if need be.
+        # In two backwards, if need be.
+        self.clips = settings.max_grad_norm is not None and not parks
         self.obstacle: str | None = None  # To updating one weight at a time.
         self._measures_first = settings.options.budget == "min"  # The norm, in a first backward.
         self._weights: list[Tensor] = []
@@ -59,15 +64,25 @@ class EarlyGradients(Caller):
         self._kept: str | None = None
 
     def begin(
-        self, on_gpu: bool, has_ranks: bool, fakes: Mapping[int, Tensor] | None = None
+        self,
+        on_gpu: bool,
+        has_ranks: bool,
+        fakes: Mapping[int, Tensor] | None = None,
+        why_kept: str | None = None,
     ) -> None:
-        """A prediction traces `fakes`, which it has by the `id` of each weight."""
+        """A prediction traces `fakes`, which it has by the `id` of each weight.
+
+        `why_kept` is the caller's own reason to update nothing before backward has ended.
+        """
         optimizer = self._settings.optimizer
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         shards = distributed.find_shards() if has_ranks else set()
         whole = [weight for weight in weights if id(weight) not in shards]
         self.obstacle = updates.find_obstacle(optimizer, self._trials)
-        self._kept = self._find_reason_to_keep(weights, whole, has_ranks)
+        if self.parks:
+            self._kept = _OTHER_RANKS if has_ranks and whole else None
+        else:
+            self._kept = why_kept or self._find_reason_to_keep(weights, whole, has_ranks)
         taken = [w for w in (() if self._kept else weights) if w.requires_grad and not is_small(w)]
         for weight in () if self.parks else taken:
             if (kind := (weight.shape, weight.dtype)) not in self._by_kind:
@@ -80,39 +95,35 @@ class EarlyGradients(Caller):
         self, weights: Sequence[Tensor], whole: Sequence[Tensor], has_ranks: bool
     ) -> str | None:
         """Why no gradient can be taken before all are known, apart from clipping."""
-        needs = {
-            "other ranks may add to them": has_ranks and bool(whole),
-            _HOOKED: any(map(autograd.has_hooks, weights)),
-        }
         count = self._settings.accumulate
         storages = [_torch.identify_memory(weight) for weight in whole if weight.numel()]
-        waits = {
+        reasons = {
+            _OTHER_RANKS: has_ranks and bool(whole),
+            _HOOKED: any(map(autograd.has_hooks, weights)),
             f"they are accumulated over {count} calls": count > 1,
             "the scaler checks them all before any update": self._settings.scaler is not None,
             "two weights share a storage": len(set(storages)) < len(storages),
             "some exist before the step": self.clips and any(w.grad is not None for w in weights),
         }
-        reasons = needs if self.parks else needs | waits
-        found = next((reason for reason, holds in reasons.items() if holds), None)
-        return found if self.parks else self.obstacle or found
+        return self.obstacle or next((reason for reason, holds in reasons.items() if holds), None)
 
     def follow(self, forward: Callable[[], Tensor]) -> Tensor:
         """Run `forward`, and hold back the weights that its backward may still read."""
-        if not self._weights:
+        if not self._weights or self.parks:
             return forward()
         if id(self._weights[0]) in distributed.find_shards():
             # Backward reads gathered copies, and gathers again only for a module that ran again.
             before = distributed.count_forwards()
             loss = forward()
             if max((distributed.count_forwards() - before).values(), default=0) > 1:
-                self._keep_all(_GATHERED_TWICE)
+                self.keep_all(_GATHERED_TWICE)
         else:
-            readers = Readers(self._weights, self._keep, self._keep_all)
+            readers = Readers(self._weights, self._keep, self.keep_all)
             with readers.following():
                 loss = forward()
             readers.inspect_eager(loss)
-        if not all(map(distributed.is_own_hook, _native.runtime().list_hooks(loss))):
-            self._keep_all(_HOOKED)
+        if runs_hooks(loss):
+            self.keep_all(_HOOKED)
         return loss
 
     @property
@@ -136,13 +147,16 @@ class EarlyGradients(Caller):
             self._read_later.add(id(weight))
             self._tell()
 
-    def _keep_all(self, reason: str) -> None:
+    def keep_all(self, reason: str) -> None:
+        """From now on."""
         self._why_all_wait = self._why_all_wait or reason
         self._tell()
 
     def _tell(self) -> None:
         kept = self._kept or self._why_all_wait
-        repeats = self.clips and not kept
+        # No plan is ever refused under `lean`, so nothing asks it to give way later.
+        may_measure = self._measures_first or self._settings.options.budget != "lean"
+        repeats = self.clips and not kept and may_measure
         if self.clips and (kept or not self._measures_first):
             kept = f"{_CLIPPED}, and {kept}" if kept else _CLIPPED
         taken = () if kept else self._temporaries.items()

@@ -1,4 +1,4 @@
-"""What `train_step` keeps on the host between steps, and what that leaves of the host's budget."""
+"""What lives on the host between steps, and what that leaves of the host's budget."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ from lowtide._options import Options
 from lowtide._run.terms import Terms
 from lowtide._run.updates import pinned, resuming, staging
 from lowtide._toolchain import targets
+from lowtide._torch import autograd
 
 _BACKWARD_SHARE = 2 / 3  # Of a step's time.
 
@@ -61,23 +62,51 @@ def divide(
     gradients = sum(weight.nbytes for weight in trained)
     moved = state + (gradients if "weights" in kinds else 0)
     has_room = keeps_gradients and kinds and own + state + gradients <= budget
-    beside = staging.count_room(optimizer, trained, moved) if optimizer and moved else 0
-    return Division(own, state, gradients if has_room else 0, moved, beside)
+    parked = gradients if has_room else 0
+    beside = staging.count_room(optimizer, trained, moved + parked) if optimizer and moved else 0
+    return Division(own, state, parked, moved, beside)
 
 
-def predict_delay(plan: Plan, moved: int) -> float:
+def predict_delay(plan: Plan, moved: int, parked: int = 0) -> float:
     """What the copies of the updates add to the time of a step, with `moved` bytes each way.
 
     They share the link with what backward fetches, and those of the last weight cannot be hidden.
+    Where `parked` bytes of gradients go to the host and back, the updates follow backward, and
+    nothing is hidden.
     """
     if not moved:
         return 0
     report = plan._require_source().report
+    if parked:
+        return (moved + 2 * parked) / report.link_bytes_per_second
     late = (c.bytes for c in report.copies if c.first > report.end_of_forward and not c.is_to_host)
     busy = (moved + sum(late)) / report.link_bytes_per_second
     trained = [block.bytes for block in report.blocks if block.values[-1].is_gradient]
     last = moved * max(trained, default=0) / max(sum(trained), 1) / report.link_bytes_per_second
     return max(busy - _BACKWARD_SHARE * plan.seconds, last)
+
+
+def place_weights(
+    kinds: frozenset[str],
+    options: Options,
+    modules: Sequence[nn.Module],
+    optimizer: optim.Optimizer | None = None,
+    keeps_gradients: bool = False,
+) -> tuple[pinned.Host, Division]:
+    """Move the weights to the host if `kinds` names them. Any error comes first."""
+    trained = [w for group in optimizer.param_groups for w in group["params"]] if optimizer else []
+    weights = list(dict.fromkeys([*(w for m in modules for w in m.parameters()), *trained]))
+    plain = [weight for weight in weights if pinned.can_move(weight)]
+    if len({weight.untyped_storage().data_ptr() for weight in plain}) < len(plain):
+        raise ValueError("offload cannot move two weights that share a storage")
+    division = divide(kinds, options.host_budget, weights, optimizer, keeps_gradients)
+    host = find_host((trained or weights)[0].device, options, "weights" in kinds)
+    if not host.passes_trial():
+        host.move_weights(modules, weights, pins=False)
+        return host, Division()
+    if "weights" in kinds:
+        host.move_weights(modules, weights)
+    return host, division
 
 
 class Offload:
@@ -93,25 +122,15 @@ class Offload:
     ) -> None:
         if obstacle := updates.find_obstacle(optimizer):
             raise ValueError(f"offload needs each weight to be updated alone, but {obstacle}")
-        trained = [weight for group in optimizer.param_groups for weight in group["params"]]
-        weights = list({id(w): w for m in modules for w in (*m.parameters(), *trained)}.values())
-        weights = weights or trained
-        plain = [weight for weight in weights if pinned.can_move(weight)]
-        if len({weight.untyped_storage().data_ptr() for weight in plain}) < len(plain):
-            raise ValueError("offload cannot move two weights that share a storage")
-        self.division = divide(kinds, options.host_budget, weights, optimizer, keeps_gradients)
-        self._host = pinned.Host(_find_target(trained[0].device, options, "weights" in kinds))
-        if not self._host.passes_trial():
-            self._host.move_weights(modules, weights, pins=False)
-            kinds, self.division = frozenset(), Division()
-        if "weights" in kinds:
-            self._host.move_weights(modules, weights)
-        moves_state = "optimizer" in kinds
+        self._host, self.division = place_weights(
+            kinds, options, modules, optimizer, keeps_gradients
+        )
+        moves_state = "optimizer" in kinds and self.division != Division()
         if moves_state:
             resuming.keep_on_host(optimizer, self._host)
-        self.staging = staging.Staging(self._host, optimizer, moves_state, self.division.moved)
+        passing = self.division.moved + self.division.gradients
+        self.staging = staging.Staging(self._host, optimizer, moves_state, passing)
         self._homes: dict[Tensor, Tensor] = {}
-        self._parked: set[Tensor] = set()
 
     def to_device(self, arguments: Any) -> Any:
         """A model that was loaded on the CPU is given its batches there."""
@@ -120,28 +139,21 @@ class Offload:
 
     @torch.no_grad()
     def park(self, weight: Tensor) -> None:
-        """Add its gradient to those that wait on the host."""
-        if weight.grad is None or weight.grad.is_sparse or not pinned.can_move(weight):
+        """Move its gradient to the host. It is still the weight's, so autograd adds to it there."""
+        gradient = weight.grad
+        if gradient is None or not pinned.can_move(gradient) or pinned.is_pinned(gradient):
             return
-        if weight not in self._homes:
-            self._homes[weight] = self._host.pin_like(weight)
-        home = self._homes[weight]
-        home.add_(weight.grad) if weight in self._parked else home.copy_(weight.grad)
-        self._parked.add(weight)
-        weight.grad = None
-
-    def unpark(self) -> None:
-        """Make each sum the gradient of its weight. It stays on the host."""
-        for weight in list(self._parked):
-            self.park(weight)
-            weight.grad = self._homes[weight]
-        self._parked.clear()
+        # Someone may have kept the gradient of an earlier step.
+        if weight not in self._homes or autograd.has_alias(self._homes[weight]):
+            self._homes[weight] = self._host.pin_like(gradient).data
+        weight.grad = self._homes[weight].data.copy_(gradient)
 
 
-def _find_target(device: torch.device, options: Options, moves_weights: bool) -> targets.Target:
+def find_host(device: torch.device, options: Options, moves_weights: bool = False) -> pinned.Host:
+    """For weights that are now on `device`."""
     emulates = options.target == "emulated-cuda"
     if device.type == "cpu" and not emulates:
         if not (moves_weights and torch.cuda.is_available()):
             raise ValueError("offload moves tensors off a GPU, and this model trains on the CPU")
         device = torch.device("cuda", torch.cuda.current_device())
-    return targets.for_device(device, emulates)
+    return pinned.Host(targets.for_device(device, emulates))

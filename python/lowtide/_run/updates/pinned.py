@@ -4,6 +4,7 @@ A GPU can address pinned memory. So whatever uses such a tensor gives the right 
 speed of the link. Plans and updates know them, and fetch a copy ahead of time instead.
 """
 
+import ctypes
 import io
 import weakref
 from collections.abc import Callable, Sequence
@@ -25,6 +26,16 @@ _starts: set[int] = set()
 
 def is_pinned(tensor: Tensor) -> bool:
     return bool(_starts) and tensor.untyped_storage().data_ptr() in _starts
+
+
+def view_on_cpu(tensor: Tensor) -> Tensor:
+    """A pinned tensor's own memory, as a tensor on the CPU. Any other is copied there."""
+    if not (tensor.is_cuda and can_move(tensor) and is_pinned(tensor)):
+        return tensor.cpu()
+    torch.cuda.synchronize(tensor.device)
+    memory: Any = (ctypes.c_byte * tensor.nbytes).from_address(tensor.data_ptr())
+    memory.owner = tensor
+    return torch.frombuffer(memory, dtype=tensor.dtype).as_strided(tensor.shape, tensor.stride())
 
 
 def _name_location(storage: Any) -> str | None:
@@ -97,6 +108,10 @@ class Host:
             return tensor.to(self.device)
         return tensor if is_pinned(tensor) else self.pin_like(tensor).copy_(tensor.detach())
 
+    def move_back(self, tensor: Tensor) -> Tensor:
+        """Its values in the device's own memory."""
+        return tensor.to(self.device, copy=can_move(tensor) and is_pinned(tensor))
+
     @torch.no_grad()
     def move_weights(
         self, modules: Sequence[nn.Module], given: Sequence[Tensor], pins: bool = True
@@ -104,7 +119,7 @@ class Host:
         """Each stays the object that it is, so optimizers and ties still hold. Buffers, which
         forward may change, go to the device.
         """
-        move = self.move if pins else lambda tensor: tensor.to(self.device)
+        move = self.move if pins else self.move_back
         for weight in given:
             if weights.is_wrapper(weight):
                 torch.utils.swap_tensors(weight, weights.rebuild(weight, move))

@@ -40,6 +40,13 @@ def keep_on_host(optimizer: optim.Optimizer, host: pinned.Host) -> None:
     vars(optimizer)["load_state_dict"] = load_state_dict
 
 
+def bring_back(optimizer: optim.Optimizer, host: pinned.Host) -> None:
+    """Undo `keep_on_host`, and put the state on the device."""
+    vars(optimizer).pop("load_state_dict", None)
+    for state in filter(lambda each: isinstance(each, dict), optimizer.state.values()):
+        state.update({name: host.move_back(x) for name, x in state.items() if pinned.can_move(x)})
+
+
 def _stand_in(weight: Tensor) -> Tensor:
     return torch.empty((), dtype=weight.dtype, device="cpu").expand(weight.shape)
 

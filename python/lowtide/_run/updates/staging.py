@@ -1,8 +1,8 @@
 """Updates weights whose optimizer state, or whose own values, live on the host.
 
 Updates come in the same order in every step. So while one runs, the state of the next few is on
-its way to the device, and that of the last few on its way back. Adam treats even the elements of a
-weight apart, so it takes a large one in slices.
+its way to the device, and that of the last few on its way back. An optimizer that treats even
+the elements of a weight apart takes a large one in slices.
 """
 
 from collections import deque
@@ -14,14 +14,14 @@ import torch
 from torch import Tensor, optim
 
 from lowtide._optimizers import updates
-from lowtide._run.updates import pinned
+from lowtide._run.updates import clipping, pinned
 
 if TYPE_CHECKING:
     from lowtide._runtime import Transfer
 
 _SLICE_BYTES = 2**26
 _MOST_AHEAD, _SHARE_AHEAD = 3 * 2**28, 1 / 8  # In each direction: at most, and of all that moves.
-_WEIGHT = ""  # Among the names of a weight's state, this stands for the weight.
+_WEIGHT, _GRADIENT = "", " "  # Among the names of a weight's state, these stand for the two.
 
 
 class _Piece(NamedTuple):
@@ -46,7 +46,7 @@ class _Staged:
 def count_room(optimizer: optim.Optimizer, weights: Sequence[Tensor], moved: int) -> int:
     """The most that staging holds on the device, when `moved` bytes pass through it in a step."""
     sizes = [weight.nbytes for weight in weights] or [0]
-    largest = min(max(sizes), _SLICE_BYTES) if updates.is_adam(optimizer) else max(sizes)
+    largest = min(max(sizes), _SLICE_BYTES) if updates.is_elementwise(optimizer) else max(sizes)
     return 2 * (_count_ahead(moved) + moved * largest // max(sum(sizes), 1))
 
 
@@ -69,6 +69,7 @@ class Staging:
         self._done: list[_Piece] = []
         self._arriving: dict[_Piece, _Staged] = {}
         self._leaving: deque[_Staged] = deque()
+        self._fetches_gradients = False
 
     @torch.no_grad()
     def begin(self, groups: dict[Tensor, updates.Group]) -> None:
@@ -89,22 +90,33 @@ class Staging:
         self._expected = dict.fromkeys(p for p in self._done or guess if p.weight in self._weights)
         self._done = []
 
+    def fetch_gradients(self) -> None:
+        """Backward is over, so until `end` those on the host may be fetched ahead too."""
+        self._fetches_gradients = True
+
     @torch.no_grad()
-    def update(self, group: updates.Group, weight: Tensor) -> None:
+    def update(self, group: updates.Group, weight: Tensor, factor: Tensor | None) -> None:
+        """By its gradient times `factor`. The gradient is dropped."""
         if id(weight) not in self._weights or weight.grad is None or weight.grad.is_sparse:
+            clipping.scale(weight.grad, factor)
             updates.apply(self._optimizer, group, weight)
             return
-        state, count = self._optimizer.state[weight], None
+        state, after = self._optimizer.state[weight], updates.State()
         state.update(self._first_states.pop(weight, {}))
+        whole = weight.grad
         for piece in self._cut(weight):
             staged = self._take(piece)
+            gradient = staged.tensors.pop(_GRADIENT, self._select(whole, piece))
+            clipping.scale(gradient, factor)
             if piece.start is None:
+                weight.grad = gradient
                 homes = self._update_whole(group, weight, staged)
             else:
-                homes, count = self._update_slice(group, weight, piece, staged)
+                homes = self._update_slice(group, piece, staged, gradient, after)
             self._send(staged, homes)
-        if count is not None:
-            state["step"] = count
+        state.update(after)
+        if not state:
+            del self._optimizer.state[weight]
         torch.autograd.graph.increment_version(weight)
         weight.grad = None
 
@@ -114,12 +126,13 @@ class Staging:
             self._wait(staged)
         self._arriving.clear()
         self._leaving.clear()
+        self._fetches_gradients = False
 
     def _pin_zeros(self, weight: Tensor) -> Tensor:
         return self._host.pin_like(weight).zero_()
 
     def _cut(self, weight: Tensor) -> list[_Piece]:
-        is_sliced = self._moves_state and updates.is_adam(self._optimizer)
+        is_sliced = updates.is_elementwise(self._optimizer)
         if not is_sliced or weight.nbytes <= _SLICE_BYTES or not weight.is_contiguous():
             return [_Piece(id(weight), None)]
         starts = range(0, weight.numel(), _SLICE_BYTES // weight.element_size())
@@ -140,8 +153,11 @@ class Staging:
 
     def _fetch(self, piece: _Piece) -> _Staged:
         self._expected.pop(piece, None)
-        staged = _Staged()
-        for name, home in self._list_homes(piece).items():
+        staged, homes = _Staged(), self._list_homes(piece)
+        gradient = self._weights[piece.weight].grad if self._fetches_gradients else None
+        if gradient is not None and pinned.can_move(gradient) and pinned.is_pinned(gradient):
+            homes[_GRADIENT] = self._select(gradient, piece)
+        for name, home in homes.items():
             staged.tensors[name] = home.new_empty_strided(home.shape, home.stride())
             staged.transfers.append(self._host.link.start(staged.tensors[name], home, False))
         return staged
@@ -156,15 +172,33 @@ class Staging:
         return staged
 
     def _update_slice(
-        self, group: updates.Group, weight: Tensor, piece: _Piece, staged: _Staged
-    ) -> tuple[dict[str, Tensor], Tensor]:
-        """Return where the copies belong, and the count of steps after this one."""
-        assert weight.grad is not None
-        state = staged.tensors | {"step": self._optimizer.state[weight]["step"].clone()}
-        values = state.pop(_WEIGHT) if _WEIGHT in state else self._select(weight.data, piece)
-        weight.grad = weight.grad.contiguous()
-        updates.step_adam({values: state}, group, values, self._select(weight.grad, piece))
-        return self._list_homes(piece), state["step"]
+        self,
+        group: updates.Group,
+        piece: _Piece,
+        staged: _Staged,
+        gradient: Tensor,
+        after: updates.State,
+    ) -> dict[str, Tensor]:
+        """Return where the copies belong.
+
+        Every slice starts from the same counters. So their new values, and any state that this
+        step makes, are kept in `after` until the last slice is done.
+        """
+        weight, homes = self._weights[piece.weight], self._list_homes(piece)
+        before = self._optimizer.state[weight]
+        own = {name: self._select(x, piece) if x.dim() else x.clone() for name, x in before.items()}
+        own |= staged.tensors
+        values = own.pop(_WEIGHT, self._select(weight.data, piece))
+        updates.apply_to_slice(self._optimizer, group, values, gradient, own)
+        for name, value in own.items():
+            if not value.dim():
+                after[name] = value
+            elif name not in before:
+                if name not in after:
+                    make = self._host.pin_like if self._moves_state else torch.empty_like
+                    after[name] = make(weight.data)
+                self._select(after[name], piece).copy_(value)
+        return homes
 
     def _update_whole(
         self, group: updates.Group, weight: Tensor, staged: _Staged
