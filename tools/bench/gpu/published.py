@@ -3,14 +3,15 @@
     tools/run python -m bench.gpu.published [ARCHITECTURE ...] [--layers N]
 
 Each trains two steps with a fused AdamW, in bf16: in eager, with the library's checkpoints,
-and under Lowtide at `auto`. The cells are the prediction over what the run allocates. The exit
-status is 1 if one is off by more than 3%.
+and under Lowtide at `auto`. The predictions are made in another process, which sees no GPU. The
+cells are the prediction over what the run allocates. The exit status is 1 if one is off by over 3%.
 """
 
 import argparse
 import contextlib
 import gc
 import json
+import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -21,7 +22,7 @@ import torch
 from bench.harness import dry_gpu
 from bench.harness.configs import PUBLISHED
 from bench.harness.tables import Table
-from lowtide._fit import hub
+from lowtide._fit import comparison, hub
 from lowtide._fit.recipe import Recipe
 
 MOST_ERROR, AMPLE = 0.03, 2**41
@@ -49,17 +50,22 @@ def measure(model: Any, find_loss: Callable[[], torch.Tensor]) -> int:
     return dry_gpu.measure(step)[0]
 
 
-def compare(name: str, layers: int | None) -> dict[str, Any]:
-    described = read(name, layers)
+def find_sizes(described: hub.Model) -> tuple[int, int]:
     batch, length = SIZES[described.unit]
-    length = min(length, (described.longest or 2 * length) // 2)
-    recipe = Recipe(described, f"{AMPLE}", batch, length)
-    rows = {row.name: row.total_bytes for row in recipe.compare(recipe.question.answer())}
-    del recipe
-    torch.compiler.reset()
+    return batch, min(length, (described.longest or 2 * length) // 2)
+
+
+def predict(described: hub.Model) -> dict[str, int]:
+    recipe = Recipe(described, f"{AMPLE}", *find_sizes(described))
+    rows = comparison.compare(recipe, recipe.question.answer())
+    weights = sum(weight.numel() for weight in recipe.module.parameters())
+    return {row.name: row.total_bytes for row in rows} | {"weights": weights}
+
+
+def train(described: hub.Model) -> dict[str, int]:
     with torch.device("cuda"):
         model: Any = described.build(torch.bfloat16, 0, None)
-        inputs = described.make_batch(batch, length, torch.bfloat16)
+        inputs = described.make_batch(*find_sizes(described), torch.bfloat16)
 
     def find_loss() -> torch.Tensor:
         return described.loss(model(**inputs))
@@ -69,8 +75,18 @@ def compare(name: str, layers: int | None) -> dict[str, Any]:
     with contextlib.suppress(ValueError):  # Some have no checkpoints.
         model.gradient_checkpointing_enable()
         ran["Eager, a checkpoint on each layer"] = measure(model, find_loss)
-    weights = sum(weight.numel() for weight in model.parameters())
-    return {"weights": weights, "ratios": [rows[k] / ran[k] for k in ran if k in rows]}
+    return ran
+
+
+def attempt(action: Callable[[hub.Model], dict[str, int]], name: str, layers: int | None) -> Any:
+    """Its figures, or the text of its error."""
+    torch.compiler.reset()
+    gc.collect()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return action(read(name, layers))
+    except Exception as error:
+        return f"{type(error).__name__}: {str(error)[:300]!r}"
 
 
 def main() -> int:
@@ -79,27 +95,29 @@ def main() -> int:
     parser.add_argument("--layers", type=int, help="at most so many, for a quicker run")
     parser.add_argument("--worker", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.worker is None:
-        if unknown := set(args.architectures) - PUBLISHED.keys():
-            parser.error(f"there is no {unknown.pop()}; choose from {', '.join(PUBLISHED)}")
-        question = [args.architectures or list(PUBLISHED), args.layers]
-        return dry_gpu.run(80, "bench.gpu.published", question)
+    if args.worker:
+        with dry_gpu.capacity(AMPLE):
+            print(
+                json.dumps({name: attempt(train, name, args.worker[1]) for name in args.worker[0]})
+            )
+        return 0
+    if unknown := set(args.architectures) - PUBLISHED.keys():
+        parser.error(f"there is no {unknown.pop()}; choose from {', '.join(PUBLISHED)}")
+    question = [args.architectures or list(PUBLISHED), args.layers]
+    runs = dry_gpu.ask(80, "bench.gpu.published", question)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
     table = Table("Architecture", "Weights, billions", "Lowtide", "Eager", "With checkpoints")
     holds = True
-    for name in args.worker[0]:
-        torch.compiler.reset()
-        gc.collect()
-        try:
-            with dry_gpu.capacity(AMPLE), warnings.catch_warnings(action="ignore"):
-                found = compare(name, args.worker[1])
-        except Exception as error:
-            table.add(name, f"{type(error).__name__}: {str(error)[:300]!r}", "", "", "")
+    for name, ran in runs.items():
+        found = ran if isinstance(ran, str) else attempt(predict, name, args.layers)
+        if isinstance(found, str):
+            table.add(name, found, "", "", "")
             holds = False
             continue
-        cells = [*(f"{ratio:.3f}" for ratio in found["ratios"]), ""][:3]
-        table.add(name, f"{found['weights'] / 1e9:.2f}", *cells)
-        holds &= all(abs(ratio - 1) <= MOST_ERROR for ratio in found["ratios"])
+        ratios = [found[way] / size for way, size in ran.items() if way in found]
+        table.add(name, f"{found['weights'] / 1e9:.2f}", *[*(f"{r:.3f}" for r in ratios), ""][:3])
+        holds &= all(abs(ratio - 1) <= MOST_ERROR for ratio in ratios)
     table.print()
     return int(not holds)
 

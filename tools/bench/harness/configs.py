@@ -29,7 +29,7 @@ LLAMAS = {
 
 _DEFAULTS = """mistral gemma gemma2 gemma3_text phi phi3 gpt2 gpt_neox opt starcoder2 olmo2 stablelm
     granite mixtral olmoe qwen3_moe llava paligemma bert roberta modernbert electra bart whisper
-    wav2vec2 vit swin convnext resnet"""
+    wav2vec2 vit swin convnext resnet smollm3 glm4 cohere"""
 _QWEN = {"num_key_value_heads": 4, "num_attention_heads": 28, "num_hidden_layers": 28}
 # The library's default for an architecture is one of its published sizes, with these exceptions.
 PUBLISHED: dict[str, Callable[[], Any]] = {
