@@ -73,6 +73,7 @@ add_library(LowtideTransforms STATIC
   Transforms/Memory/InsertReleases.cpp
   Transforms/Memory/PrintLiveness.cpp
   Transforms/Memory/VerifyPlan.cpp
+  Transforms/FrontierFile.cpp
   Transforms/Pipeline.cpp
   Transforms/Remarks.cpp
   Transforms/Rewrite/AccumulateProducts.cpp

@@ -73,7 +73,7 @@ static double getGpuCost(const Nest::Node &node) {
 }
 
 planning::Work tide::getWork(GraphOp graph, const Nest &nest, const planning::Device &device) {
-  planning::Work work = nest.getWork(graph.getBounds());
+  planning::Work work = nest.getWork(graph.getBounds(), graph.listProductBounds());
   if (device.isGpu)
     for (auto [node, dims] : llvm::zip_equal(nest.nodes, nest.getVariation()))
       if (double spared = node.getCost() - getGpuCost(node); spared != 0)
@@ -151,8 +151,15 @@ planning::Work tide::getWork(GraphOp graph, Operation *op, const planning::Devic
 }
 
 double tide::countTiles(GraphOp graph, StreamOp stream) {
-  return static_cast<double>(graph.bound(stream.getUnits())) /
-         static_cast<double>(stream.getTile());
+  // The body is priced with its units at their largest, and there are fewer of those.
+  double skew = 1;
+  for (auto [edge, dim] : llvm::enumerate(stream.getDims()))
+    if (dim >= 0 && graph.getProductsAttr())
+      skew = std::max(
+          skew, graph.getSkew(product(getLayout(stream.getEdge(edge)).sizes), stream.getUnits()));
+  double tiles =
+      static_cast<double>(graph.bound(stream.getUnits())) / static_cast<double>(stream.getTile());
+  return std::max(tiles / skew, std::min(tiles, 1.0));
 }
 
 double tide::getCopySeconds(const planning::Device &device, int64_t bytes) {

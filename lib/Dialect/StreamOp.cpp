@@ -60,7 +60,9 @@ LogicalResult tide::verifyStream(GraphOp graph, StreamOp stream) {
     return stream.emitOpError("needs at least one unit, in all and in a tile");
   SmallVector<int64_t> bounds(graph.getBounds());
   bounds.append({llvm::divideCeilSigned(graph.bound(stream.getUnits()), tile), tile});
-  if (body.getBounds() != ArrayRef(bounds) || body.getDevice() != graph.getDevice())
+  if (body.getBounds() != ArrayRef(bounds) || body.getDevice() != graph.getDevice() ||
+      body.getProductsAttr() != graph.getProductsAttr() ||
+      body.getProductBounds() != graph.getProductBounds())
     return body.emitOpError(
         "needs the outer device and bounds, then the tiles and the units of one");
 

@@ -59,6 +59,8 @@ void GraphOp::print(OpAsmPrinter &printer) {
   SmallVector<StringRef> elided = {"version", "bounds"};
   if (getDevice() == "host")
     elided.push_back("device");
+  if (getProductBounds().empty())
+    elided.push_back("product_bounds");
   if (getLibraryBytes() == 0)
     elided.push_back("library_bytes");
   printer.printOptionalAttrDictWithKeyword((*this)->getAttrs(), elided);
@@ -108,7 +110,38 @@ LogicalResult GraphOp::verify() {
       return withOutcome(emitOpError("gives s"),
                          {bound < 1 ? Outcome::Kind::Invalid : Outcome::Kind::Limit})
              << symbol << " the bound " << bound << ", which is out of range";
+  ArrayRef<Attribute> products;
+  if (ArrayAttr listed = getProductsAttr())
+    products = listed.getValue();
+  if (products.size() != getProductBounds().size())
+    return emitOpError("needs one entry in product_bounds for each of its products");
+  for (auto [attribute, most] : llvm::zip_equal(products, getProductBounds())) {
+    const Size &product = cast<SizeAttr>(attribute).getValue();
+    const std::vector<Size::Term> &terms = product.getTerms();
+    if (terms.size() != 1 || terms[0].coefficient != 1 || product.getConstant() != 0 ||
+        product.getNumSymbols() > getBounds().size())
+      return emitOpError("bounds ") << product.str() << ", which is no product of its symbols";
+    if (most < 1 || most > kMaxSize)
+      return emitOpError("gives ")
+             << product.str() << " the bound " << most << ", which is out of range";
+  }
   return success();
+}
+
+std::vector<ProductBound> GraphOp::listProductBounds() {
+  std::vector<ProductBound> all;
+  if (ArrayAttr products = getProductsAttr())
+    for (auto [product, most] : llvm::zip_equal(products.getValue(), getProductBounds()))
+      all.push_back({cast<SizeAttr>(product).getValue().getTerms().front().symbols, most});
+  return all;
+}
+
+double GraphOp::getSkew(const Size &amount, const Size &units) {
+  auto getSlack = [&](const Size &size) {
+    return static_cast<double>(std::max<int64_t>(size.upperBound(getBounds()), 1)) /
+           static_cast<double>(std::max<int64_t>(bound(size), 1));
+  };
+  return getProductsAttr() ? std::max(getSlack(amount) / getSlack(units), 1.0) : 1;
 }
 
 EndForwardOp GraphOp::getEndForward() { return *getOps<EndForwardOp>().begin(); }

@@ -62,8 +62,10 @@ Size Nest::getFootprint(const Linear &at, Type type) const {
   return count(getDims(at)) * getElementBytes(type);
 }
 
-planning::Work Nest::getWork(ArrayRef<int64_t> bounds) const {
-  auto bound = [&](const Size &size) { return static_cast<double>(size.upperBound(bounds)); };
+planning::Work Nest::getWork(ArrayRef<int64_t> bounds, ArrayRef<ProductBound> products) const {
+  auto bound = [&](const Size &size) {
+    return static_cast<double>(size.upperBound(bounds, products));
+  };
   planning::Work work{.launches = 1};
   for (auto [node, dims] : llvm::zip_equal(nodes, getVariation())) {
     work.scalarOps +=

@@ -128,6 +128,10 @@ Binding::Binding(const Program &program, std::vector<int64_t> values) : symbols(
     if (symbols[symbol] < 1 || symbols[symbol] > program.bounds[symbol])
       throw Error("s" + std::to_string(symbol) + " is " + std::to_string(symbols[symbol]) +
                   ", outside 1 to " + std::to_string(program.bounds[symbol]));
+  for (const ProductBound &bound : program.productBounds)
+    if (Size product(0, {{bound.symbols, 1}}); (*this)(product) > bound.most)
+      throw Error(product.str() + " is " + std::to_string((*this)(product)) + ", above " +
+                  std::to_string(bound.most));
   for (const Block &block : program.blocks)
     blockBytes.push_back(block.bytes);
   for (const Buffer &buffer : program.buffers) {

@@ -87,7 +87,29 @@ static bool onlyGrows(const Size &size) {
                              [](const Size::Term &term) { return term.coefficient > 0; });
 }
 
-int64_t Size::upperBound(std::span<const int64_t> bounds) const {
+/// The most that the product of `symbols` can be. It uses the one of `products` that helps most.
+static int64_t boundProduct(const std::vector<uint32_t> &symbols, std::span<const int64_t> bounds,
+                            std::span<const ProductBound> products) {
+  int64_t least = evaluateTerm({symbols, 1}, bounds);
+  for (const ProductBound &product : products) {
+    // The symbols that only `product` has are at least 1, so leaving them out raises no bound.
+    Size::Term rest{{}, product.most};
+    std::ranges::set_difference(symbols, product.symbols, std::back_inserter(rest.symbols));
+    least = std::min(least, evaluateTerm(rest, bounds));
+  }
+  return least;
+}
+
+int64_t Size::upperBound(std::span<const int64_t> bounds,
+                         std::span<const ProductBound> products) const {
+  if (!products.empty()) {
+    int64_t sum = constant;
+    for (const Term &term : terms) {
+      int64_t extreme = term.coefficient > 0 ? boundProduct(term.symbols, bounds, products) : 1;
+      sum = saturatingAdd(sum, saturatingMul(term.coefficient, extreme));
+    }
+    return std::min(sum, upperBound(bounds));
+  }
   if (onlyGrows(*this))
     return evaluate(bounds);
   std::optional<Size> fromZero = shifted(*this);

@@ -157,6 +157,7 @@ private:
       loop.edges.push_back({getTensor(op.getEdge(index)), dim, index >= op.getInputs().size()});
     runtime::Program body{.target = program.target,
                           .bounds = op.getGraph().getBounds(),
+                          .productBounds = program.productBounds,
                           .architecture = program.architecture};
     ProgramEmitter(op.getGraph(), lowered, body).run();
     program.usesSeed |= body.usesSeed;
@@ -243,6 +244,7 @@ FailureOr<runtime::Program> tide::compileProgram(GraphOp graph, LoweredGraph &lo
     return failure();
   runtime::Program program{.target = options.describeTarget(),
                            .bounds = graph.getBounds(),
+                           .productBounds = graph.listProductBounds(),
                            .summary = summarizePlan(graph),
                            .kernels = std::move(*kernels),
                            .architecture =

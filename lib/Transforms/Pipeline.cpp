@@ -93,11 +93,12 @@ static OpPassManager makePhase(void (*build)(OpPassManager &)) {
 }
 
 void tide::buildPlanPipeline(OpPassManager &module, const std::string &budget, int64_t streamLimit,
-                             int64_t streamHeld) {
+                             int64_t streamHeld, const std::string &frontierFile) {
   OpPassManager &graph = module.nest<GraphOp>();
   buildSimplificationPhase(graph);
   graph.addPass(
       createSearchPass({.budget = budget,
+                        .frontierFile = frontierFile,
                         .streamLimit = streamLimit,
                         .streamHeld = streamHeld,
                         .forms = {makePhase(buildSequencedForm), makePhase(buildRemoteForm)},
@@ -113,6 +114,8 @@ namespace {
 struct PlanOptions : PassPipelineOptions<PlanOptions> {
   Option<std::string> budget{*this, "budget", llvm::cl::init("auto"),
                              llvm::cl::desc("auto, lean, min, or a size such as 12GiB")};
+  Option<std::string> frontier{*this, "frontier",
+                               llvm::cl::desc("The file that keeps the search's result")};
   Option<int64_t> streamLimit{*this, "stream-limit", llvm::cl::init(-1),
                               llvm::cl::desc("The one limit of tide-stream to search")};
   Option<int64_t> streamHeld{*this, "stream-held", llvm::cl::init(0),
@@ -132,7 +135,8 @@ void tide::registerPlanPipeline() {
   PassPipelineRegistration<PlanOptions>(
       "tide-plan", "Plan a graph: schedule, buffers, arena and verification",
       [](OpPassManager &module, const PlanOptions &options) {
-        buildPlanPipeline(module, options.budget, options.streamLimit, options.streamHeld);
+        buildPlanPipeline(module, options.budget, options.streamLimit, options.streamHeld,
+                          options.frontier);
       });
   PassPipelineRegistration<StreamOptions>(
       "tide-stream", "The phase of tide-plan that runs regions tile by tile",

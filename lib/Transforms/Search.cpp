@@ -10,10 +10,12 @@
 //         --tide-rematerialize, placement---------> plan
 //
 // If the plan overshoots a size, the next schedule on the frontier is placed.
+// If a file has the frontier already, only the variant that is picked is made.
 // Every phase goes through `runPipeline`, so MLIR's printing and timing see it.
 //
 //===----------------------------------------------------------------------===//
 
+#include "FrontierFile.h"
 #include "Remarks.h"
 #include "Schedule/ProblemFile.h"
 #include "Schedule/Rematerializer.h"
@@ -41,48 +43,41 @@ using planning::Schedule;
 
 namespace {
 
-/// The scheduling problem of each variant, and the best trades of peak against time among them.
-struct SearchSpace {
-  SearchSpace(ArrayRef<Variant> variants, const planning::Device &device) {
-    for (const Variant &variant : variants)
-      problems.push_back(&rematerializers.emplace_back(*variant.graph, device).getProblem());
-  }
+/// A variant, stated as a scheduling problem.
+struct Candidate {
+  Candidate(Variant &variant, const planning::Device &device)
+      : variant(variant), rematerializer(*variant.graph, device) {}
 
-  std::deque<Rematerializer> rematerializers;
-  SmallVector<const planning::ScheduleProblem *> problems;
-  planning::Frontier frontier;
+  Variant &variant;
+  Rematerializer rematerializer;
 };
 
-planning::EagerStep describeEager(GraphOp plain, const planning::Device &device) {
-  planning::EagerStep eager{.seconds = getEagerSeconds(plain, device)};
-  if (SizeAttr peak = plain.getEagerPeakAttr())
-    eager.peakBytes = plain.bound(peak.getValue());
-  return eager;
-}
-
-/// Lists on `plan` all that the budget chose among, for a caller that shares a budget among graphs.
-void recordFrontier(GraphOp plan, const SearchSpace &space) {
-  auto library = static_cast<int64_t>(plan.getLibraryBytes());
-  plan.setFrontierBytes(llvm::map_to_vector(
-      space.frontier, [&](const Schedule &point) { return point.peakBytes + library; }));
-  plan.setFrontierSeconds(
-      llvm::map_to_vector(space.frontier, [](const Schedule &point) { return point.seconds; }));
-  plan.setFrontierSaved(llvm::map_to_vector(space.frontier, [&](const Schedule &point) {
-    return space.rematerializers[point.problem].getSavedBytes(point.sequence);
-  }));
-}
+/// Gives the candidate that a schedule is for, or null if there is none.
+using CandidateFinder = function_ref<Candidate *(const Schedule &)>;
 
 /// Adds to each peak the most that waiting gradients can, and keeps the schedules that still gain.
-void chargeForWaitingGradients(SearchSpace &space) {
+planning::Frontier chargeForWaitingGradients(planning::Frontier frontier, CandidateFinder find) {
   planning::Frontier kept;
-  for (Schedule &point : space.frontier) {
-    int64_t bytes = space.rematerializers[point.problem].countGradientsHeldBack(point.sequence);
+  for (Schedule &point : frontier) {
+    int64_t bytes = find(point)->rematerializer.countGradientsHeldBack(point.sequence);
     point.peakBytes += bytes;
     point.overlapBytes += bytes;
     if (kept.empty() || point.peakBytes < kept.back().peakBytes)
       kept.push_back(std::move(point));
   }
-  space.frontier = std::move(kept);
+  return kept;
+}
+
+/// Lists on `plan` all that the budget chose among, for a caller that shares a budget among graphs.
+void recordFrontier(GraphOp plan, const SearchResult &found) {
+  auto library = static_cast<int64_t>(plan.getLibraryBytes());
+  plan.setFrontierBytes(llvm::map_to_vector(
+      found.frontier, [&](const Schedule &point) { return point.peakBytes + library; }));
+  plan.setFrontierSeconds(
+      llvm::map_to_vector(found.frontier, [](const Schedule &point) { return point.seconds; }));
+  plan.setFrontierSaved(found.savedBytes);
+  if (found.eagerSeconds)
+    plan.setEagerSeconds(APFloat(*found.eagerSeconds));
 }
 
 OpPassManager makePipeline(std::unique_ptr<Pass> pass) {
@@ -123,40 +118,83 @@ private:
                       [this](OpPassManager &pipeline, GraphOp variant) {
                         return runPipeline(pipeline, variant);
                       });
-    if (failed(variants.make({{streamLimit, streamHeld}, *forms, *preparation, *alternatives})))
-      return failure();
-    // Placement may drop the variant that was picked, and the search then starts again without it.
-    do {
-      if (Variant *winner = search(variants, *goal, *device)) {
-        variants.replaceOriginalBy(*winner);
-        return success();
-      }
-    } while (variants.removeDropped());
-    return failure();
+    VariantRecipe recipe{{streamLimit, streamHeld}, *forms, *preparation, *alternatives};
+    Variant *winner = nullptr;
+    uint64_t identity = frontierFile.empty() ? 0 : identifySearch(graph, recipe);
+    if (std::optional<SearchResult> known = loadFrontier(frontierFile, identity))
+      if (failed(pickAgain(*known, variants, recipe, *goal, *device, winner)))
+        return failure();
+    if (!winner) {
+      if (failed(variants.make(recipe)))
+        return failure();
+      // Placement may drop the variant that was picked, and the search then starts again without
+      // it.
+      do
+        winner = search(variants, *goal, *device, identity);
+      while (!winner && variants.removeDropped());
+    }
+    if (winner)
+      variants.replaceOriginalBy(*winner);
+    return success(winner != nullptr);
   }
 
   /// Returns the variant that `goal` picks, scheduled and placed, or null after a failure.
-  Variant *search(Variants &variants, Budget goal, const planning::Device &device) {
-    GraphOp graph = getOperation();
-    planning::EagerStep eager = describeEager(*variants.getAll().front().graph, device);
-    SearchSpace space(variants.getAll(), device);
-    if (failed(saveProblemIfAsked(*space.problems.front())))
+  Variant *search(Variants &variants, Budget goal, const planning::Device &device,
+                  uint64_t identity) {
+    SearchResult found{.eagerSeconds = getEagerSeconds(*variants.getAll().front().graph, device)};
+    std::deque<Candidate> candidates;
+    SmallVector<const planning::ScheduleProblem *> problems;
+    for (Variant &variant : variants.getAll()) {
+      problems.push_back(&candidates.emplace_back(variant, device).rematerializer.getProblem());
+      found.variants.push_back(variant.key);
+    }
+    auto find = [&](const Schedule &schedule) { return &candidates[schedule.problem]; };
+    if (!problemFile.empty() && failed(reportUnwritten(saveProblem(*problems[0], problemFile))))
       return nullptr;
-    space.frontier = planning::solveFrontier(space.problems);
-    chargeForWaitingGradients(space);
+    found.frontier = chargeForWaitingGradients(planning::solveFrontier(problems), find);
+    for (const Schedule &point : found.frontier)
+      found.savedBytes.push_back(find(point)->rematerializer.getSavedBytes(point.sequence));
+    if (!frontierFile.empty() &&
+        failed(reportUnwritten(saveFrontier(found, frontierFile, identity))))
+      return nullptr;
+    return pick(found, variants, find, goal);
+  }
 
+  /// Picks from an earlier search. If that turns out not to fit, it succeeds without a `winner`.
+  LogicalResult pickAgain(const SearchResult &known, Variants &variants,
+                          const VariantRecipe &recipe, Budget goal, const planning::Device &device,
+                          Variant *&winner) {
+    std::optional<Candidate> candidate;
+    bool fits = true;
+    auto find = [&](const Schedule &schedule) {
+      candidate.reset();
+      if (Variant *variant = variants.remake(recipe, known.variants[schedule.problem]))
+        candidate.emplace(*variant, device);
+      fits = candidate && !checkSchedule(candidate->rematerializer.getProblem(), schedule);
+      return fits ? &*candidate : nullptr;
+    };
+    winner = pick(known, variants, find, goal);
+    return success(winner || !fits || (candidate && candidate->variant.isDropped));
+  }
+
+  /// Places the schedule that `goal` picks. Returns its variant, or null after a failure.
+  Variant *pick(const SearchResult &found, Variants &variants, CandidateFinder find, Budget goal) {
+    GraphOp graph = getOperation();
+    planning::EagerStep eager{.seconds = found.eagerSeconds};
+    if (SizeAttr peak = graph.getEagerPeakAttr())
+      eager.peakBytes = graph.bound(peak.getValue());
     // What the libraries hold counts against a size, but is no part of any schedule.
     auto library = static_cast<int64_t>(graph.getLibraryBytes());
     Budget own{goal.kind, goal.bytes - library};
-    const Schedule *placed = nullptr;
+    Candidate *placed = nullptr;
     int64_t placements = 0;
     std::optional<int64_t> peak =
-        planning::placeSchedule(space.frontier, own, eager, [&](const Schedule &schedule) {
+        planning::placeSchedule(found.frontier, own, eager, [&](const Schedule &schedule) {
           if (placed)
-            space.rematerializers[placed->problem].undo();
-          placed = &schedule;
+            placed->rematerializer.undo();
+          placed = find(schedule);
           ++placements;
-          return place(variants, space.rematerializers[schedule.problem], schedule);
+          return placed ? place(variants, *placed, schedule) : std::nullopt;
         });
     if (!peak)
       return nullptr;
@@ -168,29 +206,26 @@ private:
       return nullptr;
     }
 
-    Variant &winner = variants.getAll()[placed->problem];
-    recordFrontier(*winner.graph, space);
-    if (eager.seconds)
-      winner.graph->setEagerSeconds(APFloat(*eager.seconds));
+    Variant &winner = placed->variant;
+    recordFrontier(*winner.graph, found);
     if (own.kind == Budget::Kind::Bytes)
       winner.graph->setBudgetBytes(own.bytes);
 
     Remarks remarks(graph, getArgument());
     remarks.passed(graph.getLoc(), "Picked",
-                   "the variant '" + winner.getName() + "', which peaks at " + Twine(*peak) +
+                   "the variant '" + winner.key.getName() + "', which peaks at " + Twine(*peak) +
                        " bytes");
     remarks.statistics({{"Variants", variants.getAll().size()},
-                        {"Schedules", space.frontier.size()},
+                        {"Schedules", found.frontier.size()},
                         {"Placements", placements}});
     return &winner;
   }
 
-  /// Makes the variant that `schedule` is for follow it, places that, and returns its true peak.
-  std::optional<int64_t> place(Variants &variants, Rematerializer &rematerializer,
-                               const Schedule &schedule) {
-    Variant &variant = variants.getAll()[schedule.problem];
+  /// Makes the variant follow `schedule`, places that, and returns its true peak.
+  std::optional<int64_t> place(Variants &variants, Candidate &candidate, const Schedule &schedule) {
+    Variant &variant = candidate.variant;
     auto &picked = getChildAnalysis<PickedSchedule>(*variant.graph);
-    picked.rematerializer = &rematerializer;
+    picked.rematerializer = &candidate.rematerializer;
     picked.schedule = &schedule;
     if (failed(Variants::runOrDrop(variant, [&] {
           return success(succeeded(variants.run(scheduling, variant)) &&
@@ -201,10 +236,8 @@ private:
     return variant.graph->getPeakBytes().value_or(schedule.peakBytes);
   }
 
-  LogicalResult saveProblemIfAsked(const planning::ScheduleProblem &problem) {
-    if (problemFile.empty())
-      return success();
-    if (llvm::Error error = saveProblem(problem, problemFile))
+  LogicalResult reportUnwritten(llvm::Error error) {
+    if (error)
       return emitError(getOperation().getLoc(), "cannot write ") << toString(std::move(error));
     return success();
   }

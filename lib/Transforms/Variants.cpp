@@ -16,16 +16,22 @@ using namespace mlir;
 using namespace lowtide;
 using namespace lowtide::tide;
 
-StringRef Variant::getName() const {
-  return graph.get()->getAttrOfType<StringAttr>(kVariantAttrName).getValue();
+std::string VariantKey::getName() const {
+  if (alternative > 0)
+    return "alternative " + std::to_string(alternative);
+  std::string start = form == 0 ? "plain" : "form " + std::to_string(form);
+  if (proposed.large == 0)
+    return start;
+  return (form == 0 ? "" : start + ", ") + "streamed above " + std::to_string(proposed.large) +
+         (proposed.held == 0 ? "" : ", holding " + std::to_string(proposed.held));
 }
 
-Variant Variants::nest(GraphOp copy, const Twine &name, Limits proposed) {
-  copy->setDiscardableAttr(kVariantAttrName, StringAttr::get(copy.getContext(), name));
+Variant Variants::nest(GraphOp copy, const VariantKey &key) {
+  copy->setDiscardableAttr(kVariantAttrName, StringAttr::get(copy.getContext(), key.getName()));
   original.getBody()->push_back(copy);
   // Running a pipeline would make this analysis manager, but threads must not race to do so.
   (void)analyses.nest(copy);
-  return {copy, proposed};
+  return {copy, key};
 }
 
 LogicalResult Variants::run(ArrayRef<OpPassManager> pipelines, Variant &variant) {
@@ -37,7 +43,7 @@ LogicalResult Variants::run(ArrayRef<OpPassManager> pipelines, Variant &variant)
 }
 
 LogicalResult Variants::runOrDrop(Variant &variant, function_ref<LogicalResult()> work) {
-  if (variant.proposed.large == 0)
+  if (variant.key.proposed.large == 0)
     return work();
   Location loc = variant.graph->getLoc();
   std::string reason;
@@ -59,7 +65,7 @@ LogicalResult Variants::runOrDrop(Variant &variant, function_ref<LogicalResult()
     return success();
   variant.isDropped = true;
   withOutcome(emitWarning(loc), {Outcome::Kind::Fault})
-      << "the plans that stream above " << variant.proposed.large
+      << "the plans that stream above " << variant.key.proposed.large
       << " elements are left out, by a fault of Lowtide's: " << reason;
   return failure();
 }
@@ -87,7 +93,7 @@ LogicalResult Variants::runOnEach(function_ref<LogicalResult(Variant &)> work) {
 
 LogicalResult Variants::stream(const VariantRecipe &recipe) {
   auto findLimit = [&](const Variant &variant) {
-    return std::max(variant.proposed, recipe.limits);
+    return std::max(variant.key.proposed, recipe.limits);
   };
   for (Limits limit : llvm::map_range(variants, findLimit))
     if (auto [entry, isNew] = streaming.try_emplace(limit, GraphOp::getOperationName()); isNew)
@@ -96,7 +102,7 @@ LogicalResult Variants::stream(const VariantRecipe &recipe) {
           [&](Variant &variant) { return run(streaming.at(findLimit(variant)), variant); })))
     return failure();
   auto repeats = std::ranges::unique(variants, {}, [](const Variant &variant) {
-    SmallVector<uint64_t> tiles = {variant.form};
+    SmallVector<uint64_t> tiles = {variant.key.form};
     variant.graph.get().walk(
         [&](StreamOp op) { tiles.append({op.getTile(), op.getDims().size()}); });
     return tiles;
@@ -108,7 +114,7 @@ LogicalResult Variants::stream(const VariantRecipe &recipe) {
 LogicalResult Variants::addAlternativesAndVerify(ArrayRef<OpPassManager> alternatives) {
   for (size_t number = 1; number <= alternatives.size(); ++number)
     variants.insert(variants.begin() + number,
-                    nest(variants.front().graph->clone(), "alternative " + Twine(number)));
+                    nest(variants.front().graph->clone(), {.alternative = number}));
   SmallVector<bool> isUnchanged(alternatives.size() + 1, false);
   if (failed(runOnEach([&](Variant &variant) {
         size_t number = &variant - variants.begin();
@@ -133,8 +139,7 @@ LogicalResult Variants::addForms(const VariantRecipe &recipe) {
   SmallVector<GraphOp> copies(recipe.forms.size() + 1);
   std::ranges::generate(copies, [&] { return original.clone(); });
   for (auto [form, copy] : llvm::enumerate(copies)) {
-    std::string name = form == 0 ? "plain" : "form " + std::to_string(form);
-    Variant whole = nest(copy, name);
+    Variant whole = nest(copy, {form});
     if (form > 0) {
       OperationFingerPrint before(copy);
       if (failed(run(recipe.forms[form - 1], whole)))
@@ -143,39 +148,54 @@ LogicalResult Variants::addForms(const VariantRecipe &recipe) {
         continue;
     }
     variants.push_back(std::move(whole));
-    variants.back().form = form;
     if (recipe.preparation.empty() || recipe.limits.large >= 0)
       continue;
-    for (Limits limits : proposeVariants(copy)) {
-      std::string prefix = form == 0 ? "" : name + ", ";
-      std::string suffix = limits.held == 0 ? "" : ", holding " + std::to_string(limits.held);
-      variants.push_back(
-          nest(copy.clone(), prefix + "streamed above " + Twine(limits.large) + suffix, limits));
-      variants.back().form = form;
-    }
+    for (Limits limits : proposeVariants(copy))
+      variants.push_back(nest(copy.clone(), {form, limits}));
   }
   return success();
 }
 
+LogicalResult Variants::prepare(const VariantRecipe &recipe) {
+  if (!recipe.preparation.empty() && failed(stream(recipe)))
+    return failure();
+  return runOnEach([&](Variant &variant) {
+    if (failed(run(recipe.preparation, variant)) ||
+        failed(requireFused(*variant.graph, "tide-rematerialize")))
+      return failure();
+    // A plan that streams is short of memory, so it takes every alternative.
+    return variant.key.proposed.large == 0 ? success() : run(recipe.alternatives, variant);
+  });
+}
+
 LogicalResult Variants::make(const VariantRecipe &recipe) {
-  bool streams = !recipe.preparation.empty();
-  if (failed(addForms(recipe)))
-    return failure();
-  if ((streams && failed(stream(recipe))) || failed(runOnEach([&](Variant &variant) {
-        if (failed(run(recipe.preparation, variant)) ||
-            failed(requireFused(*variant.graph, "tide-rematerialize")))
-          return failure();
-        // A plan that streams is short of memory, so it takes every alternative.
-        return variant.proposed.large == 0 ? success() : run(recipe.alternatives, variant);
-      })))
-    return failure();
-  return addAlternativesAndVerify(recipe.alternatives);
+  clear();
+  return success(succeeded(addForms(recipe)) && succeeded(prepare(recipe)) &&
+                 succeeded(addAlternativesAndVerify(recipe.alternatives)));
+}
+
+Variant *Variants::remake(const VariantRecipe &recipe, const VariantKey &key) {
+  clear();
+  if (key.form > recipe.forms.size() || key.alternative > recipe.alternatives.size())
+    return nullptr;
+  variants.push_back(nest(original.clone(), key));
+  auto runOne = [&](ArrayRef<OpPassManager> pipelines, size_t number) {
+    return number == 0 || succeeded(run(pipelines[number - 1], variants.front()));
+  };
+  bool isMade = runOne(recipe.forms, key.form) && succeeded(prepare(recipe)) && !variants.empty() &&
+                runOne(recipe.alternatives, key.alternative);
+  return isMade ? &variants.front() : nullptr;
+}
+
+void Variants::clear() {
+  removeDropped();
+  variants.clear();
 }
 
 void Variants::replaceOriginalBy(Variant &winner) {
   OwningOpRef<GraphOp> plan = std::move(winner.graph);
   plan.get()->remove();
-  variants.clear();
+  clear();
   original.getProperties() = plan->getProperties();
   original.getRegion().takeBody(plan->getRegion());
 }

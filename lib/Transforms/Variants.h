@@ -41,17 +41,24 @@ struct VariantRecipe {
   llvm::ArrayRef<mlir::OpPassManager> preparation, alternatives;
 };
 
+/// Which of the variants that a `VariantRecipe` allows. It is enough to make that one again.
+struct VariantKey {
+  /// The number of the form that it starts from, or 0 for the original.
+  size_t form = 0;
+  /// The limits that the planner chose to stream it at, if any. A plan can do without it then.
+  Limits proposed;
+  /// The number of the one alternative that it takes, or 0.
+  size_t alternative = 0;
+
+  std::string getName() const;
+};
+
 /// One form of the graph. It computes what the original does.
 struct Variant {
   mlir::OwningOpRef<GraphOp> graph;
-  /// The limits that the planner chose to stream it at, if any. A plan can do without it then.
-  Limits proposed;
-  /// The number of the form that it starts from, or 0 for the original.
-  size_t form = 0;
+  VariantKey key;
   /// Whether a pass has failed on it. Its graph may then be broken, and must not be read.
   bool isDropped = false;
-
-  llvm::StringRef getName() const;
 };
 
 /// Owns the variants of one graph, and runs pipelines on them.
@@ -66,6 +73,8 @@ public:
   /// Makes the variants, fused and verified, with the plain one first. An alternative that changes
   /// nothing gives no variant, and neither does a limit that streams nothing more.
   mlir::LogicalResult make(const VariantRecipe &recipe);
+  /// Erases all variants, and makes the one of `key` just as `make` would. Null after a failure.
+  Variant *remake(const VariantRecipe &recipe, const VariantKey &key);
   llvm::MutableArrayRef<Variant> getAll() { return variants; }
 
   /// Runs `pipelines` on `variant`, one after another.
@@ -77,14 +86,16 @@ public:
   /// Forgets the variants that were dropped, and returns whether there were any.
   bool removeDropped();
 
+  void clear();
   /// Gives the original the body and the attributes of `winner`, and erases all variants.
   void replaceOriginalBy(Variant &winner);
 
 private:
-  Variant nest(GraphOp copy, const llvm::Twine &name, Limits proposed = {});
+  Variant nest(GraphOp copy, const VariantKey &key);
   mlir::LogicalResult addForms(const VariantRecipe &recipe);
   mlir::LogicalResult runOnEach(llvm::function_ref<mlir::LogicalResult(Variant &)> work);
   mlir::LogicalResult stream(const VariantRecipe &recipe);
+  mlir::LogicalResult prepare(const VariantRecipe &recipe);
   mlir::LogicalResult addAlternativesAndVerify(llvm::ArrayRef<mlir::OpPassManager> alternatives);
 
   GraphOp original;

@@ -267,3 +267,26 @@ tide.graph version 2 {
   // expected-error @+1 {{keeps an output that it does not have}}
   tide.end_forward {kept = array<i64: 0>}
 }
+
+// -----
+
+// expected-error @+1 {{needs one entry in product_bounds for each of its products}}
+tide.graph version 2 bounds [8, 8] attributes {products = [#tide.size<s0 * s1>]} {
+  tide.end_forward
+}
+
+// -----
+
+// expected-error @+1 {{bounds s0 + s1, which is no product of its symbols}}
+tide.graph version 2 bounds [8, 8]
+    attributes {products = [#tide.size<s0 + s1>], product_bounds = array<i64: 9>} {
+  tide.end_forward
+}
+
+// -----
+
+// expected-error @+1 {{gives s0 * s1 the bound 0, which is out of range}}
+tide.graph version 2 bounds [8, 8]
+    attributes {products = [#tide.size<s0 * s1>], product_bounds = array<i64: 0>} {
+  tide.end_forward
+}

@@ -26,6 +26,17 @@ TEST(Size, SaturatesInsteadOfOverflowing) {
   EXPECT_GT((Size(kMaxSize) * kMaxSize * kMaxSize).getConstant(), kMaxSize);
 }
 
+TEST(Size, BoundsOnProductsHoldAtEveryValue) {
+  const std::vector<int64_t> bounds{12, 20};
+  const std::vector<ProductBound> products{{{0, 1}, 24}};
+  EXPECT_EQ((s0 * s1 * 4 + s1).upperBound(bounds, products), 4 * 24 + 20);
+  EXPECT_EQ((s0 * s1 * s1).upperBound(bounds, products), 24 * 20);
+  for (const Size &size : {s0 * (s1 - 1), s0 * s0 * s1 - s1 * 3, s0 * s0, s1 * 30 - s0 * s1})
+    for (int64_t a = 1; a <= bounds[0]; ++a)
+      for (int64_t b = 1; b <= bounds[1] && a * b <= 24; ++b)
+        EXPECT_LE(size.evaluate(std::vector{a, b}), size.upperBound(bounds, products));
+}
+
 TEST(Size, ProofsHoldAtEveryValue) {
   std::mt19937 random(0);
   auto pick = [&] {

@@ -104,7 +104,7 @@ def test_the_cache_serves_a_second_compile_and_survives_damage(tmp_path, monkeyp
 
     assert [count_compiles(), count_compiles()] == [1, 1]
     assert (tmp_path / "cache").stat().st_mode & 0o777 == 0o700
-    [entry] = (tmp_path / "cache").iterdir()
+    [entry] = (tmp_path / "cache").glob("*.program")
     entry.write_bytes(entry.read_bytes()[:-9])
     assert [count_compiles(), count_compiles()] == [2, 2]
 

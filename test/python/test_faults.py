@@ -118,7 +118,7 @@ def test_a_full_disk(cache, monkeypatch):
 def test_an_entry_of_another_graph_is_not_run(cache):
     assert_agrees(lambda x: x.exp(), leaf(5))
     assert_agrees(lambda x: x.tanh(), leaf(5))
-    first, second = cache.iterdir()
+    first, second = cache.glob("*.program")
     contents = first.read_bytes(), second.read_bytes()
     second.write_bytes(contents[0])
     first.write_bytes(contents[1])
@@ -132,7 +132,7 @@ def test_the_key_covers_all_that_a_program_depends_on(cache, monkeypatch):
     def count_entries(**options):
         torch.compiler.reset()
         assert_trains(compiled(lambda x: x.exp(), **options))
-        return len(list(cache.iterdir()))
+        return len(list(cache.glob("*.program")))
 
     assert [count_entries(), count_entries(), count_entries(budget="min")] == [1, 1, 2]
     monkeypatch.setattr(compiler, "_describe_compiler", lambda: "another compiler")

@@ -16,6 +16,31 @@ def spread(frontier, count):
     return [frontier[(len(frontier) - 1) * index // (count - 1)] for index in range(count)]
 
 
+def test_one_search_serves_other_budgets_and_explanations(tmp_path, monkeypatch):
+    def run_child(graph, flags, descriptor):
+        is_known = os.fstat(descriptor).st_size > 0
+        searched.append(not is_known)
+        return original(graph, flags, descriptor)
+
+    def find_plan(budget):
+        torch.compiler.reset()
+        compiled(model, budget=budget)(leaf(512, 32))
+        return lowtide.plans()[-1]
+
+    model, searched, original = mlp(2), [], compiler._run_child
+    monkeypatch.setenv("LOWTIDE_CACHE_DIR", str(tmp_path / "shared"))
+    monkeypatch.setattr(compiler, "_run_child", run_child)
+    with pytest.raises(lowtide.BudgetError):
+        find_plan(1)
+    fastest, least = find_plan("auto"), find_plan("min")
+    assert least.peak_bytes < fastest.peak_bytes and least.explain()
+    assert len(searched) >= 4 and sum(searched) == 1
+    monkeypatch.setenv("LOWTIDE_CACHE_DIR", str(tmp_path / "empty"))
+    assert find_plan("min").frontier == least.frontier and searched[-1]
+    [program] = (tmp_path / "empty").glob("*.program")
+    assert program.read_bytes() == (tmp_path / "shared" / program.name).read_bytes()
+
+
 def test_each_budget_picks_a_point_of_one_frontier():
     model, x = mlp(4, 32), leaf(512, 32)
 

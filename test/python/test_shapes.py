@@ -6,7 +6,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import lowtide
-from lowtide._toolchain import targets
+from lowtide import _native
+from lowtide._toolchain import compiler, targets
 from support import assert_agrees, compiled, leaf, memory_use, mlp
 
 
@@ -27,6 +28,42 @@ def test_a_checkpoint_gets_its_program_again_after_a_smaller_one_is_compiled():
     y = checkpoint(function, x, use_reentrant=False)
     function(leaf(5, 6, 32))
     assert_close(*(torch.autograd.grad(each.sum(), x) for each in (y, model(x).sin())))
+
+
+def test_batches_of_one_token_count_share_their_plans():
+    def loss(x):
+        return model(x).mean(1).square().mean()
+
+    model = mlp(1)
+    compiled(loss, dynamic=False, budget="min")(leaf(32, 64, 32))
+    budget = lowtide.plans()[0].peak_bytes + 2**20
+    torch.compiler.reset()
+    function = compiled(loss, dynamic=True, budget=budget)
+    for length in (64, 9, 250, 31, 400, 5, 100, 17, 170, 45, 12, 333):
+        x = leaf(2048 // length, length, 32)
+        assert_close(*(torch.autograd.grad(f(x), x) for f in (function, loss)))
+        peak, _ = memory_use(lambda x=x: torch.autograd.grad(function(x), x))
+        assert peak <= budget - lowtide.plans()[-1].library_bytes
+    assert len(lowtide.plans()) <= 1 + 5
+
+
+def test_a_program_refuses_sizes_above_the_bound_of_their_product():
+    graph = """
+    tide.graph version 2 bounds [8, 8]
+        attributes {products = [#tide.size<s0 * s1>], product_bounds = array<i64: 16>} {
+      %x = tide.input 0 <[s0, s1]> : tensor<?x?xf32>
+      tide.end_forward %x : tensor<?x?xf32>
+    }"""
+    runtime = _native.runtime()
+    program = runtime.Program(compiler.run(graph, ["-o", "-"]), "")
+
+    def call(*sizes):
+        options = runtime.CallOptions(sizes, torch.device("cpu"), None, True, None)
+        return program.forward([torch.ones(sizes)], options, runtime.Differentiation())[0]
+
+    assert call(8, 2).sum() == call(2, 8).sum() == 16
+    with pytest.raises(RuntimeError, match=r"s0 \* s1 is 18, above 16"):
+        call(6, 3)
 
 
 def test_a_declared_bound_gives_one_plan():

@@ -34,6 +34,10 @@ struct Options {
   cl::opt<std::string> output{"o", cl::desc("The program file to write"), cl::cat(category)};
   cl::opt<std::string> budget{"budget", cl::desc("auto, lean, min, or a size such as 12GiB"),
                               cl::init("auto"), cl::cat(category)};
+  cl::opt<std::string> frontier{
+      "frontier", cl::value_desc("file"),
+      cl::desc("Keep the search's result here, so that another budget need not search"),
+      cl::cat(category)};
   cl::opt<int64_t> streamLimit{
       "stream-limit", cl::value_desc("elements"), cl::init(-1),
       cl::desc("Stream all larger values, or none for 0; by default the planner chooses"),
@@ -166,7 +170,8 @@ LogicalResult compile(ModuleOp module, const Options &options, Verdict &verdict)
   if (isPlanned)
     passes.addNestedPass<GraphOp>(createVerifyPlanPass());
   else
-    buildPlanPipeline(passes, options.budget, options.streamLimit, options.streamHeld);
+    buildPlanPipeline(passes, options.budget, options.streamLimit, options.streamHeld,
+                      options.frontier);
   // The passes promise to plan any valid graph that is not partly planned.
   if (!isPlanned &&
       llvm::none_of(*graph.getBody(), llvm::IsaPred<EndStageOp, BufferOp, DonateOp, SegmentOp>))

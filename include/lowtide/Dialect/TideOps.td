@@ -27,7 +27,10 @@ def Tide_GraphOp : Tide_Op<"graph", [IsolatedFromAbove, NoTerminator, SingleBloc
   let description = [{
     `version` is the version of the graph format. An earlier one is upgraded as it is read.
     `bounds` gives the largest value of each symbol
-    `s0`, `s1`, ...; the least is 1. `device` names the cost model and the target. `rates` replaces
+    `s0`, `s1`, ...; the least is 1. Each of `products`, such as `s0 * s1`, is at most its entry in
+    `product_bounds`. So a plan for batches of one token count is no larger than one such batch needs.
+
+    `device` names the cost model and the target. `rates` replaces
     some of that device's rates by measured ones: `bytes`, `scalar_ops`, `flops`, `half_flops`,
     `convolution_flops`, `attention_flops`, `eager_flops`, `eager_attention_flops`,
     `eager_randoms` and `link_bytes`, each per second.
@@ -58,6 +61,8 @@ def Tide_GraphOp : Tide_Op<"graph", [IsolatedFromAbove, NoTerminator, SingleBloc
   let arguments = (ins
     I32Attr:$version,
     DefaultValuedAttr<DenseI64ArrayAttr, "{}">:$bounds,
+    OptionalAttr<TypedArrayAttrBase<Tide_SizeAttr, "a list of sizes">>:$products,
+    DefaultValuedAttr<DenseI64ArrayAttr, "{}">:$product_bounds,
     DefaultValuedStrAttr<StrAttr, "host">:$device,
     OptionalAttr<DictionaryAttr>:$rates,
     DefaultValuedAttr<Tide_Bytes, "0">:$library_bytes,
@@ -83,7 +88,11 @@ def Tide_GraphOp : Tide_Op<"graph", [IsolatedFromAbove, NoTerminator, SingleBloc
   let hasRegionVerifier = 1;
   let extraClassDeclaration = [{
     /// The most that `size` can be.
-    int64_t bound(const Size &size) { return size.upperBound(getBounds()); }
+    int64_t bound(const Size &size) { return size.upperBound(getBounds(), listProductBounds()); }
+    std::vector<ProductBound> listProductBounds();
+    /// How many times its even share of `amount` one of `units` can take. A sample of a batch can
+    /// be longer than the bound of all tokens over that of the samples.
+    double getSkew(const Size &amount, const Size &units);
     EndForwardOp getEndForward();
   }];
 }

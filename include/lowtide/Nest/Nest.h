@@ -76,7 +76,8 @@ struct Nest {
   llvm::SmallVector<int> getLoadedBuffers() const;
   /// The bytes that an access of `type` at `at` touches.
   Size getFootprint(const Linear &at, mlir::Type type) const;
-  planning::Work getWork(llvm::ArrayRef<int64_t> bounds) const;
+  planning::Work getWork(llvm::ArrayRef<int64_t> bounds,
+                         llvm::ArrayRef<ProductBound> products = {}) const;
   /// Whether `store` may write to the memory of `buffer`: it writes each element
   /// at the same point that reads it, and every target stores after it loads.
   bool canOverwrite(const Store &store, int buffer) const;

@@ -18,7 +18,7 @@
 
 namespace lowtide::runtime {
 
-constexpr uint32_t kProgramVersion = 5;
+constexpr uint32_t kProgramVersion = 6;
 
 /// No grid has more threads. So a kernel can tell how far its loops may step past their end.
 constexpr int64_t kMaxGridThreads = int64_t{1} << 24;
@@ -184,6 +184,7 @@ struct Program {
   /// "cuda", "emulated-cuda", or the host triple that the kernels were compiled for.
   std::string target;
   std::vector<int64_t> bounds; ///< The largest value that each symbol may take.
+  std::vector<ProductBound> productBounds;
   bool usesSeed = false;
   Summary summary;
   std::vector<Block> blocks;

@@ -1,7 +1,8 @@
 //===- Size.h - Static and symbolic sizes ---------------------------------===//
 //
 // A size is a polynomial with integer coefficients over the symbols s0, s1, ...
-// of a graph. Every symbol is at least 1 and at most its declared bound.
+// of a graph. Every symbol is at least 1 and at most its declared bound. A product
+// of symbols may have a tighter limit, as batch times length has.
 // Polynomials are closed under what strides and reshapes need, and two of them
 // are equal exactly when their normal forms are.
 //
@@ -34,6 +35,12 @@ constexpr int64_t alignUp(int64_t bytes) {
 int64_t saturatingAdd(int64_t a, int64_t b);
 int64_t saturatingMul(int64_t a, int64_t b);
 
+/// The most that a product of symbols may be.
+struct ProductBound {
+  std::vector<uint32_t> symbols; ///< They are sorted.
+  int64_t most = 0;
+};
+
 /// A polynomial over a graph's symbols, kept in normal form. An integer converts to one.
 class Size {
 public:
@@ -55,8 +62,10 @@ public:
   uint64_t getNumSymbols() const;
 
   int64_t evaluate(std::span<const int64_t> symbols) const;
-  /// A value that this never exceeds while each symbol is within its bound.
-  int64_t upperBound(std::span<const int64_t> bounds) const;
+  /// A value that this never exceeds while each symbol, and each of `products`, is within its
+  /// bound.
+  int64_t upperBound(std::span<const int64_t> bounds,
+                     std::span<const ProductBound> products = {}) const;
   /// Whether this is provably at most `other`, whatever the symbols are.
   bool isAtMost(const Size &other) const;
 

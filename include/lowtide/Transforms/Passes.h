@@ -32,9 +32,11 @@ void buildPreparationPhase(mlir::OpPassManager &graph);
 void buildPlacementPhase(mlir::OpPassManager &graph);
 
 /// Adds every pass from an imported graph to a verified plan, nested in a module.
-/// A negative `streamLimit` leaves the regions and their tiles to the planner.
+/// A negative `streamLimit` leaves the regions and their tiles to the planner. `frontierFile` keeps
+/// the search's result for other budgets.
 void buildPlanPipeline(mlir::OpPassManager &module, const std::string &budget,
-                       int64_t streamLimit = -1, int64_t streamHeld = 0);
+                       int64_t streamLimit = -1, int64_t streamHeld = 0,
+                       const std::string &frontierFile = {});
 
 /// Registers that pipeline as `tide-plan`, and those phases as `tide-stream`, `tide-prepare` and
 /// `tide-place`.

@@ -48,6 +48,10 @@ def SearchPass : Tide_Pass<"tide-search"> {
     4. It runs `tide-rematerialize` and `placement` on that schedule's variant. If the `peak_bytes`
        that they record overshoots a size, it starts again from the next schedule on the frontier.
 
+    Steps 1 to 3 do not depend on the budget. The file `frontier` keeps their result, so that a later run
+    on the same graph makes only the variant that its budget picks. A file that does not fit the graph
+    is searched and written anew.
+
     If a pass fails on a streamed variant, that variant is dropped with a warning, and the search goes
     on with the others. After any other failure the graph is as it was.
 
@@ -79,6 +83,8 @@ def SearchPass : Tide_Pass<"tide-search"> {
            "auto, lean, min, or a size such as 1048576 or 12GiB">,
     Option<"problemFile", "save-problem", "std::string", "",
            "Also write the scheduling problem to this file, for the benchmarks">,
+    Option<"frontierFile", "frontier", "std::string", "",
+           "Take the search's result from this file, or else keep it there">,
     Option<"streamLimit", "stream-limit", "int64_t", "-1",
            "The one limit of tide-stream to search, instead of the planner's own">,
     Option<"streamHeld", "stream-held", "int64_t", "0",

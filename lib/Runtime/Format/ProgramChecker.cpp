@@ -32,14 +32,20 @@ struct Checker {
   void memory() const {
     for (int64_t bound : program.bounds)
       require(bound >= 1 && bound <= kMaxSize, "a symbol's bound is out of range");
+    for (const ProductBound &product : program.productBounds)
+      require(product.most >= 1 && std::ranges::is_sorted(product.symbols) &&
+                  !product.symbols.empty() && product.symbols.back() < program.bounds.size(),
+              "a product's bound is malformed");
     for (const Block &block : program.blocks)
       require(block.bytes >= 0 && block.bytes <= kMaxSize, "a block's size is out of range");
     for (const Buffer &buffer : program.buffers) {
       require(buffer.block < program.blocks.size(), "a buffer's block does not exist");
       size(buffer.bytes);
+      int64_t bytes = program.productBounds.empty()
+                          ? buffer.bytes.evaluate(program.bounds)
+                          : buffer.bytes.upperBound(program.bounds, program.productBounds);
       require(buffer.offset >= 0 && buffer.offset % kAlignment == 0 &&
-                  saturatingAdd(buffer.offset, buffer.bytes.evaluate(program.bounds)) <=
-                      program.blocks[buffer.block].bytes,
+                  saturatingAdd(buffer.offset, bytes) <= program.blocks[buffer.block].bytes,
               "a buffer lies outside its block");
     }
     for (const Tensor &tensor : program.tensors) {

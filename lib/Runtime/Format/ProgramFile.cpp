@@ -25,6 +25,7 @@ template <typename T, typename U>
 concept Is = std::is_same_v<std::remove_const_t<T>, U>;
 
 void fields(auto &io, Is<Size::Term> auto &x) { io(x.symbols, x.coefficient); }
+void fields(auto &io, Is<ProductBound> auto &x) { io(x.symbols, x.most); }
 void fields(auto &io, Is<Block> auto &x) { io(x.kind, x.bytes); }
 void fields(auto &io, Is<Buffer> auto &x) { io(x.block, x.offset, x.bytes, x.first, x.last); }
 void fields(auto &io, Is<Tensor> auto &x) {
@@ -67,6 +68,8 @@ void fields(auto &io, Is<Program> auto &x) {
      x.inputs, x.tangents, x.instructions);
   if (io.version >= 2)
     io(x.architecture, x.loops, x.bodies);
+  if (io.version >= 6)
+    io(x.productBounds);
 }
 
 /// 64-bit FNV-1a.

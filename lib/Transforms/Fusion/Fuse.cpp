@@ -37,7 +37,8 @@ constexpr int64_t kMuchSmaller = 32, kLeastWidth = 32;
 class Fuser {
 public:
   Fuser(GraphOp op, const planning::Device &device, Remarks remarks)
-      : graph(op), device(device), bounds(op.getBounds()), remarks(remarks) {}
+      : graph(op), device(device), bounds(op.getBounds()), products(op.listProductBounds()),
+        remarks(remarks) {}
 
   void run() {
     size_t nests = graph.groups.size();
@@ -64,7 +65,9 @@ private:
         visit(group);
   }
 
-  int64_t countPoints(const Nest &nest) const { return product(nest.extents).upperBound(bounds); }
+  int64_t countPoints(const Nest &nest) const {
+    return product(nest.extents).upperBound(bounds, products);
+  }
 
   /// The bytes that stay alive only because `group` is delayed to `position`.
   int64_t getBytesKept(int group, double position) const {
@@ -111,7 +114,7 @@ private:
       return cost <= 4 && producer.getLoadedBuffers().size() <= 1;
     // The work counts the store too, so this allows reading a little more than it.
     return cost <= 16 &&
-           producer.getWork(bounds).bytes <= 2.25 * static_cast<double>(storage.bytes);
+           producer.getWork(bounds, products).bytes <= 2.25 * static_cast<double>(storage.bytes);
   }
 
   /// Whether combining `small` with `large` into `both` cuts the innermost loop too short for a
@@ -177,9 +180,9 @@ private:
                    "it has too little parallel work, so a second kernel combines partial results");
     ++numSplit;
     const Nest::Store &store = nest.stores[0];
-    graph.addStorage(
-        {.layout = Layout::contiguous(nest.count(~nest.reduced)),
-         .bytes = nest.getFootprint(store.at, nest.nodes[store.node].type).upperBound(bounds)});
+    graph.addStorage({.layout = Layout::contiguous(nest.count(~nest.reduced)),
+                      .bytes = nest.getFootprint(store.at, nest.nodes[store.node].type)
+                                   .upperBound(bounds, products)});
     graph.replace(id, std::move(nest));
     graph.addGroup({std::move(*total), graph.groups[id].position + 0.5, graph.groups[id].loc});
   }
@@ -319,6 +322,7 @@ private:
   FusionGraph graph;
   const planning::Device &device;
   ArrayRef<int64_t> bounds;
+  std::vector<ProductBound> products;
   Remarks remarks;
   int64_t numInlined = 0, numSplit = 0, numMerged = 0;
 };

@@ -12,7 +12,7 @@ from lowtide._emit.eager import EagerStep
 from lowtide._emit.lowerings import has_lowering, lower
 from lowtide._errors import UnplannableError
 from lowtide._ir.graph import Graph, Node, Origin, Tensor
-from lowtide._ir.sizes import as_traced
+from lowtide._ir.sizes import Bounds, as_traced
 from lowtide._ops import collectives, convolution, operators
 from lowtide._ops.workspaces import Workspaces
 from lowtide._options import Options
@@ -41,7 +41,7 @@ def find_generated(graph: Graph, options: Options) -> set[Node]:
 def write_graph(
     rewritten: Rewritten,
     eager: EagerStep,
-    bounds: Sequence[int],
+    bounds: Bounds,
     values: Sequence[int] | None,
     options: Options,
     target: Target,
@@ -61,6 +61,11 @@ def write_graph(
     draws = [n for n in nodes if operators.effect(n) == "random" and not is_generated(n, options)]
     if options.rng == "counter" and not graph.has_variants and draws:
         device += "free_draws, " if all(node.argument("dropout_p") for node in draws) else ""
+    if bounds.products:
+        factors = (" * ".join(f"s{symbol}" for symbol in each) for each in bounds.products)
+        products = ", ".join(f"#tide.size<{each}>" for each in factors)
+        limits = ", ".join(map(str, bounds.products.values()))
+        device += f"products = [{products}], product_bounds = array<i64: {limits}>, "
     head = (
         f"tide.graph version {mlir.GRAPH_VERSION}{f' bounds {list(bounds)}' if bounds else ''} "
         f"attributes {{{device}library_bytes = {library_bytes}, "

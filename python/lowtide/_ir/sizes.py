@@ -2,7 +2,9 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+import operator
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -16,9 +18,8 @@ from lowtide._torch import data_sizes
 Size: TypeAlias = int | sympy.Expr
 Shape: TypeAlias = tuple[Size, ...]
 Room: TypeAlias = dict[sympy.Expr, int]  # A bound for each of PyTorch's own symbols.
+Product: TypeAlias = tuple[int, ...]  # The positions of the symbols that it multiplies, in order.
 
-# A declared bound further than this above the traced size is taken for no bound at all.
-_PLAUSIBLE_GROWTH = 64
 _EXPECTED = "_lowtide_expected_sizes"
 
 
@@ -122,10 +123,15 @@ class Symbols:
             if reader == "size":
                 self._places.setdefault(_torch.expression(value), []).append((argument, *position))  # type: ignore[arg-type]
 
-    def _find_expected(self, key: sympy.Expr, args: Sequence[Any]) -> int | None:
-        """The bound that `expect_growth` has given to a symbol."""
+    def find_declared(self, key: sympy.Expr, args: Sequence[Any]) -> int | None:
+        """The bound that `expect_growth`, or else PyTorch, has for one of PyTorch's symbols."""
         places = ((getattr(args[i], _EXPECTED, ()), dim) for i, dim in self._places.get(key, ()))
-        return max((bounds[dim] for bounds, dim in places if dim < len(bounds)), default=None)
+        expected = (bounds[dim] for bounds, dim in places if dim < len(bounds))
+        return max(expected, default=0) or self._sources[key].bound
+
+    def list_joint(self) -> set[int]:
+        """The positions of the symbols that follow from several of PyTorch's."""
+        return {i for i, formula in enumerate(self._formulas) if len(formula.free_symbols) > 1}
 
     def declare(self, size: sympy.Symbol, most: int | torch.SymInt) -> DataSymbol:
         """Take in one of PyTorch's symbols that depends on data, and runs from 0 to `most`."""
@@ -225,48 +231,25 @@ class Symbols:
             self._formulas.append(expression + shift)
         return self._symbols[expression + shift] - shift
 
-    def _evaluate(self, sources: dict[sympy.Expr, int]) -> list[int]:
+    def evaluate(self, sources: Room) -> list[int]:
         numbers = _numbers(sources)
         return [int(formula.xreplace(numbers)) for formula in self._formulas]
 
-    def _read(self, args: Sequence[Any]) -> dict[sympy.Expr, int]:
+    def read(self, args: Sequence[Any]) -> Room:
         return {key: source.read(args) for key, source in self._sources.items()}
 
     def real(self, expression: sympy.Expr, args: Sequence[Any]) -> float:
         """The value in a call of one of PyTorch's own expressions."""
-        return float(expression.xreplace(_numbers(self._read(args))))
+        return float(expression.xreplace(_numbers(self.read(args))))
 
     def values(self, args: Sequence[Any]) -> list[int]:
         """The value of each symbol in a call. One that depends on data gets the most it can be."""
-        values = self._evaluate(self._read(args))
+        values = self.evaluate(self.read(args))
         if any(value < 1 for value in values):
             raise UnplannableError("a symbolic size is zero or negative")
         if any(args[index].storage_offset() != offset for index, offset in self.offsets.items()):
             raise UnplannableError("as_strided addresses an input that has moved in its storage")
         return values
-
-    def propose_bounds(
-        self, args: Sequence[Any], earlier: Room, growth: int
-    ) -> list[tuple[Room, list[int]]]:
-        """Bounds that cover a call, from the roomiest to the call's own sizes.
-
-        The first are as declared, or powers of two. One that a call outgrows rises by `growth`.
-        """
-        sizes = self._read(args)
-        roomiest, rounded = {}, {}
-        for key, value in sizes.items():
-            declared = self._find_expected(key, args) or self._sources[key].bound
-            last = earlier.get(key, 0)
-            rounded[key] = min(1 << max(value - 1, 0).bit_length(), declared or 2**62)
-            roomiest[key] = max(rounded[key], last if value <= last else growth * last)
-            if declared is not None and declared <= _PLAUSIBLE_GROWTH * value:
-                roomiest[key] = declared
-        snug = {key: min(value + value // 8, rounded[key]) for key, value in sizes.items()}
-        values = self.values(args)
-        return [
-            (room, list(map(max, self._evaluate(room), values)))
-            for room in (roomiest, rounded, snug, sizes)
-        ]
 
 
 def expect_growth(tensor: torch.Tensor, bounds: Sequence[int]) -> None:
@@ -286,9 +269,46 @@ def _numbers(values: dict[sympy.Expr, int]) -> dict[sympy.Expr, sympy.Expr]:
     return {symbol: sympy.Integer(value) for symbol, value in values.items()}
 
 
+@functools.lru_cache(maxsize=4096)
+def list_terms(size: Size) -> dict[Product, int]:
+    """The coefficient of each product. The constant is that of the empty one."""
+    terms = {}
+    for monomial, coefficient in sympy.expand(size).as_coefficients_dict().items():
+        powers = monomial.as_powers_dict().items() if monomial != 1 else ()
+        terms[tuple(sorted(s.position for s, n in powers for _ in range(n)))] = int(coefficient)
+    return terms
+
+
+class Bounds(list[int]):
+    """The most that each symbol may be, and that some products of them may."""
+
+    def __init__(self, symbols: Iterable[int], products: Mapping[Product, int] | None = None):
+        super().__init__(symbols)
+        self.products = dict(products or {})
+
+    def find_most(self, product: Product) -> int:
+        rests = ((Counter(product) - Counter(own), n) for own, n in self.products.items())
+        ways = (Counter(product), 1), *rests
+        return min(n * math.prod(self[symbol] for symbol in rest.elements()) for rest, n in ways)
+
+    def covers(self, values: Sequence[int]) -> bool:
+        return all(map(operator.le, values, self)) and all(
+            math.prod(values[symbol] for symbol in p) <= most for p, most in self.products.items()
+        )
+
+    def includes(self, other: "Bounds") -> bool:
+        return all(map(operator.le, other, self)) and all(
+            other.find_most(product) <= most for product, most in self.products.items()
+        )
+
+
 def at_bounds(size: Size, bounds: Sequence[int]) -> int:
     if isinstance(size, int):
         return size
+    if isinstance(bounds, Bounds) and bounds.products:
+        terms = list_terms(size).items()
+        most = sum(n * bounds.find_most(product) if n > 0 else n for product, n in terms)
+        return min(most, at_bounds(size, list(bounds)))
     return int(size.xreplace({s: bounds[s.position] for s in size.free_symbols}))
 
 

@@ -16,9 +16,10 @@ from lowtide._ops.loops import Loop
 
 def at_sizes(node: Node, symbols: Sequence[int] | None = None) -> Node:
     """`node` with numbers for its sizes, by default the traced, on tensors of its own."""
+    values = None if symbols is None else list(symbols)  # Bounds on products would break shapes.
 
     def number(size: Size) -> int:
-        return as_traced(size) if symbols is None else at_bounds(size, symbols)
+        return as_traced(size) if values is None else at_bounds(size, values)
 
     def numbers(sizes: Sequence[Size]) -> tuple[int, ...]:
         return tuple(map(number, sizes))

@@ -18,6 +18,7 @@ import torch
 from lowtide import _native
 from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Excess, Node, Tensor
+from lowtide._ir.sizes import at_bounds
 from lowtide._ops import attention, contracts, operators, timings, trials
 from lowtide._ops.loops import find_index_loops, find_loops, find_piece_loop
 from lowtide._ops.recurrence_costs import is_recurrence
@@ -73,11 +74,14 @@ class Workspaces:
         large = [s for t, s in pairs if t.storage in self._inputs and span(s) > _SMALL_BYTES]
         if count_bytes(sample) == 0 or (large and node.on_gpu):
             return node
+        reached = self._find_share_reached(node)
         if self._target.gpu is None and count_bytes(whole) > _QUICK_BYTES // 4:
             node = timings.attach(node, whole, sample)
+            node = replace(node, measured_flops=math.ceil(reached * node.measured_flops))
         if not can_run:
             return node
         excess, growth = self._measure(sample), count_bytes(whole) / count_bytes(sample)
+        growth = max(reached * growth, min(growth, 1))
         if excess.fixed + excess.scaled <= _NEGLIGIBLE_BYTES:
             return node
         fixed, scaled = math.ceil(growth * excess.fixed), math.ceil(growth * excess.scaled)
@@ -89,6 +93,14 @@ class Workspaces:
         )
         excess = replace(excess, fixed=fixed, scaled=scaled, of_strips=of_strips)
         return replace(node, excess=excess)
+
+    def _find_share_reached(self, node: Node) -> float:
+        """Where products have bounds, no call has all its symbols at theirs."""
+        most, apart = (
+            sum(at_bounds(tensor.nbytes, bounds) for tensor in (*node.inputs, *node.outputs))
+            for bounds in (self.bounds, list(self.bounds))
+        )
+        return most / max(apart, 1)
 
     def _measure_strip(self, node: Node, strip: Strip) -> int:
         excess = self._measure(make_strip(node, strip, max(_THIN_STRIP, strip.least)))

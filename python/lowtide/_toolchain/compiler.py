@@ -60,10 +60,35 @@ def compile_program(
 
 
 def run(graph: str, flags: list[str]) -> bytes:
-    """Return what the compiler writes to its standard output."""
+    """Return what the compiler writes to its standard output. It searches a graph only once."""
+    limits = [flag for flag in flags if flag.startswith("--stream-")]
+    key = f"{_describe_compiler()}\0{limits}\0{graph}"
+    known = cache.read(key, "frontier") or b""
+    with open(os.memfd_create("frontier"), "rb") as file:
+        path = Path(f"/proc/self/fd/{file.fileno()}")
+        path.write_bytes(known)
+
+        def keep() -> None:
+            if (found := file.read()) != known:
+                cache.write(key, "frontier", found)
+                cache.trim(cache.find_size())
+
+        try:
+            output = _run_child(graph, [*flags, f"--frontier={path}"], file.fileno())
+        except BudgetError:
+            keep()
+            raise
+        if not isinstance(output, _Diminished):
+            keep()
+    return output
+
+
+def _run_child(graph: str, flags: list[str], descriptor: int) -> bytes:
     command = [os.fspath(_native.find("lowtide-compile")), "--print-outcome", *flags]
     pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe) as child:
+    with subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, stderr=pipe, pass_fds=[descriptor]
+    ) as child:
         try:
             output, errors = _communicate(child, graph)
         except BaseException:

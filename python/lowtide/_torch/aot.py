@@ -1,5 +1,6 @@
 """Takes over from AOTAutograd once it has traced the joint graph."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 from lowtide._errors import UnplannableError
 from lowtide._torch.eager_call import EagerCall
+from lowtide._torch.stamps import Stamps, UnforeseenError
 from lowtide._torch.subclasses import Boxed, Subclasses
 from lowtide._torch.upsampling import keeping_upsampling
 
@@ -41,6 +43,17 @@ class Joint:
     updated: list[int]  # Inputs that AOTAutograd overwrites with outputs after the call.
     eager: EagerCall | None = None  # Its forward, unless it takes other inputs than Dynamo's graph.
 
+    def find_forward(self) -> set[Node]:
+        """Forward is what was traced as such, and whatever that needs."""
+        graph = self.module.graph
+        outputs = tree_leaves(graph.output_node().args[0])[: self.num_outputs]
+        forward = {output for output in outputs if isinstance(output, Node)}
+        for node in reversed(graph.nodes):
+            tag = node.meta.get("partitioner_tag", "")
+            if node in forward or tag.endswith("forward") or not self.differentiable:
+                forward.update((node, *node.all_input_nodes))
+        return forward
+
 
 def trace(
     module: GraphModule,
@@ -48,10 +61,32 @@ def trace(
     compile_joint: Callable[[Joint], Boxed],
     decompositions: dict[OpOverload, Callable[..., Any]] | None = None,
 ) -> Callable[..., Any]:
-    """Trace with AOTAutograd, and let `compile_joint` take over from the joint graph.
+    """Trace with AOTAutograd, and let `compile_joint` take over from the joint graph."""
 
-    AOTAutograd's own second stage would make all of backward one autograd node. This stands in for
-    that stage, and keeps its wrappers, which apply mutations of inputs and aliases among outputs.
+    def trace_layer(layer: GraphModule, given: Sequence[Any]) -> Joint:
+        joints: list[Joint] = []
+        _trace(layer, given, lambda joint: joints.append(joint) or list, decompositions)  # type: ignore[func-returns-value]
+        return joints[0]
+
+    if any(isinstance(value, list | tuple | dict) for value in inputs):
+        raise UnplannableError("it takes a container, as graphs of compiled autograd do")
+    stamps = Stamps(module, trace_layer)
+    while True:
+        with contextlib.suppress(UnforeseenError):
+            return _trace(module, inputs, compile_joint, decompositions, stamps)
+
+
+def _trace(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    compile_joint: Callable[[Joint], Boxed],
+    decompositions: dict[OpOverload, Callable[..., Any]] | None,
+    stamps: Stamps | None = None,
+) -> Callable[..., Any]:
+    """AOTAutograd's own second stage would make all of backward one autograd node.
+
+    This stands in for that stage, and keeps its wrappers, which apply mutations of inputs and
+    aliases among outputs.
     """
     original = graph_compile.aot_stage2_compile
 
@@ -62,6 +97,8 @@ def trace(
         if marker not in (*args, *kwargs.values()):
             return original(state, capture, *args, **kwargs)
         metadata, config = state.fw_metadata, state.aot_config
+        if stamps:
+            stamps.inline(capture.graph_module)
         joint, subclasses = _describe(state, capture)
         if not subclasses and joint.num_inputs == len(inputs):
             joint.eager = EagerCall(module, metadata)
@@ -79,8 +116,6 @@ def trace(
             capture.wrappers, function, config, runtime_metadata=metadata
         )
 
-    if any(isinstance(value, list | tuple | dict) for value in inputs):
-        raise UnplannableError("it takes a container, as graphs of compiled autograd do")
     # A random draw that nothing uses still moves the generator, and this setting keeps it.
     keep_draws = inductor_config.patch(fallback_random=True)
     # Backward runs outside autocast, so a region in full precision keeps it there too.
@@ -96,7 +131,7 @@ def trace(
     ):
         # Not through Dynamo's `aot_autograd`, after which DDP would call the result on fakes.
         return aot.aot_module_simplified(
-            module,
+            stamps.outline() if stamps else module,
             inputs,
             marker,
             decompositions=decompositions,

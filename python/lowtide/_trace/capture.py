@@ -64,7 +64,7 @@ class _Reader(Values):
     def read(self) -> Captured:
         joint, graph = self.joint, self.graph
         results = _torch.tree_leaves(joint.module.graph.output_node().args[0])
-        in_forward = self.find_forward(results[: joint.num_outputs])
+        in_forward = joint.find_forward()
         self.defined = data_sizes.declare(joint.module.graph, in_forward, self.symbols)
         places = dict(zip(self.placeholders[joint.num_inputs :], joint.differentiable, strict=True))
         tangents: dict[int, Tensor] = {}
@@ -104,16 +104,6 @@ class _Reader(Values):
         collectives.check(graph.forward)
         collectives.check(graph.backward)
         return Captured(graph, self.device, self.symbols, self.extras, returns, self.enclosed)
-
-    def find_forward(self, outputs: list[Any]) -> set[fx.Node]:
-        """Forward is what was traced as such, and whatever that needs."""
-        nodes = self.joint.module.graph.nodes
-        forward = {output for output in outputs if isinstance(output, fx.Node)}
-        for node in reversed(nodes):
-            tag = node.meta.get("partitioner_tag", "")
-            if node in forward or tag.endswith("forward") or not self.joint.differentiable:
-                forward.update((node, *node.all_input_nodes))
-        return forward
 
     def read_tangent(self, node: fx.Node) -> Tensor:
         tangent = self.new_tensor(node.meta["val"])

@@ -17,9 +17,12 @@ std::string readStored(int version = kProgramVersion) {
   return bytes.str();
 }
 
+/// The size of `program` in version 5. Version 6 adds one list.
+size_t sizeInVersionFive(const Program &program) { return writeProgram(program).size() - 4; }
+
 /// The size of `program` in version 4. Version 5 adds to each call and each instruction.
 size_t sizeInVersionFour(const Program &program) {
-  return writeProgram(program).size() - 8 * program.calls.size() - 4 * program.instructions.size();
+  return sizeInVersionFive(program) - 8 * program.calls.size() - 4 * program.instructions.size();
 }
 
 std::string getFault(const std::string &bytes) {
@@ -63,7 +66,13 @@ TEST(ProgramFile, ReadsVersionFour) {
 }
 
 TEST(ProgramFile, ReadsVersionFive) {
-  EXPECT_EQ(writeProgram(readProgram(readStored(5))), readStored(5));
+  Program program = readProgram(readStored(5));
+  EXPECT_TRUE(program.productBounds.empty());
+  EXPECT_EQ(sizeInVersionFive(program), readStored(5).size());
+}
+
+TEST(ProgramFile, ReadsVersionSix) {
+  EXPECT_EQ(writeProgram(readProgram(readStored(6))), readStored(6));
 }
 
 TEST(ProgramFile, RefusesAMissingWaitAndAnEarlyReuse) {
@@ -96,7 +105,7 @@ TEST(ProgramFile, NamesALaterVersion) {
   std::string bytes = readStored();
   bytes[8] = 9;
   EXPECT_EQ(getFault(bytes),
-            "the program file has format version 9, and this release reads versions 1 to 5");
+            "the program file has format version 9, and this release reads versions 1 to 6");
 }
 
 TEST(ProgramFile, RefusesDanglingReferences) {
@@ -108,6 +117,7 @@ TEST(ProgramFile, RefusesDanglingReferences) {
   EXPECT_NE(getFaultAfter([](Program &p) { p.buffers[0].offset = 1 << 20; }), "");
   EXPECT_NE(getFaultAfter([](Program &p) { p.tensors[0].buffer = 99; }), "");
   EXPECT_NE(getFaultAfter([](Program &p) { p.bounds.clear(); }), "");
+  EXPECT_NE(getFaultAfter([](Program &p) { p.productBounds = {{{0, 1}, 16}}; }), "");
   EXPECT_NE(getFaultAfter([](Program &p) { p.calls[0].definedSymbol = 1; }), "");
   EXPECT_NE(getFaultAfter([](Program &p) {
               for (Instruction &step : p.instructions)

@@ -127,6 +127,10 @@ LoopBuilder::LoopBuilder(GraphOp graph, const Tiling &tiling)
                          {inner.getNamedAttr("version", graph.getVersionAttr()),
                           inner.getNamedAttr("bounds", inner.getDenseI64ArrayAttr(bounds)),
                           inner.getNamedAttr("device", inner.getStringAttr(graph.getDevice()))});
+  if (ArrayAttr products = graph.getProductsAttr()) {
+    body.setProductsAttr(products);
+    body.setProductBoundsAttr(graph.getProductBoundsAttr());
+  }
   if (tiling.share > 0)
     body->setDiscardableAttr(kShare, inner.getF64FloatAttr(tiling.share));
   inner.setInsertionPointToEnd(&body.getRegion().emplaceBlock());
@@ -251,8 +255,11 @@ void LoopBuilder::buildNest(const Cut &cut, Nest nest, ArrayRef<Value> sources,
 /// The share of one tile in an amount for the whole call, of which `fixed` does not shrink.
 SizeAttr LoopBuilder::getShare(SizeAttr whole, const Size &fixed, Part part) {
   int64_t all = graph.bound(whole.getValue()), least = std::min(graph.bound(fixed), all);
-  return SizeAttr::get(graph.getContext(),
-                       least + llvm::divideCeilSigned(all - least, part.all) * part.own);
+  int64_t share = llvm::divideCeilSigned(all - least, part.all) * part.own;
+  double skew = std::max(tiling.getSkew(graph), graph.getSkew(whole.getValue(), tiling.units));
+  if (skew > 1)
+    share = std::min<int64_t>(std::llround(static_cast<double>(share) * skew), all - least);
+  return SizeAttr::get(graph.getContext(), least + share);
 }
 
 /// An inner loop needs the call's factors, but a piece would no longer know where it lies. A call

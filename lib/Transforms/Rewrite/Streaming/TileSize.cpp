@@ -4,6 +4,7 @@
 #include "Tiling.h"
 #include "lowtide/Analysis/Cost.h"
 
+#include <cmath>
 #include <numeric>
 
 using namespace mlir;
@@ -190,6 +191,16 @@ LogicalResult chooseStrips(const Scope &scope, Tiling &tiling, const Tally &tall
 
 } // namespace
 
+double Tiling::getSkew(GraphOp graph) const {
+  double skew = 1;
+  if (graph.getProductsAttr())
+    for (const auto &[op, cut] : cuts)
+      for (const Access &access : llvm::concat<const Access>(cut.reads, cut.writes))
+        if (access.getPeriod() != 0)
+          skew = std::max(skew, graph.getSkew(getLayout(access.storage).getSpan(), units));
+  return skew;
+}
+
 LogicalResult tide::chooseTile(const Scope &scope, Tiling &tiling) {
   Tally tally(scope, tiling);
   if (tiling.slides())
@@ -205,6 +216,8 @@ LogicalResult tide::chooseTile(const Scope &scope, Tiling &tiling) {
     wanted = std::max(held, tally.shared / 4);
   }
   int64_t most = graph.bound(tiling.units);
+  double skew = tiling.getSkew(graph);
+  whole = std::llround(static_cast<double>(whole) * skew); // As if every unit were at its largest.
   int64_t trips = std::min(llvm::divideCeilSigned(whole, wanted), most);
   for (auto &[op, cut] : tiling.cuts)
     trips = limitTrips(graph, cut, trips);
@@ -212,7 +225,7 @@ LogicalResult tide::chooseTile(const Scope &scope, Tiling &tiling) {
     return failure();
   tiling.tile = roundTile(tiling.units, most, trips);
   double part = static_cast<double>(tiling.tile) / static_cast<double>(most);
-  tiling.savings = tally.getSavings(part);
+  tiling.savings = tally.getSavings(std::min(part * skew, 1.0));
   // An inner loop has sums of its own, and several passes must have the very same tiles.
   if (held > 0)
     tiling.share = std::min(static_cast<double>(held) / (part * static_cast<double>(whole)), 1.0);

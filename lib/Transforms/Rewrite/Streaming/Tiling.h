@@ -37,6 +37,8 @@ struct Tiling {
     return hides(storage) || remade.contains(storage);
   }
   bool slides() const { return !cuts.empty() && cuts.front().second.slides; }
+  /// The most that `GraphOp::getSkew` is for a storage that it cuts.
+  double getSkew(GraphOp graph) const;
 };
 
 /// What the loops of one phase may hide, and what may not join them.

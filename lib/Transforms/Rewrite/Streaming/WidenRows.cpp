@@ -255,7 +255,8 @@ private:
     CallOp wide = cloneCall(builder, call, inputs, layouts);
     if (SizeAttr workspace = call.getWorkspaceAttr()) {
       int64_t each = llvm::divideCeilSigned(graph.bound(workspace.getValue()),
-                                            std::max<int64_t>(graph.bound(found.count), 1));
+                                            std::max<int64_t>(graph.bound(found.count), 1)) *
+                     std::llround(std::ceil(graph.getSkew(workspace.getValue(), found.count)));
       wide.setWorkspaceAttr(SizeAttr::get(graph.getContext(), each * graph.bound(window.total)));
     }
     return wide.getResults();

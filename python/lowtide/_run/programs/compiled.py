@@ -16,7 +16,7 @@ from lowtide._emit.importer import find_generated, write_graph
 from lowtide._errors import BudgetError
 from lowtide._explain.plan import Plan, describe_plan, record_plan
 from lowtide._explain.source import Source
-from lowtide._ir.sizes import Size, at_bounds
+from lowtide._ir.sizes import Bounds, Size, at_bounds
 from lowtide._ops import operators
 from lowtide._options import parse_size
 from lowtide._rewrite.pipeline import Rewritten
@@ -39,7 +39,7 @@ class Compiled:
         family: "Programs",
         key: Hashable,
         rewritten: Rewritten,
-        bounds: list[int],
+        bounds: Bounds,
         values: list[int] | None,
     ) -> None:
         """`values` are the symbols of the call that is waiting, if there is one."""
@@ -152,10 +152,20 @@ class Compiled:
         with self.family.lock:
             if budget not in self._made and not (budget.isdigit() and int(budget) < self._least):
                 try:
-                    self._made[budget] = self._make(self._source.at(budget))
+                    self._made[budget] = self._find_made(budget) or self._make(
+                        self._source.at(budget)
+                    )
                 except BudgetError as error:
                     self._least = error.smallest_bytes
             return budget in self._made
+
+    def _find_made(self, budget: str) -> tuple[Any, Plan] | None:
+        """The program of another budget, if this size picks the same point of the frontier."""
+        for program, plan in self._made.values() if budget.isdigit() else ():
+            point = next((p for p in plan.frontier if p.peak_bytes <= int(budget)), None)
+            if program and point == (plan.peak_bytes, plan.seconds):
+                return program, replace(plan, _source=self._source.at(budget))
+        return None
 
     def _reach(self, budget: str) -> str:
         if self._meets(budget):
@@ -185,7 +195,7 @@ class Compiled:
         options = replace(self.family.options, host_budget=self.family.find_host_room())
         if self.rewritten.skip:
             rows = self.rewritten.skip.labels.rows
-            bounds = [*bounds, at_bounds(rows, bounds)]
+            bounds = Bounds([*bounds, at_bounds(rows, bounds)], bounds.products)
             values = values if values is None else [*values, at_bounds(rows, values)]
         largest = operators.largest_product(graph.forward + graph.backward, bounds)
         retained = blas.retained_bytes(largest, target, options.cuda_graphs)

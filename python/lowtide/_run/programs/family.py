@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import operator
 import threading
 import weakref
 from collections.abc import Callable, Hashable
@@ -12,18 +11,15 @@ from torch import Tensor
 
 from lowtide._errors import UnplannableError
 from lowtide._explain.report import Setting
-from lowtide._ir.sizes import Room, Symbols
+from lowtide._ir.sizes import Bounds, Symbols
 from lowtide._options import Options
 from lowtide._rewrite import fixed_sizes
 from lowtide._rewrite.pipeline import Request, Rewritten, rewrite
 from lowtide._run.account.account import Account, find_account
 from lowtide._run.programs.compiled import Compiled
+from lowtide._run.programs.ranges import Ranges
 from lowtide._run.terms import Terms
 from lowtide._toolchain.targets import Target
-
-# How far a bound rises when a call outgrows it. A size as the budget would pay for so much room
-# with recomputation, so its bounds only double.
-_GROWTH = 4
 
 
 class Programs:
@@ -43,10 +39,9 @@ class Programs:
         self.account = account or find_account(target.device)
         self.listed = listed  # Whether they appear in lowtide.plans().
         self.lock = threading.RLock()
-        self._symbols, self._kind = symbols, kind
+        self._ranges, self._kind = Ranges(symbols, options.budget_bytes is not None), kind
         self._compiled: dict[Hashable, list[Compiled]] = {}
-        self._too_roomy: list[tuple[Hashable, list[int]]] = []
-        self._room: Room = {}
+        self._too_roomy: dict[Hashable, list[Bounds]] = {}
         self._refusal: str | None = None
         # Those of the call that was last compiled for.
         self._terms, self._trained = Terms(), list[weakref.ref[Tensor]]()
@@ -87,24 +82,24 @@ class Programs:
             sample = fixed_sizes.count_largest_sample(graph, values)
             if sample >= fixed_sizes.LARGE_SAMPLE and self.options.budget in ("lean", "min"):
                 return self.add(key, fixed_sizes.fix(graph, values), values)
-            growth = _GROWTH if self.options.budget_bytes is None else 1
-            for room, bounds in self._symbols.propose_bounds(args, self._room, growth):
-                if bounds == values:
-                    self._room = room
+            refused = self._too_roomy.setdefault(key, [])
+            for proposal in self._ranges.propose(args, graph.graph):
+                if (bounds := proposal.bounds) == values:
+                    self._ranges.take(proposal)
                     break
-                if (key, bounds) not in self._too_roomy:
+                if not any(map(bounds.includes, refused)):
                     with contextlib.suppress(UnplannableError):
                         if (compiled := self._kind(self, key, graph, bounds, values)).is_as_asked:
-                            self._room = room
+                            self._ranges.take(proposal)
                             return self._keep(compiled)
-                    self._too_roomy.append((key, bounds))
+                    refused.append(bounds)
             return self.add(key, graph, values)
 
     def add(self, key: Hashable, graph: Rewritten, values: list[int]) -> Compiled:
         """For exactly these sizes. If only strips could make them fit, it serves no others."""
         with self.lock:
             try:
-                compiled = self._kind(self, key, graph, values, values)
+                compiled = self._kind(self, key, graph, Bounds(values), values)
                 compiled.check()
             except UnplannableError as error:
                 self._refusal = str(error)
@@ -120,8 +115,8 @@ class Programs:
 
     def _serves(self, compiled: Compiled, values: list[int], repeats: bool) -> bool:
         """One that was refused says nothing of smaller sizes."""
-        compare = operator.eq if compiled.rewritten.is_fixed else operator.le
-        if not all(map(compare, values, compiled.bounds)):
+        bounds = compiled.bounds
+        if not (values == bounds if compiled.rewritten.is_fixed else bounds.covers(values)):
             return False
         if compiled.loaded is None:
             return values == compiled.bounds or compiled.is_as_asked
