@@ -11,12 +11,12 @@ from torch.fx import GraphModule
 from lowtide._emit.lowerings import has_lowering
 from lowtide._errors import UnplannableError, UnplannedWarning
 from lowtide._explain.plan import Plan, record_plan
-from lowtide._ops import operators
+from lowtide._ops import operators, recorded
 from lowtide._options import Options
 from lowtide._run.step import Step
 from lowtide._run.terms import Caller
 from lowtide._toolchain import targets
-from lowtide._torch import aot, data_sizes, distributed, dynamo, tracer
+from lowtide._torch import aot, data_sizes, distributed, dynamo, glue, size_loops, tracer
 from lowtide._torch.derivatives import TracedDerivatives
 from lowtide._trace import recurrent_layers, sinks
 from lowtide._trace.capture import capture
@@ -28,7 +28,8 @@ _RECOMPILE_LIMIT = (
     "dynamic=False; otherwise raise that limit. TORCH_LOGS=recompiles says what changed."
 )
 
-tracer.frame_contexts += [adapters.tracing, output_hooks.tracing]
+tracer.frame_contexts += [adapters.tracing, output_hooks.tracing, glue.leaving_glue]
+tracer.frame_contexts.append(functools.partial(size_loops.enclosing_loops, recorded.enclose))
 
 
 @tracer.adjusted

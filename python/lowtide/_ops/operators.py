@@ -19,6 +19,7 @@ from lowtide._ops import (
     groups,
     indexed,
     quantized,
+    recorded,
     recurrences,
 )
 from lowtide._ops.recurrence_costs import count_recurrence, is_recurrence
@@ -115,6 +116,7 @@ def effect(node: Node) -> str:
         return "random"
     # Nothing promises that a custom operator is cheap, or gives the same answer twice.
     is_known = node.op.namespace in ("aten", "prims") or quantized.is_repeatable(node.op)
+    is_known |= recorded.is_recorded(node)
     return "pure" if is_known or is_product(node) or is_recurrence(node) else "opaque"
 
 
@@ -144,6 +146,8 @@ def list_linear(node: Node) -> list[list[Tensor]]:
         found = [args[:1]]
     elif node.op is recurrences.BACKWARD:
         found = [[tangent for tangent in (args[0], *args[1]) if tangent is not None]]
+    elif node.op is recorded.BACKWARD:
+        found = [args[-1:]]
     elif gradients := _list_gradients_taken(node):
         found = [gradients]
     rounds = node.argument("rounding_mode") is not None

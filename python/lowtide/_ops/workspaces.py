@@ -19,7 +19,7 @@ from lowtide import _native
 from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Excess, Node, Tensor
 from lowtide._ir.sizes import at_bounds
-from lowtide._ops import attention, contracts, operators, timings, trials
+from lowtide._ops import attention, contracts, operators, recorded, timings, trials
 from lowtide._ops.loops import find_index_loops, find_loops, find_piece_loop
 from lowtide._ops.recurrence_costs import is_recurrence
 from lowtide._ops.stand_ins import at_sizes, count_bytes, count_units, make_arguments, narrow, span
@@ -60,6 +60,8 @@ class Workspaces:
 
         A call whose rate is known is timed only if it is to be `timed`.
         """
+        if recorded.is_recorded(node):
+            return recorded.attach_cost(node, at_sizes(node, self.bounds))
         can_run = self._can_run(node)
         if not (can_run or timed or self._lacks_rate(node)):
             return node

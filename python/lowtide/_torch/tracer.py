@@ -59,6 +59,12 @@ def is_tracing() -> bool:
     return translator is not None and _is_ours(translator.output)
 
 
+def count_traces() -> int:
+    """Those of the current frame before this one."""
+    current = torch._guards.CompileContext.current_compile_id()
+    return (current and current.frame_compile_id) or 0
+
+
 def tiled_in_eager(elements: int) -> contextlib.AbstractContextManager[None]:
     """Around plain code that stands in for a loop over tiles, so that eager's peak is known."""
     return torch.fx.traceback.annotate({_TILE: elements})
