@@ -71,6 +71,20 @@ static std::vector<uint32_t> renumberSymbols(Nest &nest) {
   return used.empty() ? std::vector<uint32_t>{0} : std::vector(used.begin(), used.end());
 }
 
+/// An operand counts at most once, though the loads of it overlap or stray beyond it under a mask.
+static double countLeastBytes(KernelOp op, const Nest &nest, ArrayRef<int64_t> bounds) {
+  auto graph = op->getParentOfType<GraphOp>();
+  double bytes = nest.getWork(bounds).bytes;
+  for (int buffer : nest.getLoadedBuffers()) {
+    int64_t excess = -graph.bound(getStorageBytes(op.getOperand(buffer)));
+    for (const Nest::Node &node : nest.nodes)
+      if (node.loads(buffer))
+        excess = saturatingAdd(excess, nest.getFootprint(node.at, node.type).upperBound(bounds));
+    bytes -= static_cast<double>(std::max<int64_t>(excess, 0));
+  }
+  return bytes;
+}
+
 LoweredGraph tide::lowerKernels(GraphOp graph, Target target) {
   LoweredGraph lowered;
   lowered.container = ModuleOp::create(graph.getLoc());
@@ -102,7 +116,7 @@ LoweredGraph tide::lowerKernels(GraphOp graph, Target target) {
                          .numBuffers =
                              static_cast<unsigned>(op.getInputs().size()) + op.getNumResults(),
                          .numStreams = static_cast<unsigned>(launch.streams.size()),
-                         .leastBytes = nest.getWork(bounds).bytes};
+                         .leastBytes = countLeastBytes(op, nest, bounds)};
     (target == Target::Host ? emitHostKernel : emitGpuKernel)(nest, bounds, kernel);
     lowered.kernels.push_back(std::move(kernel));
     distinct.emplace_back(bounds, std::move(nest));

@@ -75,6 +75,15 @@ def assemble(row: dict[str, str], folder: Path, architecture: str) -> Kernel:
     )
 
 
+def save_kernels(plan: lowtide.Plan, folder: Path) -> list[dict[str, str]]:
+    """Write the PTX of each kernel, and return the compiler's table of them."""
+    plan.save_mlir(folder / "graph.mlir")
+    flags = [f"--budget={plan.budget}", f"--libdevice={find_libdevice() or ''}", "--save-kernels=."]
+    subprocess.run(["lowtide-compile", "graph.mlir", *flags, "-o", "step"], cwd=folder, check=True)
+    with (folder / "kernels.csv").open() as table:
+        return list(csv.DictReader(table))
+
+
 def compile_kernels(workload: str, architecture: str, budget: str, folder: Path) -> list[Kernel]:
     with torch.device("meta"):
         work = WORKLOADS[workload](True)
@@ -85,11 +94,7 @@ def compile_kernels(workload: str, architecture: str, budget: str, folder: Path)
         budget=budget,
         device=GPUS[architecture][0],
     )
-    plan.save_mlir(folder / "graph.mlir")
-    flags = [f"--budget={budget}", f"--libdevice={find_libdevice() or ''}", "--save-kernels=."]
-    subprocess.run(["lowtide-compile", "graph.mlir", *flags, "-o", "step"], cwd=folder, check=True)
-    with (folder / "kernels.csv").open() as table:
-        return [assemble(row, folder, architecture) for row in csv.DictReader(table)]
+    return [assemble(row, folder, architecture) for row in save_kernels(plan, folder)]
 
 
 def summarize(label: str, architecture: str, kernels: Sequence[Kernel]) -> list[object]:
