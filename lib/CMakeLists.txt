@@ -68,6 +68,7 @@ add_library(LowtideTransforms STATIC
   Transforms/Fusion/Fuse.cpp
   Transforms/Fusion/FusionGraph.cpp
   Transforms/Fusion/NestFusion.cpp
+  Transforms/Fusion/Variance.cpp
   Transforms/Memory/AssignBuffers.cpp
   Transforms/Memory/AssignOffsets.cpp
   Transforms/Memory/InsertReleases.cpp
@@ -136,7 +137,8 @@ add_library(LowtideConversion STATIC
   Conversion/Host/HostTranspose.cpp
   Conversion/LowerKernels.cpp
   Conversion/Philox.cpp
-  Conversion/Polynomials.cpp)
+  Conversion/Polynomials.cpp
+  Conversion/QuarterTurns.cpp)
 target_link_libraries(LowtideConversion PUBLIC LowtideAnalysis)
 
 add_library(LowtideTarget STATIC

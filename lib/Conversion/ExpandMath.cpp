@@ -49,8 +49,13 @@ namespace {
 struct ExpandMathPass : tide::impl::ExpandMathPassBase<ExpandMathPass> {
   using Base::Base;
 
+  void getDependentDialects(DialectRegistry &registry) const override {
+    tide::registerLoweringDialects(registry);
+  }
+
   LogicalResult initialize(MLIRContext *context) override {
     RewritePatternSet set(context);
+    tide::populateSinePatterns(set);
     if (!nativeTranscendentals)
       tide::populatePolynomialPatterns(set);
     if (!nativeBfloat16)

@@ -5,10 +5,14 @@
 // no subnormal results. The coefficients here minimize the largest relative
 // error, and were found by Lawson's algorithm.
 //
+// MLIR's sine and cosine lose digits as the angle grows, and a rotary embedding's
+// angles reach millions. Those here have the coefficients of Cephes.
+//
 //===----------------------------------------------------------------------===//
 
 #include "Polynomials.h"
 #include "Constants.h"
+#include "QuarterTurns.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Math/Transforms/Passes.h"
@@ -75,6 +79,28 @@ static Value expandErf(ImplicitLocOpBuilder &b, Value x) {
   return arith::DivFOp::create(b, arith::MulFOp::create(b, x, above), below);
 }
 
+/// Within two units in the last place for every angle. A cosine is the sine a quarter turn on.
+template <bool IsCosine>
+static Value expandSine(ImplicitLocOpBuilder &b, Value x) {
+  Constants constants{b, x};
+  auto word = [&](uint32_t number) { return constants.integer(APInt(32, number)); };
+  auto [turns, rest] = splitIntoQuarterTurns(b, math::AbsFOp::create(b, x));
+  if (IsCosine)
+    turns = arith::AddIOp::create(b, turns, word(1));
+  Value square = arith::MulFOp::create(b, rest, rest);
+  Value odd = evaluate(b, square, {-1.9515295891e-4, 8.3321608736e-3, -1.6666654611e-1});
+  Value sine = math::FmaOp::create(b, arith::MulFOp::create(b, rest, square), odd, rest);
+  Value cosine = evaluate(b, square, {2.443315712e-5, -1.388731625e-3, 4.166664568e-2, -0.5, 1});
+  Value isOdd = arith::TruncIOp::create(b, constants.like(b.getI1Type()), turns);
+  Value bits = arith::BitcastOp::create(b, turns.getType(),
+                                        arith::SelectOp::create(b, isOdd, cosine, sine));
+  Value sign = arith::ShLIOp::create(b, turns, word(30));
+  if (!IsCosine)
+    sign = arith::XOrIOp::create(b, sign, arith::BitcastOp::create(b, turns.getType(), x));
+  bits = arith::XOrIOp::create(b, bits, arith::AndIOp::create(b, sign, word(0x80000000)));
+  return arith::BitcastOp::create(b, x.getType(), bits);
+}
+
 template <typename Op, Value (*Expand)(ImplicitLocOpBuilder &, Value)>
 static LogicalResult replace(Op op, PatternRewriter &rewriter) {
   if (!getElementTypeOrSelf(op.getType()).isF32())
@@ -87,6 +113,10 @@ static LogicalResult replace(Op op, PatternRewriter &rewriter) {
 void lowtide::tide::populatePolynomialPatterns(RewritePatternSet &patterns) {
   patterns.add(replace<math::ExpOp, expandExp>).add(replace<math::ErfOp, expandErf>);
   populateMathPolynomialApproximationPatterns(patterns, [](StringRef name) {
-    return !llvm::is_contained({"math.rsqrt", "math.exp", "math.erf"}, name);
+    return !llvm::is_contained({"math.rsqrt", "math.exp", "math.erf", "math.sin", "math.cos"}, name);
   });
+}
+
+void lowtide::tide::populateSinePatterns(RewritePatternSet &patterns) {
+  patterns.add(replace<math::SinOp, expandSine<false>>).add(replace<math::CosOp, expandSine<true>>);
 }

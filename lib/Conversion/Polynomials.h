@@ -10,6 +10,9 @@ namespace lowtide::tide {
 /// Adds patterns for every function of f32 but the square roots, which each target has.
 void populatePolynomialPatterns(mlir::RewritePatternSet &patterns);
 
+/// These serve even beside libdevice, whose sine takes a stack for large angles.
+void populateSinePatterns(mlir::RewritePatternSet &patterns);
+
 } // namespace lowtide::tide
 
 #endif // LOWTIDE_CONVERSION_POLYNOMIALS_H

@@ -19,6 +19,7 @@ double Nest::Node::getCost() const {
       .Case("arith.constant", 0)
       .Cases({"arith.divf", "math.sqrt", "math.rsqrt"}, 8)
       .Cases({"math.exp", "math.expm1", "math.log", "math.log1p", "math.tanh"}, 30)
+      .Cases({"math.sin", "math.cos"}, 30)
       .Case("math.erf", 50)
       .Default(1);
 }

@@ -117,3 +117,13 @@ def products(request):
     before = _native.runtime().choose_own_products(request.param == "own")
     yield
     _native.runtime().choose_own_products(before)
+
+
+@pytest.fixture(params=["host", "emulated-cuda"])
+def both_generators(request, target, monkeypatch):
+    """Runs a test with the kernels of a CPU and with those of a GPU, unless --target has chosen."""
+    if request.param == "host":
+        return
+    if target != "host":
+        pytest.skip("--target has chosen the kernels")
+    monkeypatch.setattr(support, "DEFAULTS", {"target": request.param})

@@ -298,3 +298,13 @@ def test_transposes_in_squares(sizes, dynamic):
 def test_a_shared_weights_gradient_is_summed_in_its_products(budget):
     layer = nn.Sequential(nn.Linear(24, 24), nn.Tanh())
     assert_agrees(nn.Sequential(layer, layer, layer), leaf(70, 24), budget=budget)
+
+
+def test_a_rotation_is_one_kernel_each_way(both_generators):
+    def rotate(x, cos, sin):
+        x = x.transpose(1, 2)
+        return x * cos + torch.cat([-x[..., 8:], x[..., :8]], -1) * sin
+
+    assert_agrees(rotate, leaf(2, 5, 3, 16), torch.randn(5, 16), torch.randn(5, 16))
+    steps = lowtide.plans()[-1]._require_source().report.steps
+    assert [step.name for step in steps].count("kernel") == 2

@@ -115,7 +115,7 @@ def test_a_custom_backward_is_traced(text):
 
     x = torch.randn(8, requires_grad=True)
     graph = text(lowtide.plan(lambda x: Sine.apply(2, x), [x], device="t4"))
-    assert callees(graph) == ["sin", "cumsum"] and "tide.gradient 0" in graph
+    assert callees(graph) == ["cumsum"] and "math.sin" in graph and "tide.gradient 0" in graph
 
 
 def test_budgets_apply():

@@ -1,8 +1,12 @@
 """Upsampling and pooling stay one operator or are generated, and never become indexing."""
 
+import math
+
 import pytest
+import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.testing import assert_close
 
 import lowtide
 from support import assert_agrees, assert_same, compiled, leaf, run_step
@@ -61,6 +65,43 @@ def test_linear_upsampling_is_generated(sizes, factors, mode):
 def test_average_pooling(sizes, arguments, is_generated):
     assert_agrees(lambda x: F.avg_pool2d(x.tanh(), **arguments), leaf(*sizes))
     assert len([name for name in list_calls() if "pool" in name]) == (0 if is_generated else 2)
+
+
+def test_max_pooling_chooses_as_eager_does(both_generators):
+    cases = [
+        ((2, 3, 8, 12), {"kernel_size": 3, "stride": 2, "padding": 1}),
+        ((5, 6, 140), {"kernel_size": 2}),
+        ((2, 9, 6, 8), {"kernel_size": 3, "stride": 2, "ceil_mode": True}),
+        ((2, 3, 9, 2), {"kernel_size": (3, 1), "padding": (1, 0)}),
+        ((2, 3, 2, 2), {"kernel_size": 3, "stride": 2, "padding": 1}),
+    ]
+    values = torch.tensor([math.nan, math.inf, 0.0, -0.0, -0.0, -1, *[-math.inf] * 10])
+    images = [values[torch.randint(len(values), sizes)] for sizes, _ in cases]
+    images[0][0, 0] = -math.inf
+    images[2] = images[2].bfloat16().contiguous(memory_format=torch.channels_last)
+
+    def pool(*xs):
+        pairs = zip(xs, cases, strict=True)
+        return [F.max_pool2d(x, **case, return_indices=True) for x, (_, case) in pairs]
+
+    found = []
+    for function in compiled(pool), pool:
+        xs = [image.clone().requires_grad_() for image in images]
+        ys, indices = zip(*function(*xs), strict=True)
+        tangents = [(torch.arange(y.numel()) % 31 + 1).view(y.shape).to(y) for y in ys]
+        signs = [y.signbit() & (y == 0) for y in ys]
+        found.append((ys, signs, indices, torch.autograd.grad(ys, xs, tangents)))
+    assert_close(*found, rtol=0, atol=0, equal_nan=True)
+    assert not [name for name in list_calls() if "pool" in name]
+
+
+def test_other_max_pools_stay_with_the_library():
+    def pool(x):
+        return F.max_pool2d(x, 3, 1, 1), F.max_pool2d(x[..., 1:], 2), F.max_pool2d(x, 2, 2, 1, 2)
+
+    assert_agrees(pool, leaf(2, 3, 8, 8))
+    steps = lowtide.plans()[-1]._require_source().report.steps
+    assert len([step for step in steps if "pool" in step.name]) == 6
 
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear"])

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import lowtide
-from support import assert_agrees, compiled, leaf
+from support import assert_agrees, compiled, leaf, list_calls, simplify
 
 SPECIAL = [
     math.nan,
@@ -83,6 +83,36 @@ def test_pointwise_operators(monkeypatch):
     assert_same_everywhere(UNARY, torch.tensor(SPECIAL).repeat(32))
     pairs = torch.cartesian_prod(*[torch.tensor(SPECIAL)] * 2).repeat(8, 1)
     assert_same_everywhere(BINARY, *pairs.t().contiguous())
+
+
+def test_sines_and_cosines_of_any_angle(both_generators):
+    """Small and large angles share vectors. Some are the floats nearest to a quarter turn."""
+    anywhere = torch.randint(-(2**31), 2**31, (8192,), dtype=torch.int32).view(torch.float32)
+    turns = torch.cat([torch.arange(2048), torch.randint(2**17, (2048,))]).double() * (math.pi / 2)
+    hardest = [16367173 * 2.0**72, 1e5, 100000.01, 3.4028234e38]
+    x = torch.cat([anywhere, turns.float(), 10 * torch.randn(999), torch.tensor(SPECIAL + hardest)])
+    got = compiled(lambda x: (x.sin(), x.cos()))(x)
+    assert not list_calls(simplify())
+    for found, exact in zip(got, (x.double().sin(), x.double().cos()), strict=True):
+        assert_close(found.double(), exact, rtol=2**-22, atol=0, equal_nan=True)
+    assert torch.equal(got[0][x == 0].signbit(), x[x == 0].signbit())
+
+
+def test_a_variance_of_halves_in_one_pass(both_generators):
+    """A channel lies far from zero, is constant, has an outlier first or often, or is infinite."""
+    x = torch.randn(8, 8, 32, 40)
+    x[:, 1] += 1000
+    x[:, 2] = 777
+    x[0, 3, 0, 0] = 30000
+    x[:, 4, 0, 0] = 500
+    x[3, 5, 7, 7] = math.inf
+    x = x.half().contiguous(memory_format=torch.channels_last)
+    found = []
+    for wrap, given in (compiled, x), (lambda f: f, x.double()):
+        norm = torch.nn.BatchNorm2d(8, momentum=1, dtype=given.dtype if found else None)
+        wrap(norm)(given)
+        found.append(norm.running_var.double())
+    assert_close(*found, rtol=1e-5, atol=0, equal_nan=True)
 
 
 def test_a_special_value_in_a_row():

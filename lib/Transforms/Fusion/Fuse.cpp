@@ -12,6 +12,7 @@
 #include "../Utils.h"
 #include "FusionGraph.h"
 #include "NestFusion.h"
+#include "Variance.h"
 #include "lowtide/Analysis/Cost.h"
 #include "lowtide/Transforms/Passes.h"
 
@@ -32,6 +33,8 @@ constexpr int64_t kSmallSpace = 65536;
 constexpr int kMaxSiblings = 16;
 /// A nest this many times smaller than another may not cut that one's rows below this width.
 constexpr int64_t kMuchSmaller = 32, kLeastWidth = 32;
+/// The most nests between a variance and the partial sums of its mean.
+constexpr int kMaxStepsToCenter = 6;
 
 /// Decides on a `FusionGraph` which nests to combine, and then has it rewrite the IR once.
 class Fuser {
@@ -168,6 +171,18 @@ private:
     graph.prune(id);
   }
 
+  /// Whether one of `buffers` is made from the total of a split reduction over `source`.
+  bool awaitsTotal(ArrayRef<int> buffers, int source, int depth = kMaxStepsToCenter) const {
+    return depth > 0 && llvm::any_of(buffers, [&](int buffer) {
+             const FusionGraph::Storage &storage = graph.storages[buffer];
+             if (storage.producer < 0)
+               return false;
+             SmallVector<int> read = graph.groups[storage.producer].nest.getLoadedBuffers();
+             return storage.value ? awaitsTotal(read, source, depth - 1)
+                                  : llvm::is_contained(read, source);
+           });
+  }
+
   void split(int id) {
     if (graph.groups[id].nest.reduced == 0)
       return;
@@ -179,10 +194,13 @@ private:
     remarks.passed(graph.groups[id].loc, "Split",
                    "it has too little parallel work, so a second kernel combines partial results");
     ++numSplit;
-    const Nest::Store &store = nest.stores[0];
-    graph.addStorage({.layout = Layout::contiguous(nest.count(~nest.reduced)),
-                      .bytes = nest.getFootprint(store.at, nest.nodes[store.node].type)
-                                   .upperBound(bounds, products)});
+    if (std::optional<Variance> variance = findVariance(nest);
+        variance && awaitsTotal(variance->centers, variance->buffer))
+      centerPartsApart(*variance, nest, *total, partials + 1);
+    for (const Nest::Store &store : nest.stores)
+      graph.addStorage(
+          {.layout = Layout::contiguous(nest.count(~nest.reduced)),
+           .bytes = nest.getFootprint(store.at, nest.nodes[store.node].type).upperBound(bounds, products)});
     graph.replace(id, std::move(nest));
     graph.addGroup({std::move(*total), graph.groups[id].position + 0.5, graph.groups[id].loc});
   }

@@ -53,8 +53,9 @@ def _has_one_kernel(*tensors: Tensor) -> bool:
     )
 
 
-def _move_ends(ends: Tensor, start: int, count: int) -> Tensor:
-    return (ends - start).clamp_(0, count).to(torch.int32)
+def _move_ends(ends: Tensor, start: int | None, count: int) -> Tensor:
+    """`start` is None for all the rows."""
+    return (ends if start is None else (ends - start).clamp_(0, count)).to(torch.int32)
 
 
 def _list_runs(ends: Tensor, start: int, count: int) -> list[tuple[int, slice]]:
@@ -111,17 +112,17 @@ def _multiply_runs(
     return result
 
 
-def _multiply(rows: Tensor, stack: Tensor, ends: Tensor, start: int = 0) -> Tensor:
+def _multiply(rows: Tensor, stack: Tensor, ends: Tensor, start: int | None = None) -> Tensor:
     if len(ends) <= _MOST_GROUPS and _has_one_kernel(rows, stack):
         return torch.ops.aten._grouped_mm(rows, stack, _move_ends(ends, start, len(rows)))  # type: ignore[no-any-return]
-    return _multiply_runs(_select, rows, stack, ends, start)
+    return _multiply_runs(_select, rows, stack, ends, start or 0)
 
 
-def _outer(left: Tensor, right: Tensor, ends: Tensor, start: int = 0) -> Tensor:
+def _outer(left: Tensor, right: Tensor, ends: Tensor, start: int | None = None) -> Tensor:
     if len(ends) <= _MOST_GROUPS and _has_one_kernel(left, right):
         return torch.ops.aten._grouped_mm(left.T, right, _move_ends(ends, start, len(left)))  # type: ignore[no-any-return]
     result = left.new_empty(len(ends), left.shape[1], right.shape[1])
-    runs = dict(_list_runs(ends, start, len(left)))
+    runs = dict(_list_runs(ends, start or 0, len(left)))
     for group, matrix in enumerate(result):
         run = runs.get(group)
         torch.mm(left[run].T, right[run], out=matrix) if run else matrix.zero_()

@@ -11,12 +11,43 @@ from lowtide._ir.sizes import Size, as_traced, normal
 
 # Each part costs a masked load at every element, so longer lists go to the library.
 _MAX_PARTS = 4
+# The parts of a row this short are all in the cache together.
+_SHORT_ROW = 512
 
 
 def _place(c: Context, part: Tensor, dim: int, start: Size) -> Expr:
     require(part.numel != 0 and part.rank == c.result.rank)
     low = [start if other == dim % part.rank else 0 for other in range(part.rank)]
     return c.builder.pad(part, low, c.result).to(c.result.dtype)
+
+
+def _is_even_part(c: Context, part: Tensor, dim: int) -> bool:
+    """Whether a few parts of this length fill the short rows of the result."""
+    whole, length = c.result.sizes[dim], part.sizes[dim]
+    is_row = c.result.strides[dim] == 1 and dim % part.rank == part.rank - 1
+    if not (is_row and isinstance(whole, int) and isinstance(length, int) and length > 1):
+        return False
+    return whole <= _SHORT_ROW and whole in range(2 * length, _MAX_PARTS * length + 1, length)
+
+
+def _join_rows(c: Context, parts: Sequence[Tensor | None], length: Size) -> Expr:
+    """Stack equal parts of each row, with zeros for None. No load is masked, so whatever makes a
+    part can fuse with whatever reads the row, as in a rotary embedding.
+    """
+    result = c.result
+    require(result.order is not None)
+    sizes = (*result.sizes[:-1], len(parts), length)
+    stacked = Tensor(result.dtype, sizes, (*result.strides[:-1], length, 1))
+    values = [load(part.unsqueeze(part.rank - 1) if part else 0, result.dtype) for part in parts]
+    c.builder.store(_choose(index(-2, stacked.rank), values), stacked)
+    return load(stacked.view(result.sizes, result.strides), result.dtype)
+
+
+def _choose(at: Expr, values: Sequence[Expr]) -> Expr:
+    value, *others = values
+    for position, other in enumerate(others, 1):
+        value = where(at < position, value, other)
+    return value
 
 
 def _from_start(c: Context, dim: int, start: Size | None) -> Size:
@@ -36,6 +67,8 @@ def concatenate(c: Context, parts: Sequence[Tensor], dim: int) -> Expr:
     require(len(parts) <= _MAX_PARTS)
     if len(parts) == 1:
         return load(parts[0], c.result.dtype)
+    if len({part.sizes for part in parts}) == 1 and _is_even_part(c, parts[0], dim):
+        return _join_rows(c, parts, parts[0].sizes[dim])
     value, start = _place(c, parts[0], dim, 0), parts[0].sizes[dim]
     for part in parts[1:]:
         value = where(index(dim, part.rank) < start, value, _place(c, part, dim, start))
@@ -48,10 +81,8 @@ def _stack(c: Context, parts: Sequence[Tensor], dim: int) -> Expr:
     """Unlike a concatenation it needs no masked load, so it can be cut along any other loop."""
     require(len(parts) <= _MAX_PARTS)
     rank = c.result.rank
-    value, *others = (load(part.unsqueeze(dim % rank), c.result.dtype) for part in parts)
-    for position, other in enumerate(others, 1):
-        value = where(index(dim, rank) < position, value, other)
-    return value
+    values = [load(part.unsqueeze(dim % rank), c.result.dtype) for part in parts]
+    return _choose(index(dim, rank), values)
 
 
 @lowers("slice_backward")
@@ -59,6 +90,10 @@ def _slice_backward(
     c: Context, g: Tensor, _sizes: object, dim: int, start: Size, _end: object, step: Size
 ) -> Expr:
     start, dim = _from_start(c, dim, start), dim % g.rank
+    if step == 1 and _is_even_part(c, g, dim):
+        starts = range(0, as_traced(c.result.sizes[dim]), as_traced(g.sizes[dim]))
+        if isinstance(start, int) and start in starts:
+            return _join_rows(c, [g if each == start else None for each in starts], starts.step)
     if step == 1:
         return _place(c, g, dim, start)
     # A slice of every n-th element, from end to end, picks one place in each run of n.

@@ -131,7 +131,7 @@ def _stand_in(value: Operand) -> Any:
 
 for _names, _formula in _SIMPLE.items():
     register_simple(_names, _formula)
-for _name in ("sqrt", "exp", "log", "tanh", "erf"):
+for _name in ("sqrt", "exp", "log", "tanh", "erf", "sin", "cos"):
     _register_function(_name)
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _register_comparison(_name)
