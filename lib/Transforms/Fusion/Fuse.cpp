@@ -263,8 +263,11 @@ private:
   /// A split reduction may cut across the dimensions that a pointwise nest was traced with. They
   /// still line up once those are joined.
   std::optional<Nest> merge(Nest a, Nest b, int buffer) const {
-    if (buffer < 0)
+    if (buffer < 0) {
+      a.arrange(bounds);
+      b.arrange(bounds);
       return mergeAlike(std::move(a), std::move(b));
+    }
     std::optional<Nest> merged = mergeNests(a, b, buffer);
     if (merged || (a.reduced == 0) == (b.reduced == 0) || countPoints(a) != countPoints(b))
       return merged;

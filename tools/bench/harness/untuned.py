@@ -9,6 +9,7 @@ import torchvision.models as vision
 import transformers as hf
 from torch import Tensor, nn
 
+from bench.harness import sciences
 from bench.harness.architectures import Built
 
 VOCAB = 4000
@@ -130,6 +131,9 @@ def graph() -> Built:
 
 T5 = {"d_model": 256, "d_ff": 1024, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0}
 EXPERTS = DECODER | {"num_experts_per_tok": 2, "intermediate_size": 512}
+LATENT = EXPERTS | {"num_key_value_heads": 6, "q_lora_rank": 128, "kv_lora_rank": 64}
+LATENT |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 64}
+LATENT |= {"n_routed_experts": 8, "moe_intermediate_size": 256, "first_k_dense_replace": 0}
 UNTUNED: dict[str, Callable[[], Built]] = {
     "segmenter": images(lambda: Segmenter("bilinear"), 4, 128),
     "segmenter-nearest": images(lambda: Segmenter("nearest"), 4, 128),
@@ -164,4 +168,32 @@ UNTUNED: dict[str, Callable[[], Built]] = {
     "convnext": picture("ConvNextForImageClassification", 8, depths=[1, 1, 2, 1]),
     "mobilenet-v3": images(vision.mobilenet_v3_small, 32, 128),
     "densenet": images(lambda: vision.DenseNet(24, (3, 4), 48), 8, 128),
+    "volume": lambda: (sciences.VolumeNet(), {"x": torch.randn(2, 1, 48, 48, 48)}),
+    "regnet": images(vision.regnet_y_400mf, 16, 128),
+    "deepseek-v3": text("DeepseekV3ForCausalLM", n_group=2, topk_group=1, **LATENT),
+    "pairs": lambda: (Stack(sciences.PairBlock, 2), {"x": torch.randn(112, 112, 64)}),
+    "points": lambda: (
+        Stack(sciences.EdgeConvolution, 3),
+        {"x": torch.randn(8, 1024, 64), "neighbours": torch.randint(1024, (8, 1024, 16))},
+    ),
+    "radiance": lambda: (sciences.RadianceField(), {"x": torch.rand(1024, 64, 3)}),
+    "fourier": lambda: (Stack(sciences.FourierLayer, 4), {"x": torch.randn(16, 32, 96, 96)}),
+    "recommender": lambda: (
+        sciences.Recommender(),
+        {"categories": torch.randint(2000, (8192, 24)), "clicks": torch.rand(8192).round()},
+    ),
+    "wav2vec2": lambda: (
+        _make("Wav2Vec2Model", conv_dim=[128] * 7, mask_time_prob=0, layerdrop=0, **ENCODER),
+        {"input_values": torch.randn(4, 48_000)},
+    ),
+    "mamba2": text(
+        "Mamba2ForCausalLM",
+        hidden_size=256,
+        num_hidden_layers=2,
+        num_heads=8,
+        n_groups=1,
+        state_size=16,
+        chunk_size=32,
+        use_cache=False,
+    ),
 }
