@@ -79,6 +79,7 @@ add_library(LowtideTransforms STATIC
   Transforms/Remarks.cpp
   Transforms/Rewrite/AccumulateProducts.cpp
   Transforms/Rewrite/Calls/ChooseLayouts.cpp
+  Transforms/Rewrite/Calls/GenerateGathers.cpp
   Transforms/Rewrite/Calls/GeneratePicks.cpp
   Transforms/Rewrite/Calls/LeaveStacks.cpp
   Transforms/Rewrite/Calls/UnfoldConvolutions.cpp

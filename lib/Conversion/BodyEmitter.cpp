@@ -139,12 +139,19 @@ SmallVector<Value> BodyEmitter::loop(Value begin, Value end, Value step, ValueRa
 //===----------------------------------------------------------------------===//
 
 Value BodyEmitter::getAddress(Value base, Type element, Value index) {
-  return LLVM::GEPOp::create(b, withLanes(base.getType(), getLanes(index.getType())), element, base,
-                             ValueRange(index));
+  return LLVM::GEPOp::create(b, withLanes(getElementTypeOrSelf(base), getLanes(index.getType())),
+                             element, base, ValueRange(index));
 }
 
 Value BodyEmitter::getAddress(int buffer, const Linear &at, Type type, const Point &point) {
   return getAddress(arguments.buffers[buffer], getMemoryType(type), evaluate(at, point));
+}
+
+Value BodyEmitter::shift(Value address, const Nest::Node &gather, Point &point) {
+  Value position = emit(gather.operands[1], point);
+  Value step = widen(resize(evaluate(gather.step), 64), getLanes(position.getType()));
+  return getAddress(address, getMemoryType(gather.type),
+                    b.createOrFold<arith::MulIOp>(position, step));
 }
 
 void BodyEmitter::prefetch(Point point, unsigned dim, int64_t ahead) {
@@ -159,7 +166,7 @@ void BodyEmitter::prefetch(Point point, unsigned dim, int64_t ahead) {
                              kRead, kSecondLevel, kData);
   };
   for (const Nest::Node &node : nest.nodes)
-    if (node.kind == Kind::Load)
+    if (node.kind == Kind::Load && !node.isGather())
       fetch(node.id, node.at, node.type);
   for (const Nest::Store &store : nest.stores)
     fetch(store.buffer, store.at, nest.nodes[store.node].type);
@@ -193,7 +200,9 @@ Value BodyEmitter::emitLoad(const Nest::Node &node, Point &point, int64_t lanes)
     mask = mask ? arith::AndIOp::create(b, mask, wanted) : wanted;
   }
   Value base = arguments.buffers[node.id], zero = arith::ConstantOp::create(b, b.getZeroAttr(type));
-  if (lanes > 1 && node.at.coefficients.back() != 1) {
+  if (node.isGather())
+    base = shift(base, node, point);
+  if (lanes > 1 && (node.at.coefficients.back() != 1 || getLanes(base.getType()) > 1)) {
     Value addresses = getAddress(base, element, evaluateLanes(node.at, point, lanes));
     return LLVM::masked_gather::create(b, type, addresses, mask ? mask : getAllLanes(lanes), zero,
                                        alignment);

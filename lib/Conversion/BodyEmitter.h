@@ -63,6 +63,8 @@ public:
 
   /// Returns the address of the element of `type` at `at` in argument `buffer`.
   mlir::Value getAddress(int buffer, const Linear &at, mlir::Type type, const Point &point);
+  /// Moves `address` on by the position of `gather`. The result has lanes if that has.
+  mlir::Value shift(mlir::Value address, const Nest::Node &gather, Point &point);
   /// Asks the host's cache for the vectors that are read and written `ahead` along `dim`.
   void prefetch(Point point, unsigned dim, int64_t ahead);
   mlir::Value toMemory(mlir::Value value);

@@ -92,8 +92,8 @@ static Value expandSine(ImplicitLocOpBuilder &b, Value x) {
   Value sine = math::FmaOp::create(b, arith::MulFOp::create(b, rest, square), odd, rest);
   Value cosine = evaluate(b, square, {2.443315712e-5, -1.388731625e-3, 4.166664568e-2, -0.5, 1});
   Value isOdd = arith::TruncIOp::create(b, constants.like(b.getI1Type()), turns);
-  Value bits = arith::BitcastOp::create(b, turns.getType(),
-                                        arith::SelectOp::create(b, isOdd, cosine, sine));
+  Value bits =
+      arith::BitcastOp::create(b, turns.getType(), arith::SelectOp::create(b, isOdd, cosine, sine));
   Value sign = arith::ShLIOp::create(b, turns, word(30));
   if (!IsCosine)
     sign = arith::XOrIOp::create(b, sign, arith::BitcastOp::create(b, turns.getType(), x));
@@ -113,7 +113,8 @@ static LogicalResult replace(Op op, PatternRewriter &rewriter) {
 void lowtide::tide::populatePolynomialPatterns(RewritePatternSet &patterns) {
   patterns.add(replace<math::ExpOp, expandExp>).add(replace<math::ErfOp, expandErf>);
   populateMathPolynomialApproximationPatterns(patterns, [](StringRef name) {
-    return !llvm::is_contained({"math.rsqrt", "math.exp", "math.erf", "math.sin", "math.cos"}, name);
+    return !llvm::is_contained({"math.rsqrt", "math.exp", "math.erf", "math.sin", "math.cos"},
+                               name);
   });
 }
 

@@ -29,7 +29,8 @@ static LogicalResult verifyBody(Block &body, size_t rank) {
     bool arithmetic = isa_and_present<arith::ArithDialect, math::MathDialect>(op.getDialect()) &&
                       op.getNumResults() == 1 &&
                       (isa<arith::ConstantOp>(op) || op.hasTrait<OpTrait::Elementwise>());
-    if (!arithmetic && !isa<IndexOp, RandomOp, LoadOp, ReduceOp, StoreOp, linalg::YieldOp>(op))
+    if (!arithmetic &&
+        !isa<IndexOp, RandomOp, LoadOp, GatherOp, ReduceOp, StoreOp, linalg::YieldOp>(op))
       return op.emitOpError("cannot appear in generated code");
     if (!llvm::all_of(op.getOperandTypes(), isScalar) ||
         !llvm::all_of(op.getResultTypes(), isScalar))
@@ -159,6 +160,9 @@ static LogicalResult verifyKernel(GraphOp graph, KernelOp kernel) {
   for (LoadOp load : kernel.getOps<LoadOp>())
     if (failed(verifyLoad(graph, kernel, load)))
       return failure();
+  for (GatherOp gather : kernel.getOps<GatherOp>())
+    if (gather.getInput() >= kernel.getInputs().size())
+      return gather.emitOpError("reads an operand that the kernel does not have");
   DenseSet<uint32_t> stored;
   for (StoreOp store : kernel.getOps<StoreOp>()) {
     if (store.getOutput() >= kernel.getNumResults() || !stored.insert(store.getOutput()).second)

@@ -180,9 +180,11 @@ static LogicalResult verifyIndexed(CallOp call, IndexedAttr indexed) {
            getElementTypeOrSelf(inputs[operand]).isInteger(64);
   };
   ArrayRef<int32_t> by = indexed.getBy();
-  if (call.getNumResults() != 1 || inputs.empty() ||
-      by.size() != getLayout(inputs[0]).sizes.size() || !llvm::all_of(by, holdsIndices))
-    return call.emitOpError("needs one result, and i64 indices for each dimension, to be indexed");
+  if (call.getNumResults() != 1 || by.empty() || !llvm::all_of(by, holdsIndices) ||
+      indexed.getFrom() + by.size() > getLayout(inputs[0]).sizes.size() ||
+      (indexed.getRole() == IndexedRole::Along && by.size() != 1))
+    return call.emitOpError("needs one result, and i64 indices for dimensions that its first "
+                            "operand has, to be indexed");
   return success();
 }
 

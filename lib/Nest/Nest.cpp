@@ -72,7 +72,8 @@ planning::Work Nest::getWork(ArrayRef<int64_t> bounds, ArrayRef<ProductBound> pr
     work.scalarOps +=
         node.getCost() * bound(count(node.kind == Kind::Reduce ? getAllDims() : dims));
     if (node.kind == Kind::Load)
-      work.bytes += bound(getFootprint(node.at, node.type));
+      work.bytes += bound(node.isGather() ? count(dims) * getElementBytes(node.type)
+                                          : getFootprint(node.at, node.type));
   }
   for (const Store &store : stores)
     work.bytes += bound(getFootprint(store.at, nodes[store.node].type));
@@ -83,8 +84,8 @@ bool Nest::canOverwrite(const Store &store, int buffer) const {
   int64_t elementBytes = getElementBytes(nodes[store.node].type);
   return count(getDims(store.at)) == count(getAllDims()) &&
          llvm::all_of(nodes, [&](const Node &node) {
-           return !node.loads(buffer) ||
-                  (node.at == store.at && getElementBytes(node.type) == elementBytes);
+           return !node.loads(buffer) || (node.at == store.at && !node.isGather() &&
+                                          getElementBytes(node.type) == elementBytes);
          });
 }
 
@@ -103,6 +104,9 @@ void Nest::forEachLinear(function_ref<void(Linear &)> visit) {
 
 void Nest::forEachSize(function_ref<void(Size &)> visit) {
   llvm::for_each(extents, visit);
+  for (Node &node : nodes)
+    if (node.isGather())
+      visit(node.step);
   forEachLinear([&](Linear &at) {
     llvm::for_each(at.coefficients, visit);
     visit(at.offset);

@@ -33,6 +33,11 @@ static void readScalarOp(Operation *op, Nest &nest, DenseMap<Value, int> &nodes)
             return random;
           })
           .Case([&](LoadOp op) { return makeIndexed(Kind::Load, type, op.getInput(), op.getAt()); })
+          .Case([&](GatherOp op) {
+            Node gather = makeIndexed(Kind::Load, type, op.getInput(), op.getAt());
+            gather.step = op.getStep();
+            return gather;
+          })
           .Case([&](ReduceOp op) { return makeReduce(op.getCombiner(), type, 0); })
           .Default([&](Operation *op) {
             return Node{.type = type,
@@ -132,9 +137,14 @@ static Value buildNode(OpBuilder &builder, Location loc, const Node &node, Value
     return IndexOp::create(builder, loc, node.at);
   case Kind::Random:
     return RandomOp::create(builder, loc, node.id, node.at, node.isCoarse);
-  case Kind::Load:
-    return LoadOp::create(builder, loc, node.type, llvm::find(buffers, node.id) - buffers.begin(),
-                          node.at, operands.empty() ? Value() : operands[0]);
+  case Kind::Load: {
+    auto input = llvm::find(buffers, node.id) - buffers.begin();
+    if (node.isGather())
+      return GatherOp::create(builder, loc, node.type, input, node.at, operands[0], operands[1],
+                              node.step);
+    return LoadOp::create(builder, loc, node.type, input, node.at,
+                          operands.empty() ? Value() : operands[0]);
+  }
   case Kind::Reduce:
     return ReduceOp::create(builder, loc, static_cast<Combiner>(node.id), operands[0]);
   case Kind::Arithmetic:

@@ -64,6 +64,7 @@ void tide::buildStreamingPhase(OpPassManager &graph, Limits limits) {
 /// would undo them.
 void tide::buildPreparationPhase(OpPassManager &graph) {
   graph.addPass(createAccumulateProductsPass());
+  graph.addPass(createGenerateGathersPass());
   graph.addPass(createHoistComparisonsPass());
   graph.addPass(createRecomputeFusiblePass());
   graph.addPass(createNarrowSavedPass());

@@ -23,6 +23,15 @@ LogicalResult tide::requireValues(GraphOp graph, StringRef pass) {
                 llvm::IsaPred<EndStageOp, BufferOp, DonateOp, SegmentOp, ReleaseOp>);
 }
 
+LogicalResult tide::requireLinearLoads(GraphOp graph, StringRef pass) {
+  if (failed(requireValues(graph, pass)))
+    return failure();
+  return refuse(graph, pass, "before tide-generate-gathers", [](Operation *op) {
+    auto kernel = dyn_cast<KernelOp>(op);
+    return kernel && !kernel.getOps<GatherOp>().empty();
+  });
+}
+
 LogicalResult tide::requireFused(GraphOp graph, StringRef pass) {
   if (failed(refuse(graph, pass, "after tide-skip-rows", llvm::IsaPred<IgnoredRowsOp>)))
     return failure();

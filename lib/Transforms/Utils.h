@@ -13,6 +13,9 @@ constexpr int64_t kLeastNarrowed = 1 << 14;
 /// Reports an error unless the graph has no buffers, stages or releases yet.
 mlir::LogicalResult requireValues(GraphOp graph, llvm::StringRef pass);
 
+/// Likewise, and unless no kernel gathers yet. So each load of a nest reads where its `at` says.
+mlir::LogicalResult requireLinearLoads(GraphOp graph, llvm::StringRef pass);
+
 /// Reports an error unless all generated work is in kernels.
 mlir::LogicalResult requireFused(GraphOp graph, llvm::StringRef pass);
 

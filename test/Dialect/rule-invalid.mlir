@@ -98,7 +98,7 @@ tide.graph version 2 {
 tide.graph version 2 {
   %x = tide.input 0 <[1, 2, 8]> : tensor<1x2x8xf32>
   %w = tide.input 1 <[2, 2, 3]> : tensor<2x2x3xf32>
-  // expected-error @below {{needs one result, and i64 indices for each dimension, to be indexed}}
+  // expected-error @below {{needs one result, and i64 indices for dimensions that its first operand has, to be indexed}}
   %y = tide.call pure "example::f"(%x, %w) layouts [#tide.layout<[1, 2, 8]>]
       {rule = #tide.rule<other indexed <read [1, 1, 1]>>}
       : (tensor<1x2x8xf32>, tensor<2x2x3xf32>) -> tensor<1x2x8xf32>

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 import random
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 import lowtide
+from lowtide._toolchain import compiler
 from support import assert_agrees, assert_same, compiled, leaf, mlp, run_step
 
 

@@ -308,3 +308,12 @@ def test_a_rotation_is_one_kernel_each_way(both_generators):
     assert_agrees(rotate, leaf(2, 5, 3, 16), torch.randn(5, 16), torch.randn(5, 16))
     steps = lowtide.plans()[-1]._require_source().report.steps
     assert [step.name for step in steps].count("kernel") == 2
+
+
+def test_a_stack_of_strided_matrices_is_relaid_for_its_product():
+    def join(a, b):
+        return torch.einsum("ikc,jkc->ijc", a.sin(), b.cos()).tanh()
+
+    assert_agrees(join, leaf(9, 10, 6), leaf(11, 10, 6))
+    text = lowtide.plans()[-1]._require_source().text
+    assert text.count("<preferred") == text.count('"aten::bmm') == 3

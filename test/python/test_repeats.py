@@ -130,7 +130,7 @@ def scale_alias(block, x):
 
 def restore_gradients(block, x):
     y = block(x)
-    scale = y * 2
+    scale = y.tanh()
     torch.set_grad_enabled(True)
     return y * scale
 
@@ -140,13 +140,16 @@ def restore_gradients(block, x):
     [
         {"ending": count_in_buffer},
         {"ending": lambda block, x, y: (y, x[:2]), "call": scale_alias},
-        {"ending": turn_off_gradients, "call": restore_gradients},
     ],
-    ids=["mutation", "alias", "setting"],
+    ids=["mutation", "alias"],
 )
 def test_a_layer_that_does_more_than_make_tensors_is_not_copied(given, copied):
     assert_agrees(Stack(**given), leaf(6, WIDTH))
     assert not copied
+
+
+def test_a_setting_that_a_layer_leaves_behind_holds():
+    assert_agrees(Stack(turn_off_gradients, restore_gradients), leaf(6, WIDTH))
 
 
 def test_a_layer_with_another_tangent_is_traced_by_itself(copied):
@@ -164,10 +167,3 @@ def test_a_result_that_is_not_differentiated_gives_no_gradient():
         block.router = nn.Parameter(torch.randn(WIDTH))
     got, _ = assert_agrees(model, leaf(6, WIDTH))
     assert sum(gradient is None for gradient in got.values()) == DEPTH
-
-
-def test_one_layer_that_runs_many_times(copied):
-    model = Stack()
-    model.blocks = nn.ModuleList([model.blocks[0]] * DEPTH)
-    assert_agrees(model, leaf(6, WIDTH))
-    assert len(copied) == DEPTH

@@ -69,7 +69,9 @@ let cppNamespace = "::lowtide::tide" in {
 
   def Tide_IndexedRole : I32EnumAttr<"IndexedRole", "what a call does at its indices", [
     I32EnumAttrCase<"Read", 0, "read">,
-    I32EnumAttrCase<"Add", 1, "add">
+    I32EnumAttrCase<"Add", 1, "add">,
+    I32EnumAttrCase<"Take", 2, "take">,
+    I32EnumAttrCase<"Along", 3, "along">
   ]>;
 
   def Tide_Combiner : I32EnumAttr<"Combiner", "how a reduction combines two values", [
@@ -230,12 +232,19 @@ def Tide_IndexedAttr : AttrDef<Tide_Dialect, "Indexed"> {
   let mnemonic = "indexed";
   let summary = "The places at which a call reads or adds";
   let description = [{
-    `by` names an operand of indices for each dimension of the first operand. A negative index counts
-    from the end, and one that is out of bounds is an error. `<read [1, 2]>` is `x[i, j]`.
-    `<add [1, 2]>` gives the first operand, with the last one added at those places.
+    `by` names an operand of indices for each of some neighbouring dimensions of the first operand. The
+    first of those is `from`. An index that is out of bounds is an error.
+
+    | Example | Is | A negative index |
+    |---|---|---|
+    | `<read [1, 2]>` | `x[i, j]` | Counts from the end |
+    | `<add [1, 2]>` | The first operand, with the last one added at `[i, j]` | Counts from the end |
+    | `<take [1] from 1>` | `x[:, i]` | Is an error |
+    | `<along [1] from 1>` | `x.gather(1, i)` | Is an error |
   }];
-  let parameters = (ins EnumParameter<Tide_IndexedRole>:$role, "::mlir::DenseI32ArrayAttr":$by);
-  let assemblyFormat = "`<` $role $by `>`";
+  let parameters = (ins EnumParameter<Tide_IndexedRole>:$role, "::mlir::DenseI32ArrayAttr":$by,
+                        DefaultValuedParameter<"unsigned", "0">:$from);
+  let assemblyFormat = "`<` $role $by (`from` $from^)? `>`";
 }
 
 def Tide_GroupsAttr : AttrDef<Tide_Dialect, "Groups"> {

@@ -447,6 +447,20 @@ def Tide_LoadOp : Tide_KernelLevelOp<"load", [Pure]> {
   let assemblyFormat = "$input `at` $at (`if` $mask^)? attr-dict `:` type($result)";
 }
 
+def Tide_GatherOp : Tide_KernelLevelOp<"gather", [Pure]> {
+  let summary = "Reads an element at a place that the kernel has computed";
+  let description = [{
+    It is a `tide.load` of the element `position * step` after `at`. `mask` must be false wherever that
+    lies outside the operand.
+  }];
+  let arguments = (ins Tide_Position:$input, Tide_LinearAttr:$at, I1:$mask, I64:$position,
+                       Tide_SizeAttr:$step);
+  let results = (outs Tide_Scalar:$result);
+  let assemblyFormat = [{
+    $input `at` $at `plus` $position `times` $step `if` $mask attr-dict `:` type($result)
+  }];
+}
+
 def Tide_ReduceOp : Tide_KernelLevelOp<"reduce", [Pure, SameOperandsAndResultType]> {
   let summary = "Combines a value over the reducing dimensions";
   let description = "`max` and `min` propagate NaN, and treat integers as signed.";

@@ -25,16 +25,19 @@ struct Nest {
     enum class Kind : uint8_t { Arithmetic, Index, Random, Load, Reduce };
     Kind kind = Kind::Arithmetic;
     mlir::Type type;
-    /// These are earlier nodes. A load's only operand, if it has one, is its mask.
+    /// These are earlier nodes. A load's first operand, if it has one, is its mask. A load with a
+    /// second is a gather, which reads that many times `step` elements after `at`.
     llvm::SmallVector<int, 3> operands;
     /// The buffer of a load, the sequence of a random number, or a `Combiner`.
     int id = 0;
     Linear at;
+    Size step;
     mlir::StringAttr name; ///< This and `attributes` give the op of an arithmetic node.
     mlir::DictionaryAttr attributes;
     bool isCoarse = false; ///< Whether a random number has 16 bits.
 
     bool isIndexed() const { return kind != Kind::Arithmetic && kind != Kind::Reduce; }
+    bool isGather() const { return kind == Kind::Load && operands.size() == 2; }
     /// Whether it is arithmetic, by one of `Ops`.
     template <typename... Ops>
     bool is() const {

@@ -179,6 +179,35 @@ def ShareCastsPass : Tide_Pass<"tide-share-casts"> {
   }];
 }
 
+def GenerateGathersPass : Tide_Pass<"tide-generate-gathers"> {
+  let summary = "Turn a gather of rows into a kernel that fuses with its readers";
+  let description = [{
+    It takes an `indexed` call that reads at least 65,536 elements, and eight for each index. All its readers
+    must be generated code, with no other call ahead of them. Its rows are then never stored, and backward
+    gathers them again. The indices are checked once, as soon as they are known.
+
+    **Needs** a graph without stages, buffers or releases. The passes that cut or move rows must come first.
+
+    ```mlir
+    !rows = tensor<4096x32xf32>
+    tide.graph version 2 {
+      %x = tide.input 0 <[100, 32]> : tensor<100x32xf32>
+      %i = tide.input 1 <[4096]> : tensor<4096xi64>
+      %rows = tide.call pure "aten::index_select"(%x, %i) layouts [#tide.layout<[4096, 32]>]
+          {rule = #tide.rule<other indexed <take [1]>>} : (tensor<100x32xf32>, tensor<4096xi64>) -> !rows
+      %y = tide.pad %rows low <[1, 0]> in <[4097, 32]> : !rows to tensor<4097x32xf32>
+      tide.end_forward %y : tensor<4097x32xf32>
+    }
+    ```
+
+    ```mlir
+    // $ lowtide-opt --tide-generate-gathers
+    tide.call ordered "aten::_assert_async.msg"...
+    ... = tide.gather ... at <[0, 1]> plus ... times <32> if ...
+    ```
+  }];
+}
+
 def GeneratePicksPass : Tide_Pass<"tide-generate-picks"> {
   let summary = "Turn `x[arange(n), columns]` and its backward into kernels";
   let description = [{

@@ -216,9 +216,11 @@ private:
     };
     // A loop steps past its end by up to a grid, each of whose threads takes up to 8 chunks.
     return count(nest.getAllDims()) + 8 * runtime::kMaxGridThreads > kLargest ||
-           llvm::any_of(
-               nest.nodes,
-               [&](const Nest::Node &node) { return node.isIndexed() && isWide(node.at); }) ||
+           llvm::any_of(nest.nodes,
+                        [&](const Nest::Node &node) {
+                          return (node.isIndexed() && isWide(node.at)) ||
+                                 magnitude(node.step) > kLargest;
+                        }) ||
            llvm::any_of(nest.stores, [&](const Nest::Store &store) { return isWide(store.at); });
   }
 

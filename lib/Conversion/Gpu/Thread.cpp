@@ -88,12 +88,18 @@ Chunk Thread::makeChunk(const Chunk &outer, DimSet dims, Value position, int64_t
 SmallVector<Value> Thread::loadPieces(const Nest::Node &node, const Chunk &chunk) {
   int64_t points = node.at.coefficients.back() == 0 ? 1 : std::ssize(chunk.points);
   int64_t width = getAccessWidth(node.at, node.type, points);
+  while (!node.step.divideExactly(width))
+    width /= 2;
   SmallVector<Value> pieces;
-  for (int64_t first = 0; first < points; first += width)
-    pieces.push_back(
-        LLVM::LoadOp::create(b, withLanes(getMemoryType(node.type), width),
-                             body.getAddress(node.id, node.at, node.type, chunk.points[first]),
-                             width * getElementBytes(node.type)));
+  for (int64_t first = 0; first < points; first += width) {
+    Value address = body.getAddress(node.id, node.at, node.type, chunk.points[first]);
+    if (node.isGather()) { // Only points that share their position are loaded together.
+      Point shared = chunk.points.front();
+      address = body.shift(address, node, shared);
+    }
+    pieces.push_back(LLVM::LoadOp::create(b, withLanes(getMemoryType(node.type), width), address,
+                                          width * getElementBytes(node.type)));
+  }
   return pieces;
 }
 
@@ -118,7 +124,8 @@ void Thread::distribute(int index, ValueRange pieces, Chunk &chunk) {
 /// A chunk seldom straddles the edge of a mask, so it is tried as a whole first.
 void Thread::loadMasked(int index, Chunk &chunk) {
   const Nest::Node &node = nest.nodes[index];
-  if (!body.variesAlong(node.operands[0], DimSet{1} << (nest.getRank() - 1))) {
+  auto varies = [&](int each) { return body.variesAlong(each, DimSet{1} << (nest.getRank() - 1)); };
+  if (llvm::none_of(node.operands, varies)) {
     Value wanted = both(chunk.inRange, body.emit(node.operands[0], chunk.points.front()));
     return distribute(index, guard(wanted, [&] { return loadPieces(node, chunk); }), chunk);
   }
@@ -136,7 +143,7 @@ void Thread::loadMasked(int index, Chunk &chunk) {
     return elements;
   };
   SmallVector<Value> elements;
-  if (getAccessWidth(node.at, node.type, std::ssize(chunk.points)) == 1) {
+  if (node.isGather() || getAccessWidth(node.at, node.type, std::ssize(chunk.points)) == 1) {
     elements = loadEach();
   } else {
     auto branch = scf::IfOp::create(b, SmallVector<Type>(masks.size(), getMemoryType(node.type)),

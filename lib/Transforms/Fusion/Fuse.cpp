@@ -198,9 +198,9 @@ private:
         variance && awaitsTotal(variance->centers, variance->buffer))
       centerPartsApart(*variance, nest, *total, partials + 1);
     for (const Nest::Store &store : nest.stores)
-      graph.addStorage(
-          {.layout = Layout::contiguous(nest.count(~nest.reduced)),
-           .bytes = nest.getFootprint(store.at, nest.nodes[store.node].type).upperBound(bounds, products)});
+      graph.addStorage({.layout = Layout::contiguous(nest.count(~nest.reduced)),
+                        .bytes = nest.getFootprint(store.at, nest.nodes[store.node].type)
+                                     .upperBound(bounds, products)});
     graph.replace(id, std::move(nest));
     graph.addGroup({std::move(*total), graph.groups[id].position + 0.5, graph.groups[id].loc});
   }

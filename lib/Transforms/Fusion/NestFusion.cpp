@@ -270,7 +270,7 @@ static void maskBeyondExtent(Nest &nest, unsigned dim) {
     for (int &operand : node.operands)
       operand = renamed[operand];
     if (node.kind == Node::Kind::Load && !node.operands.empty()) {
-      node.operands = {b.conjoin(node.operands[0], inside)};
+      node.operands[0] = b.conjoin(node.operands[0], inside);
     } else if (node.kind == Node::Kind::Load && node.at.coefficients[dim] != 0) {
       node.operands = {inside};
     } else if (node.kind == Node::Kind::Reduce) {

@@ -101,6 +101,9 @@ private:
     StoreOp store = *llvm::find_if(kernel.getOps<StoreOp>(),
                                    [&](StoreOp store) { return store.getOutput() == index; });
     return getLayout(op->getResult(index)).getSpan() == product(kernel.getSpace()) &&
+           llvm::none_of(
+               kernel.getOps<GatherOp>(),
+               [&](GatherOp op) { return kernel.getInputs()[op.getInput()] == storage; }) &&
            llvm::all_of(kernel.getOps<LoadOp>(), [&](LoadOp load) {
              return kernel.getInputs()[load.getInput()] != storage ||
                     (load.getAt() == store.getAt() &&

@@ -41,7 +41,7 @@ SmallVector<Value> findTerms(GraphOp graph, Operation *op) {
   Linear flat{{1}, 0};
   // A sum of halves is taken in fp32, between casts.
   auto isCast = [](const Nest::Node &node) { return node.is<arith::ExtFOp, arith::TruncFOp>(); };
-  auto nodes = llvm::filter_to_vector(nest.nodes, std::not_fn(isCast));
+  auto nodes = llvm::filter_to_vector<4>(nest.nodes, std::not_fn(isCast));
   if (nodes.size() != 3 || nest.stores[0].at != flat || !nodes[2].is<arith::AddFOp>() ||
       nodes[2].operands[0] == nodes[2].operands[1])
     return {};
@@ -139,7 +139,7 @@ void visitSums(GraphOp graph, function_ref<void(Operation *, Value, Value)> visi
 
 struct AccumulateProductsPass : tide::impl::AccumulateProductsPassBase<AccumulateProductsPass> {
   void runOnOperation() override {
-    if (failed(requireValues(getOperation(), getArgument())))
+    if (failed(requireLinearLoads(getOperation(), getArgument())))
       return signalPassFailure();
     visitSums(getOperation(), [](Operation *add, Value earlier, Value later) {
       RuleAttr rule = findAdding(later, earlier);
@@ -152,7 +152,7 @@ struct AccumulateProductsPass : tide::impl::AccumulateProductsPassBase<Accumulat
 struct AccumulateRowsPass : tide::impl::AccumulateRowsPassBase<AccumulateRowsPass> {
   void runOnOperation() override {
     GraphOp graph = getOperation();
-    if (failed(requireValues(graph, getArgument())))
+    if (failed(requireLinearLoads(graph, getArgument())))
       return signalPassFailure();
     auto isWorthIt = [&](Value term, Value other) {
       RuleAttr rule = findAdding(term, other);

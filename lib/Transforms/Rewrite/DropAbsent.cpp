@@ -67,7 +67,7 @@ bool isGradient(Value storage) {
 struct DropAbsentPass : tide::impl::DropAbsentPassBase<DropAbsentPass> {
   void runOnOperation() override {
     GraphOp graph = getOperation();
-    if (failed(requireValues(graph, getArgument())))
+    if (failed(requireLinearLoads(graph, getArgument())))
       return signalPassFailure();
     DenseSet<Operation *> backward;
     SmallVector<Value> absent;

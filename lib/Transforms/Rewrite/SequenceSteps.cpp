@@ -173,7 +173,7 @@ struct SequenceStepsPass : tide::impl::SequenceStepsPassBase<SequenceStepsPass> 
 
   void runOnOperation() override {
     GraphOp graph = getOperation();
-    if (failed(requireValues(graph, getArgument())))
+    if (failed(requireLinearLoads(graph, getArgument())))
       return signalPassFailure();
     Passes passes(graph);
     size_t summed = passes.countSteps();

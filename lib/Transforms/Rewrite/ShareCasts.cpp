@@ -45,7 +45,7 @@ std::optional<Cast> describeCast(Operation *op) {
 struct ShareCastsPass : tide::impl::ShareCastsPassBase<ShareCastsPass> {
   void runOnOperation() override {
     GraphOp graph = getOperation();
-    if (failed(requireValues(graph, getArgument())))
+    if (failed(requireLinearLoads(graph, getArgument())))
       return signalPassFailure();
     DenseMap<Cast, Value> firsts;
     for (Operation &op :

@@ -13,7 +13,7 @@ from lowtide._emit.scalars import GENERATED_TYPES
 from lowtide._ir.dtypes import HALVES
 from lowtide._ir.graph import Node, Tensor
 from lowtide._ir.sizes import by_growth
-from lowtide._ops import attention, convolution, operators, timings
+from lowtide._ops import attention, contracts, convolution, indexed, timings
 from lowtide._ops.forms import Forms
 from lowtide._ops.workspaces import Workspaces
 from lowtide._toolchain import calibration
@@ -38,8 +38,8 @@ class Calls:
 
     def describe(self, node: Node) -> Node:
         """With channels innermost a convolution needs almost no workspace, so it prefers that."""
-        relaid = self.find_channels_last(node)
-        if relaid and convolution.is_convolution(node):
+        relaid = self.find_channels_last(node) or self._find_for_blas(node)
+        if relaid and node.op.overloadpacket not in _POOLS:
             return replace(node, forms=(("preferred", self._measure(relaid)),))
         node = self._measure(node)
         return replace(node, forms=(("accepted", self._measure(relaid)),)) if relaid else node
@@ -59,6 +59,21 @@ class Calls:
 
         return self._try_form(node, (tensor for tensor in tensors if tensor.rank > 2), relay)
 
+    def _find_for_blas(self, node: Node) -> Node | None:
+        """The library would first copy a stack that has neither whole rows nor whole columns, as
+        `einsum` often gives it. A generated copy is faster, and fuses with what makes the stack.
+        """
+        if node.op is not aten.bmm.default or node.touches_host:
+            return None
+        stacks = [t for t in node.inputs if t.dtype in GENERATED_TYPES and 0 not in t.strides]
+        odd = [t for t in stacks if t.numel != 0 and not contracts.is_blas_matrix(t)]
+
+        def relay(stack: Tensor) -> Tensor:
+            inner = sorted((1, 2), key=lambda dim: by_growth(stack.strides[dim]))
+            return Tensor.dense(stack.dtype, stack.sizes, [*inner, 0])
+
+        return self._try_form(node, odd, relay) if odd else None
+
     def _try_form(
         self, node: Node, tensors: Iterable[Tensor], change: Callable[[Tensor], Tensor]
     ) -> Node | None:
@@ -72,7 +87,9 @@ class Calls:
     def _measure(self, node: Node) -> Node:
         if self._on_host and convolution.is_pointwise(node):
             return node  # It is a product, whose cost is known.
-        if operators.find_indices(node) and node.args[0].is_contiguous:
+        places = indexed.find_places(node)
+        count = len(places.indices) if places and places.role in ("read", "add") else 0
+        if count and count == node.args[0].rank and node.args[0].is_contiguous:
             # Its workspace depends on the indices alone, and what they index may be huge.
             one = Tensor.dense(node.args[0].dtype, (1,) * node.args[0].rank)
             small = replace(node, args=(one, *node.args[1:]))

@@ -57,9 +57,9 @@ def spell_rule(
         parts.append(
             f"window <{role} {' '.join(geometry)} groups {node.argument('groups')}{timed}>"
         )
-    if (indices := operators.find_indices(node)) and len(tensors) == len(node.inputs) + 1:
-        role = "read" if node.op is torch.ops.aten.index.Tensor else "add"
-        parts.append(f"indexed <{role} {[tensors.index(index) for index in indices]}>")
+    if (places := indexed.find_places(node)) and len(tensors) == len(node.inputs) + 1:
+        by = [tensors.index(index) for index in places.indices]
+        parts.append(f"indexed <{places.role} {by} from {places.first}>")
     if stack := groups.describe(node):
         remote = f'remote = "{stack.remote}", workspace = <{spell(stack.workspace)}>'
         parts.append(f"groups <count = {stack.size}, {remote}>")

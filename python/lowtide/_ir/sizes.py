@@ -22,11 +22,19 @@ Product: TypeAlias = tuple[int, ...]  # The positions of the symbols that it mul
 
 _EXPECTED = "_lowtide_expected_sizes"
 
+# Every layer asks the same of SymPy, which is slow.
+_remembered = functools.lru_cache(maxsize=4096, typed=True)
+
 
 def normal(size: Size) -> Size:
     """The form in which equal sizes compare equal."""
     if isinstance(size, int):
         return int(size)  # PyTorch takes a bool for a number.
+    return _expand(size)
+
+
+@_remembered
+def _expand(size: sympy.Expr) -> Size:
     size = sympy.expand(size)
     return int(size) if size.is_Integer else size
 
@@ -63,6 +71,7 @@ def product(sizes: Iterable[Size]) -> Size:
     return normal(math.prod(sizes))
 
 
+@_remembered
 def spell(size: Size) -> str:
     size = normal(size)
     if isinstance(size, int):
@@ -269,7 +278,7 @@ def _numbers(values: dict[sympy.Expr, int]) -> dict[sympy.Expr, sympy.Expr]:
     return {symbol: sympy.Integer(value) for symbol, value in values.items()}
 
 
-@functools.lru_cache(maxsize=4096)
+@_remembered
 def list_terms(size: Size) -> dict[Product, int]:
     """The coefficient of each product. The constant is that of the empty one."""
     terms = {}
@@ -320,6 +329,7 @@ def as_traced(size: Size) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
+@_remembered
 def by_growth(size: Size) -> tuple[int, ...]:
     """A key that sorts sizes as they lie once all the symbols are equal, and large enough.
 

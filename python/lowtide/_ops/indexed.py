@@ -6,7 +6,7 @@ each go on from what the piece before has left, in the order that a CPU takes it
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,6 +26,30 @@ _BY_ELEMENT = {
     aten.scatter_reduce.two,
 }
 SCATTERS = {*_BY_VECTOR, *_BY_ELEMENT, aten.index_put.default}
+
+
+class Places(NamedTuple):
+    """Those that a call reads or adds at, as `#tide.indexed` has them."""
+
+    role: str
+    indices: list[Tensor]
+    first: int  # The dimension that the first of them indexes.
+
+
+def find_places(node: Node) -> Places | None:
+    op, args = node.op, node.args
+    if op is aten.index.Tensor or (op is aten.index_put.default and args[3]):
+        first = next((dim for dim, index in enumerate(args[1]) if index is not None), 0)
+        found = Places("read" if op is aten.index.Tensor else "add", list(args[1][first:]), first)
+    elif op is aten.embedding.default:
+        found = Places("take", [args[1]], 0)
+    elif op in (aten.index_select.default, aten.gather.default) and args[0].rank and args[2].rank:
+        role = "along" if op is aten.gather.default else "take"
+        found = Places(role, [args[2]], args[1] % args[0].rank)
+    else:
+        return None
+    are_plain = all(index is not None and index.dtype is torch.int64 for index in found.indices)
+    return found if found.indices and are_plain and not node.touches_host else None
 
 
 def draft_loops(node: Node) -> list[Draft]:

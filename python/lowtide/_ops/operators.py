@@ -168,16 +168,6 @@ def _list_gradients_taken(node: Node) -> list[Tensor]:
     return [arg for f, arg in pairs if f.name.startswith("grad") and isinstance(arg, Tensor)]
 
 
-def find_indices(node: Node) -> list[Tensor]:
-    """Those of a call that reads or adds at places that it is given for every dimension."""
-    if node.op is not aten.index.Tensor and not (
-        node.op is aten.index_put.default and node.args[3]
-    ):
-        return []
-    given = [index for index in node.args[1] if index is not None and index.dtype is torch.int64]
-    return given if len(given) == node.args[0].rank and not node.touches_host else []
-
-
 def writes_in_place(op: OpOverload) -> bool:
     return op.overloadpacket in _WRITE_IN_PLACE
 

@@ -74,10 +74,10 @@ class Stamps:
 
     def outline(self) -> fx.GraphModule:
         """The graph, with one call for each of those layers."""
-        places = [place for place in self._places if place.is_foreseen]
+        self._places = places = [place for place in self._places if place.is_foreseen]
         if not places:
             return self._module
-        self._places, graph, copies = places, fx.Graph(), dict[fx.Node, Any]()
+        graph, copies = fx.Graph(), dict[fx.Node, Any]()
         lasts = {place.layer.nodes[-1]: place for place in places}
         inner = {node for place in places for node in place.layer.nodes}
         for node in self._module.graph.nodes:

@@ -298,7 +298,7 @@ private:
 struct ChooseLayoutsPass : tide::impl::ChooseLayoutsPassBase<ChooseLayoutsPass> {
   void runOnOperation() override {
     GraphOp graph = getOperation();
-    if (failed(requireValues(graph, getArgument())))
+    if (failed(requireLinearLoads(graph, getArgument())))
       return signalPassFailure();
     if (llvm::any_of(graph.getOps<CallOp>(), [](CallOp call) {
           return call.describe().findForm(FormKind::Preferred) != nullptr;

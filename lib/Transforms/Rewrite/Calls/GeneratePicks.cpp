@@ -9,8 +9,7 @@
 
 #include "../../Utils.h"
 #include "../Streaming/Cut.h"
-#include "lowtide/Dialect/Library.h"
-#include "lowtide/Nest/NestBuilder.h"
+#include "Indices.h"
 #include "lowtide/Transforms/Passes.h"
 
 #include "mlir/IR/TypeUtilities.h"
@@ -41,7 +40,8 @@ bool counts(Value indices) {
 /// Whether `call` reads or adds to one element of each row of a matrix.
 bool picksFromRows(CallOp call) {
   IndexedAttr indexed = call.describe().getIndexed();
-  if (!indexed || indexed.getBy().size() != 2 || !isReplaceable(call))
+  if (!indexed || indexed.getBy().size() != 2 || indexed.getRole() == IndexedRole::Take ||
+      getLayout(call.getInputs()[0]).sizes.size() != 2 || !isReplaceable(call))
     return false;
   Value matrix = call.getInputs()[0], result = call.getResult(0);
   Value rows = call.getInputs()[indexed.getBy()[0]], columns = call.getInputs()[indexed.getBy()[1]];
@@ -62,44 +62,25 @@ bool picksFromRows(CallOp call) {
          counts(rows);
 }
 
-/// The `columns` as counted from the start of rows of `width`, with a check that they lie in those.
-Value buildPlaces(OpBuilder &builder, Location loc, Value columns, const Size &width) {
-  const Layout &given = getLayout(columns);
-  Type i64 = builder.getI64Type(), i32 = builder.getI32Type();
-  Nest wrapping{.extents = given.sizes};
-  NestBuilder w(builder.getContext(), wrapping);
-  int column = w.load(0, i64, {given.strides, given.offset});
-  int isNegative = w.compare(arith::CmpIPredicate::slt, column, w.index({{0}, 0}));
-  int shifted = w.apply<arith::AddIOp>(i64, {column, w.index({{0}, width})});
-  w.store(0, w.apply<arith::SelectOp>(i64, {isNegative, shifted, column}), NestBuilder::flat());
-  Value places = w.createKernel(builder, loc, getStorage(columns), Layout::contiguous(given.sizes));
-
-  Nest checking{.extents = given.sizes, .reduced = 1};
-  NestBuilder c(builder.getContext(), checking);
-  int place = c.load(0, i64, NestBuilder::flat());
-  int isValid = c.compare(arith::CmpIPredicate::ult, place, c.index({{0}, width}));
-  c.store(0, c.reduce(Combiner::Min, c.apply<arith::ExtUIOp>(i32, isValid)), {{0}, 0});
-  buildCheck(builder, loc, c.createKernel(builder, loc, places, Layout()),
-             "An index is out of bounds for its dimension");
-  return places;
-}
-
 void generate(CallOp call) {
   OpBuilder builder(call);
   Location loc = call.getLoc();
   IndexedAttr indexed = call.describe().getIndexed();
   Value matrix = call.getInputs()[0], values = call.getInputs().back(), result = call.getResult(0);
   const Layout &layout = getLayout(matrix), &made = getLayout(result);
-  Value places = buildPlaces(builder, loc, call.getInputs()[indexed.getBy()[1]], layout.sizes[1]);
+  Value columns = call.getInputs()[indexed.getBy()[1]];
+  const Layout &given = getLayout(columns);
+  buildIndexCheck(builder, loc, columns, layout.sizes[1], /*wraps=*/true);
 
   Type type = getElementTypeOrSelf(matrix), wide = type.isF64() ? type : builder.getF32Type();
   Nest nest{.extents = layout.sizes};
   NestBuilder b(builder.getContext(), nest);
   auto widen = [&](int node) { return type == wide ? node : b.apply<arith::ExtFOp>(wide, node); };
   int element = widen(b.load(0, type, {layout.strides, layout.offset}));
-  int place = b.load(1, builder.getI64Type(), {{1, 0}, 0});
+  int column = b.load(1, builder.getI64Type(), {{given.strides[0], 0}, given.offset});
+  int place = buildPlace(b, nest, column, layout.sizes[1], /*wraps=*/true).index;
   int isChosen = b.compare(arith::CmpIPredicate::eq, b.index({{0, 1}, 0}), place);
-  SmallVector<Value> inputs = {getStorage(matrix), places, getStorage(values)};
+  SmallVector<Value> inputs = {getStorage(matrix), getStorage(columns), getStorage(values)};
   if (indexed.getRole() == IndexedRole::Add) {
     const Layout &added = getLayout(values);
     int value = widen(b.load(2, type, {{added.strides[0], 0}, added.offset}));
@@ -121,7 +102,7 @@ void generate(CallOp call) {
 struct GeneratePicksPass : tide::impl::GeneratePicksPassBase<GeneratePicksPass> {
   void runOnOperation() override {
     GraphOp graph = getOperation();
-    if (failed(requireValues(graph, getArgument())))
+    if (failed(requireLinearLoads(graph, getArgument())))
       return signalPassFailure();
     SmallVector<CallOp> picks = llvm::filter_to_vector(graph.getOps<CallOp>(), picksFromRows);
     llvm::for_each(picks, generate);

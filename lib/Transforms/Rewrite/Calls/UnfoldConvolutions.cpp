@@ -252,7 +252,7 @@ struct UnfoldConvolutionsPass : tide::impl::UnfoldConvolutionsPassBase<UnfoldCon
   void runOnOperation() override {
     GraphOp graph = getOperation();
     std::optional<planning::Device> device = getCostModel(graph);
-    if (!device || failed(requireValues(graph, getArgument())))
+    if (!device || failed(requireLinearLoads(graph, getArgument())))
       return signalPassFailure();
     bool isInBackward = false, hasChanged = false;
     for (Operation &op : *graph.getBody()) {

@@ -246,7 +246,8 @@ private:
       return write.getPeriod() == 0 ? getLayout(write.storage)
                                     : Layout::contiguous({kept, getWidth(write.storage)});
     };
-    return nest.build(builder, loc, [&](int id) { return inputs[id]; }, getResultLayout);
+    return nest.build(
+        builder, loc, [&](int id) { return inputs[id]; }, getResultLayout);
   }
 
   Operation *narrowCall(const Cut &cut) {
@@ -352,7 +353,7 @@ void skipRows(IgnoredRowsOp promise, const Remarks &remarks) {
 struct SkipRowsPass : tide::impl::SkipRowsPassBase<SkipRowsPass> {
   void runOnOperation() override {
     GraphOp graph = getOperation();
-    if (failed(requireValues(graph, getArgument())))
+    if (failed(requireLinearLoads(graph, getArgument())))
       return signalPassFailure();
     for (IgnoredRowsOp promise : llvm::to_vector(graph.getOps<IgnoredRowsOp>())) {
       eraseDeadOps(graph);

@@ -29,7 +29,7 @@ static constexpr int64_t kAlike = 8;
 static constexpr ptrdiff_t kLongPlateau = 6;
 
 LogicalResult tide::requireLimit(GraphOp graph, StringRef pass, int64_t limit) {
-  if (!getDevice(graph) || failed(requireValues(graph, pass)))
+  if (!getDevice(graph) || failed(requireLinearLoads(graph, pass)))
     return failure();
   if (limit < 0)
     return emitError(graph.getLoc(), "the limit of ") << pass << " cannot be negative";
