@@ -317,3 +317,30 @@ def test_a_stack_of_strided_matrices_is_relaid_for_its_product():
     assert_agrees(join, leaf(9, 10, 6), leaf(11, 10, 6))
     text = lowtide.plans()[-1]._require_source().text
     assert text.count("<preferred") == text.count('"aten::bmm') == 3
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_complex_numbers_are_moved_by_generated_code(dynamic, both_generators):
+    def filter_low(x, weight):
+        low = torch.fft.rfft2(x)[..., :3, :4] * weight
+        both = torch.cat([low, F.pad(weight[1:], (0, 0, 1, 0))[None]])
+        return torch.fft.irfft2(both, x.shape[-2:]), torch.view_as_real(torch.stack([low, low]))
+
+    weight = torch.randn(3, 4, dtype=torch.complex64, requires_grad=True)
+    assert_agrees(filter_low, leaf(2, 8, 10), weight, dynamic=dynamic)
+    steps = {step.name for step in lowtide.plans()[-1]._require_source().report.steps}
+    assert not steps & {"aten::cat", "aten::stack", "aten::slice_backward"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
+def test_an_assignment_to_a_slice_copies_nothing_more(dtype):
+    def assign(x, y):
+        x = x * 2
+        x[:, 2:5], x[:, 7] = y, y[:, 0]
+        x[1:3, :3] = y[0]
+        return x.sin()
+
+    given = (torch.randn(6, n, dtype=dtype, requires_grad=True) for n in (9, 3))
+    assert_agrees(assign, *given)
+    steps = {step.name for step in lowtide.plans()[-1]._require_source().report.steps}
+    assert dtype.is_complex or "aten::copy" not in steps

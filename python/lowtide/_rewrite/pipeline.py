@@ -6,6 +6,7 @@ from lowtide._ir.graph import Graph
 from lowtide._ops.forms import Forms
 from lowtide._options import Options
 from lowtide._rewrite import (
+    assignments,
     attention_choice,
     attention_tiles,
     decompose,
@@ -49,7 +50,7 @@ def rewrite(request: Request, target: Target, options: Options) -> Rewritten:
 
     def convert(graph: Graph) -> Graph:
         graph = sorted_rows.keep_sorted(low_rank.separate(grouped.convert(graph)))
-        graph = decompose.expand(masked_rows.convert(graph))
+        graph = assignments.close_gaps(decompose.expand(masked_rows.convert(graph)))
         graph = attention_choice.share_keys(graph, target)
         return attention_tiles.convert(graph, Forms(target), options.rng == "eager")
 

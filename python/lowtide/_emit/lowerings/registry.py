@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -18,7 +18,7 @@ from lowtide._emit.scalars import (
     require,
 )
 from lowtide._ir.graph import Node, Number, Tensor
-from lowtide._torch import OpOverload
+from lowtide._torch import OpOverload, tree_map
 
 
 @dataclass
@@ -43,6 +43,14 @@ Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 _LOWERINGS: dict[OpOverload, Callable[..., Any]] = {}
 # The other lowerings may compute with their Python numbers while they run.
 _TAKE_NUMBERS = {getattr(torch.ops.aten, name) for name in ("add", "sub", "rsub", "mul", "div")}
+# These only place elements among others, or among zeros.
+_MOVES = {
+    getattr(torch.ops.aten, name)
+    for name in """
+        cat stack clone copy constant_pad_nd slice_backward slice_scatter select_backward
+        select_scatter zeros zeros_like new_zeros
+    """.split()  # noqa: SIM905
+}
 
 
 def lowers(names: str) -> Callable[[Lowering], Lowering]:
@@ -63,6 +71,8 @@ def has_lowering(op: OpOverload) -> bool:
 
 def lower(builder: Builder, node: Node) -> bool:
     """Write `node` as generated code if there is any for it. What a failure leaves is dead."""
+    if _moves_complex_numbers(node):
+        return _lower_as_bits(builder, node)
     try:
         require(node.outputs[0].numel != 0)
         require(all(tensor.dtype in GENERATED_TYPES for tensor in (*node.inputs, *node.outputs)))
@@ -77,3 +87,27 @@ def lower(builder: Builder, node: Node) -> bool:
     except NotGeneratedError:
         return False
     return True
+
+
+def _moves_complex_numbers(node: Node) -> bool:
+    is_complex = all(t.dtype is torch.complex64 for t in (*node.inputs, *node.outputs))
+    if not is_complex or node.op.overloadpacket not in _MOVES:
+        return False
+    fill = node.argument("value")
+    return fill is None or repr(fill) in ("0", "0.0")
+
+
+def _lower_as_bits(builder: Builder, node: Node) -> bool:
+    """Generated code has no complex type, but an integer of that size moves the same bits."""
+
+    def as_bits(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return Tensor(torch.int64, value.sizes, value.strides, value.offset, value.storage)
+
+    result = node.outputs[0]
+    bits = Tensor(torch.int64, result.sizes, result.strides)
+    is_lowered = lower(builder, replace(node, args=tree_map(as_bits, node.args), results=[bits]))
+    if is_lowered:
+        builder.define_view(result, bits)
+    return is_lowered
