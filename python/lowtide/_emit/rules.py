@@ -3,8 +3,6 @@
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
-import torch
-
 from lowtide._emit import mlir
 from lowtide._emit.arguments import spell_argument
 from lowtide._ir.graph import Excess, Node, Tensor

@@ -291,7 +291,9 @@ def list_terms(size: Size) -> dict[Product, int]:
 class Bounds(list[int]):
     """The most that each symbol may be, and that some products of them may."""
 
-    def __init__(self, symbols: Iterable[int], products: Mapping[Product, int] | None = None):
+    def __init__(
+        self, symbols: Iterable[int], products: Mapping[Product, int] | None = None
+    ) -> None:
         super().__init__(symbols)
         self.products = dict(products or {})
 

@@ -64,7 +64,7 @@ def run(graph: str, flags: list[str]) -> bytes:
     limits = [flag for flag in flags if flag.startswith("--stream-")]
     key = f"{_describe_compiler()}\0{limits}\0{graph}"
     known = cache.read(key, "frontier") or b""
-    with open(os.memfd_create("frontier"), "rb") as file:
+    with os.fdopen(os.memfd_create("frontier"), "rb") as file:
         path = Path(f"/proc/self/fd/{file.fileno()}")
         path.write_bytes(known)
 

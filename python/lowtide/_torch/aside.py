@@ -15,6 +15,7 @@ import torch
 from torch._dynamo import exc, variables
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 from torch._dynamo.variables import base, functions
+from torch._dynamo.variables.tensor import SymNodeVariable
 from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols
 from torch.utils._pytree import tree_flatten, tree_leaves
@@ -85,7 +86,7 @@ def _unpack(variable: Any) -> Any:
         fake = find_example(variable)
         if type(fake) is FakeTensor and fake.layout == torch.strided:
             return variable
-    elif isinstance(variable, variables.SymNodeVariable):
+    elif isinstance(variable, SymNodeVariable):
         if isinstance(variable.sym_num, torch.SymInt):
             return variable
     elif variable.is_python_constant() and type(variable.as_python_constant()) in _CONSTANTS:
@@ -134,7 +135,7 @@ def trace(tx: Any, given: Arguments, inline: Callable[[], Any]) -> tuple[Any, Li
         raise UnrecordableError("it has a side effect, or reads what may change")
     if any(isinstance(node.target, torch._ops.HigherOrderOperator) for node in inner.graph.nodes):
         raise UnrecordableError("it has a higher-order operator")
-    if any(isinstance(leaf, variables.SymNodeVariable) for leaf in tree_leaves(returned)):
+    if any(isinstance(leaf, SymNodeVariable) for leaf in tree_leaves(returned)):
         raise UnrecordableError("it returns a size")
     return returned, watch.lines
 
@@ -178,7 +179,7 @@ class _Watch:
                 return False
             if _is_old(variable) and self._effects.is_modified(variable):
                 return False
-            is_number = isinstance(variable, variables.SymNodeVariable)
+            is_number = isinstance(variable, SymNodeVariable)
             if is_number and not free_symbols(variable.sym_num) <= symbols:
                 return False
         return not any(map(_is_old, self._owners))

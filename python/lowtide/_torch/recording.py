@@ -172,7 +172,8 @@ class _Recorder(_torch.TorchDispatchMode):
         if op is aten.lift_fresh.default:
             call = _Call(aten.lift_fresh_copy.default, args, {}, [], [])
         else:
-            call = _Call(op, *tree_map_only(Tensor, self.find, (args, kwargs)), [], [])
+            slots, named = tree_map_only(Tensor, self.find, (args, kwargs))
+            call = _Call(op, slots, named, [], [])
         made = op(*args, **kwargs)
         call.results.extend(self._add(t) if torch.is_tensor(t) else None for t in _as_list(made))
         self.calls.append(call)

@@ -9,7 +9,7 @@ import contextlib
 import enum
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -101,7 +101,7 @@ def find_body(node: fx.Node) -> fx.GraphModule | None:
     return value if isinstance(value, fx.GraphModule) else None
 
 
-def walk(nodes: Sequence[fx.Node]) -> Iterator[fx.Node]:
+def walk(nodes: Iterable[fx.Node]) -> Iterator[fx.Node]:
     """With the nodes of the graphs that they call."""
     for node in nodes:
         yield node
@@ -112,7 +112,7 @@ def walk(nodes: Sequence[fx.Node]) -> Iterator[fx.Node]:
 def describe_value(value: Any) -> Hashable:
     """All that tracing can see of a tensor or a size."""
     if not isinstance(value, Tensor):
-        return value.node.expr if isinstance(value, _SIZES) else value
+        return value.node.expr if isinstance(value, _SIZES) else value  # type: ignore[no-any-return]
     numbers = tuple(map(describe_value, (*value.shape, *value.stride(), value.storage_offset())))
     flags = value.requires_grad, value.is_conj(), value.is_neg()
     return numbers, value.dtype, value.device, flags
@@ -205,7 +205,7 @@ def _describe(layer: Layer) -> Hashable:
     return _spell(layer.nodes, layer.inputs), given, leaving, layer.settings
 
 
-def _spell(nodes: Sequence[fx.Node], inputs: Sequence[fx.Node]) -> Hashable:
+def _spell(nodes: Iterable[fx.Node], inputs: Sequence[fx.Node]) -> Hashable:
     """The nodes, with numbers for their names."""
     numbers, bodies = {node: number for number, node in enumerate((*inputs, *nodes))}, []
 

@@ -173,7 +173,8 @@ def _call_whole(
     run, returned = known[key]
     args = tuple([each.as_proxy() for each in of] for of in (call.given.tensors, call.given.sizes))
     proxy = call.tx.output.create_proxy("call_function", run, args, {})
-    return aside.rebuild(returned, iter(wrap_fx_proxy(call.tx, proxy).items))
+    results: Any = wrap_fx_proxy(call.tx, proxy)
+    return aside.rebuild(returned, iter(results.items))
 
 
 def _bind(function: Any, leaves: list[Any], structure: Any, tensors: Any, sizes: Any) -> Any:

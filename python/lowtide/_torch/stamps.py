@@ -1,7 +1,7 @@
 """Has AOTAutograd trace a repeated layer once, and copies the result to each place where it runs.
 
 The layer is traced as a graph of its own. While the whole graph is traced, one operator stands for
-its forward and one for its backward. Each is then replaced by those nodes of the layer's joint graph.
+its forward and one for its backward. Those nodes of the layer's joint graph then replace each.
 
 A copy is right only for the inputs, settings and tangents that the layer was traced with. Each
 place checks those, and is traced as usual if they differ.
@@ -44,14 +44,16 @@ _FORWARD, _BACKWARD = torch.ops.lowtide.layer.default, torch.ops.lowtide.layer_b
 fx.node.has_side_effect(_FORWARD)  # It may draw random numbers.
 
 
-@torch.library.register_fake(_FORWARD, lib=_library)
 def _make_outputs(place: int, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
     return [_imitate(node.meta["val"]) for node in _places[place].stamp.outputs]
 
 
-@torch.library.register_fake(_BACKWARD, lib=_library)
 def _make_gradients(place: int, tangents: list[Tensor]) -> list[Tensor]:
     return [_imitate(node.meta["val"]) for node in _places[place].stamp.gradients.values()]
+
+
+torch.library.register_fake(_FORWARD, _make_outputs, lib=_library)
+torch.library.register_fake(_BACKWARD, _make_gradients, lib=_library)
 
 
 class UnforeseenError(Exception):

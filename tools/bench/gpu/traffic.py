@@ -140,7 +140,7 @@ def count_inductor(work: Workload) -> Tally:
 
     with (
         torch._inductor.config.patch(benchmark_kernel=True, compile_threads=1),
-        torch.compiler.config.patch(force_disable_caches=True),
+        torch.compiler.config.patch(force_disable_caches=True),  # type: ignore[attr-defined]
         mock.patch.object(AsyncCompile, "triton", stand_in),
         mock.patch.object(PythonWrapperCodegen, "defines_triton_kernels_as_code", lambda _: False),
     ):

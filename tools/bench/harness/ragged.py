@@ -31,7 +31,7 @@ def build(name: str) -> Any:
 
 
 def collate(name: str, rows: list[dict[str, Any]]) -> dict[str, Tensor]:
-    """Each row of a model that sees starts with one to three images, which follow from its words."""
+    """A vision model's rows each start with one to three images, which follow from the words."""
     draw = random.Random(sum(rows[0]["input_ids"]))
     texts, sides = [], []
     for row in rows:

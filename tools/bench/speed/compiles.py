@@ -39,7 +39,7 @@ def count() -> Count:
     return Count(torch._dynamo.utils.counters["frames"]["total"], len(lowtide.plans()))
 
 
-class _Counter(hf.TrainerCallback):
+class _Counter(hf.TrainerCallback):  # type: ignore[misc]
     def __init__(self) -> None:
         self.counts = [count()]
 

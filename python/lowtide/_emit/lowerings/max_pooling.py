@@ -25,14 +25,14 @@ _MOST_TAPS = 9
 class _Axis(NamedTuple):
     """The windows along one side of an image."""
 
-    count: int
+    windows: int
     taps: int
     step: int
     padding: int
 
     @property
     def length(self) -> int:
-        return self.count * self.step
+        return self.windows * self.step
 
     @property
     def overlapping(self) -> range:
@@ -51,7 +51,7 @@ def _find_axes(
     _ceil_mode: bool,
 ) -> list[_Axis]:
     rows, columns = axes = [
-        _Axis(small.sizes[dim], window[end], (stride or window)[end], padding[end])  # type: ignore[arg-type]
+        _Axis(small.sizes[dim], window[end], (stride or window)[end], padding[end])
         for dim, end in ((-2, 0), (-1, -1))
     ]
     require(all(isinstance(number, int) for number in (*rows, *columns)))
@@ -78,7 +78,7 @@ def _locate_corner(rows: _Axis, columns: _Axis) -> Expr:
 def _frame(c: Context, x: Tensor, low: Sequence[int], sides: Sequence[int]) -> Tensor:
     """The part of each image that starts `low` before it, with zeros beyond its edges."""
     for dim, (start, side) in enumerate(zip(low, sides, strict=True), x.rank - 2):
-        x = x.narrow(dim, 0, min(side - start, x.sizes[dim]))  # type: ignore[type-var]
+        x = x.narrow(dim, 0, min(side - start, x.sizes[dim]))
     if x.sizes[-2:] == tuple(sides):
         return x
     like = Tensor.dense(x.dtype, (*x.sizes[:-2], *sides), x.usual_order)
@@ -105,7 +105,7 @@ def _scan(c: Context, x: Tensor, rows: _Axis, columns: _Axis) -> tuple[Expr, Exp
             if tap < axis.padding:
                 wins &= index(dim, 2) > 0
             if tap >= axis.padding + axis.step:
-                wins &= index(dim, 2) < axis.count - 1
+                wins &= index(dim, 2) < axis.windows - 1
         best, place = where(wins, value, best), where(wins, row * columns.length + column, place)
     return best, place
 
@@ -131,12 +131,12 @@ def _max_pool_backward(c: Context, g: Tensor, _x: Tensor, *settings: Sequence[in
     assert isinstance(indices, Tensor)
     place = (load(indices) - _locate_corner(*axes)).to(_find_place_type(*axes))
     low = [-axis.overlapping.start for axis in axes]
-    sides = [axis.count + len(axis.overlapping) - 1 for axis in axes]
+    sides = [axis.windows + len(axis.overlapping) - 1 for axis in axes]
     places = c.builder.store(place, Tensor.dense(place.dtype, g.sizes, g.usual_order))
     frames = [_frame(c, each, low, sides) for each in (g, places)]
 
     *outer, down, across = result.strides
-    sizes = (*g.sizes[:-2], rows.count, rows.step, columns.count, columns.step)
+    sizes = (*g.sizes[:-2], rows.windows, rows.step, columns.windows, columns.step)
     steps = (*outer, normal(down * rows.step), down, normal(across * columns.step), across)
     blocks = Tensor(result.dtype, sizes, steps)
 
