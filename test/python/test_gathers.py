@@ -63,9 +63,8 @@ def test_backward_gathers_again_instead_of_saving():
         (lambda x, i: x.view(5, -1, WIDTH)[i * 0, i // 5], ROWS),
     ],
 )
-def test_a_bad_index_is_an_error(gather, bad, target):
-    if target == "cuda":
-        pytest.skip("a failed assertion leaves a GPU unusable")
+@pytest.mark.host_assertion
+def test_a_bad_index_is_an_error(gather, bad):
     step, rows = compiled(lambda x, i: gather(x, i).sin().sum()), torch.randint(ROWS, (COUNT,))
     step(x := leaf(ROWS, WIDTH), rows)
     rows[-1] = bad

@@ -47,7 +47,7 @@ SLICES = {
     "of a slice": lambda z: z[:, :-1][:, 1:] * 2,
     "two halves": lambda z: z[:2] - z[2:].tanh(),
     "neighbours": lambda z: z[:, 1:] + z[:, :-1],
-    "joined to others": lambda z: torch.cat([z, z.sin()]),
+    "joined to others": lambda z: torch.cat([z, z.atan()]),
     "joined along the rows": lambda z: torch.cat([z[:, :1].cos(), z[:, :-1]], 1),
     "with rows that are not finite": lambda z: (
         (z * torch.arange(32)[:, None])[:, 1:].square().log()

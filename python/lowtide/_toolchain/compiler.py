@@ -5,6 +5,7 @@ The compiler is a child process because a second LLVM in a process with Triton's
 
 import functools
 import hashlib
+import io
 import json
 import os
 import signal
@@ -64,7 +65,7 @@ def run(graph: str, flags: list[str]) -> bytes:
     limits = [flag for flag in flags if flag.startswith("--stream-")]
     key = f"{_describe_compiler()}\0{limits}\0{graph}"
     known = cache.read(key, "frontier") or b""
-    with os.fdopen(os.memfd_create("frontier"), "rb") as file:
+    with io.FileIO(os.memfd_create("frontier")) as file:
         path = Path(f"/proc/self/fd/{file.fileno()}")
         path.write_bytes(known)
 

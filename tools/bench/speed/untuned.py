@@ -35,7 +35,8 @@ TIME, ERROR, MEMORY, LEAN = (
     "Memory over eager's",
     "`lean` over the leanest peer",
 )
-MOST_MEANS, MOST_EACH = {TIME: 0.7, MEMORY: 0.4}, {TIME: 1.0, ERROR: 0.2, LEAN: 0.5}
+MOST_MEANS, MOST_EACH = {TIME: 0.55, MEMORY: 0.4}, {TIME: 0.95, MEMORY: 0.7, ERROR: 0.2, LEAN: 0.5}
+MOST_MEAN_TIME_IN_BF16 = 0.62
 
 Loss = Callable[[nn.Module, dict[str, Any]], torch.Tensor]
 
@@ -137,7 +138,8 @@ def main() -> int:
     cells = (f"{means[key]:.2f}" if key in means else "" for key in figures)
     table.add("Geometric mean", *[""] * len(seconds), *cells)
     table.print()
-    is_missed = any(means[key] > most for key, most in MOST_MEANS.items())
+    limits = MOST_MEANS | ({TIME: MOST_MEAN_TIME_IN_BF16} if args.bf16 else {})
+    is_missed = any(means[key] > most for key, most in limits.items())
     return int(is_missed or any(max(columns.get(k, [0])) > most for k, most in MOST_EACH.items()))
 
 
