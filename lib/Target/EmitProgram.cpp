@@ -92,15 +92,9 @@ private:
     using runtime::Argument;
     return TypeSwitch<Attribute, Argument>(attribute)
         .Case([&](OperandAttr operand) { return passTensor(call.getInputs()[operand.getIndex()]); })
-        .Case([](BoolAttr flag) {
-          return Argument{ArgumentKind::Bool, flag.getValue() ? 1 : 0};
-        })
-        .Case([](IntegerAttr number) {
-          return Argument{ArgumentKind::Int, number.getInt()};
-        })
-        .Case([](SizeAttr size) {
-          return Argument{ArgumentKind::Int, size.getValue()};
-        })
+        .Case([](BoolAttr flag) { return Argument{ArgumentKind::Bool, flag.getValue() ? 1 : 0}; })
+        .Case([](IntegerAttr number) { return Argument{ArgumentKind::Int, number.getInt()}; })
+        .Case([](SizeAttr size) { return Argument{ArgumentKind::Int, size.getValue()}; })
         .Case([](FloatAttr number) {
           return Argument{.kind = ArgumentKind::Float, .real = number.getValueAsDouble()};
         })

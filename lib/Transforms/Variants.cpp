@@ -103,9 +103,8 @@ LogicalResult Variants::stream(const VariantRecipe &recipe) {
     return failure();
   auto repeats = std::ranges::unique(variants, {}, [](const Variant &variant) {
     SmallVector<uint64_t> tiles = {variant.key.form};
-    variant.graph.get().walk([&](StreamOp op) {
-      tiles.append({op.getTile(), op.getDims().size()});
-    });
+    variant.graph.get().walk(
+        [&](StreamOp op) { tiles.append({op.getTile(), op.getDims().size()}); });
     return tiles;
   });
   variants.erase(repeats.begin(), repeats.end());

@@ -178,8 +178,7 @@ void Grid::startFibers() {
     getcontext(&context);
     context.uc_stack = {.ss_sp = stacks[number]->data(), .ss_size = kStackBytes};
     context.uc_link = &scheduler;
-    makecontext(
-        &context, [] { running->runFiber(); }, 0);
+    makecontext(&context, [] { running->runFiber(); }, 0);
     fibers[number].state = State::Ready;
   }
 }

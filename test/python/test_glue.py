@@ -1,4 +1,4 @@
-"""Code that only hands tensors on is left to Python, so that lists of new lengths compile nothing."""
+"""Code that only hands tensors on is left to Python, so a new length of list compiles nothing."""
 
 import torch
 from torch._dynamo.utils import counters

@@ -25,8 +25,8 @@ struct Cell {
 class TransposeEmitter {
 public:
   TransposeEmitter(Thread &thread, const Mapping &mapping)
-      : thread(thread), body(thread.body), nest(thread.nest),
-        mapping(mapping), sides{mapping.across, nest.getRank() - 1},
+      : thread(thread), body(thread.body), nest(thread.nest), mapping(mapping),
+        sides{mapping.across, nest.getRank() - 1},
         others(nest.getAllDims() & ~(DimSet{1} << sides[0] | DimSet{1} << sides[1])) {}
 
   void emit(LoweredKernel &kernel) {

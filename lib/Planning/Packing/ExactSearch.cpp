@@ -55,8 +55,8 @@ ExactSearch::ExactSearch(const Instance &instance, Effort &effort)
     : instance(instance), items(instance.items), effort(effort), floors(instance.loads.size(), 0),
       unplacedBytes(instance.loads), blame(floors.size(), 1), unplacedAcross(floors.size() + 1, 0),
       itemsBefore(floors.size() + 1, 0), states(items.size(), State::Free),
-      priorities(items.size()), peakLoads(instance.getPeakLoads()),
-      offsets(items.size()), stale{0, instance.getNumSections()}, coverChanges(floors.size() + 1) {
+      priorities(items.size()), peakLoads(instance.getPeakLoads()), offsets(items.size()),
+      stale{0, instance.getNumSections()}, coverChanges(floors.size() + 1) {
   for (const Item &item : items) {
     ++unplacedAcross[item.begin + 1];
     --unplacedAcross[item.end];

@@ -132,8 +132,7 @@ multiplyTile(const Matrices<const float> &left, const float *strip, int64_t dept
 
 constexpr auto kTiles = []<int64_t... N>(std::integer_sequence<int64_t, N...>) {
   return std::array{&multiplyTile<N / kTileVectors + 1, N % kTileVectors + 1>...};
-}
-(std::make_integer_sequence<int64_t, kTileRows * kTileVectors>());
+}(std::make_integer_sequence<int64_t, kTileRows * kTileVectors>());
 
 /// A single matrix of at most `kBlockColumns`.
 void multiplyPanel(const Product &panel) {

@@ -246,8 +246,7 @@ private:
       return write.getPeriod() == 0 ? getLayout(write.storage)
                                     : Layout::contiguous({kept, getWidth(write.storage)});
     };
-    return nest.build(
-        builder, loc, [&](int id) { return inputs[id]; }, getResultLayout);
+    return nest.build(builder, loc, [&](int id) { return inputs[id]; }, getResultLayout);
   }
 
   Operation *narrowCall(const Cut &cut) {
