@@ -344,3 +344,16 @@ def test_an_assignment_to_a_slice_copies_nothing_more(dtype):
     assert_agrees(assign, *given)
     steps = {step.name for step in lowtide.plans()[-1]._require_source().report.steps}
     assert dtype.is_complex or "aten::copy" not in steps
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: nn.BatchNorm2d(4), lambda: nn.GroupNorm(2, 4), lambda: nn.LayerNorm([16, 16])],
+    ids=["batch", "group", "layer"],
+)
+def test_a_norm_of_halves_keeps_its_statistics_in_fp32(make):
+    x, tangent = ((torch.randn(8, 4, 16, 16) + mean).bfloat16() for mean in (20, 0.5))
+    norm, exact = make(), make().double()
+    compiled(norm)(x).backward(tangent)
+    exact(x.double()).backward(tangent.double())
+    torch.testing.assert_close(norm.weight.grad.double(), exact.weight.grad, atol=2e-2, rtol=1e-2)

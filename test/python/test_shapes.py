@@ -131,3 +131,10 @@ def test_a_graph_with_no_edges():
         return nodes.scatter_add(0, target[:, None, None].expand_as(messages), messages)
 
     assert_agrees(attend, leaf(300, 4, 8), leaf(1, 4, 8), torch.zeros(2, 0, dtype=torch.long))
+
+
+def test_a_head_without_rows_is_planned():
+    def loss(x, labels):
+        return torch.nn.functional.cross_entropy(x[1:], labels[1:], reduction="sum") + x.sum()
+
+    assert_agrees(loss, leaf(1, 8), torch.zeros(1, dtype=torch.int64))

@@ -28,6 +28,7 @@ class Builder:
         self.lines: list[str] = []
         self.names: dict[Tensor, str] = {}
         self.locations: dict[Origin, str] = {}
+        self.unrounded: dict[Tensor, Tensor] = {}  # A norm's statistics, by the traced ones.
         self.origin = Origin()
         self.is_in_forward = True
         self._counter = itertools.count()

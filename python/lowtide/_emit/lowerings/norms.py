@@ -32,6 +32,23 @@ def _row_statistics(c: Context, rows: Rows, x: Tensor, eps: float) -> tuple[Tens
     return mean, rows.per_row(load(rstd) + load(mean) * mean * 0)
 
 
+def _save(c: Context, mean: Tensor, rstd: Tensor) -> None:
+    """On a CPU, the tracer gives these the type of the input. The real kernels do not round them
+    if the weights are in fp32, and a mean in 16 bits would spoil every gradient.
+    """
+    for traced, exact in zip(c.results[1:], (mean, rstd), strict=False):
+        if traced is not None and traced.dtype != exact.dtype:
+            c.builder.unrounded[traced] = exact
+
+
+def _restore(c: Context, traced: Tensor) -> Tensor:
+    exact = c.builder.unrounded.get(traced.storage)
+    is_whole = (
+        exact and exact.is_contiguous and traced.is_contiguous and exact.numel == traced.numel
+    )
+    return exact.reshape(traced.sizes) if exact and is_whole else traced
+
+
 def _standardize(c: Context, rows: Rows, x: Tensor, mean: Tensor, rstd: Tensor) -> Expr:
     return (c.load(x) - rows.spread(mean)) * rows.spread(rstd)
 
@@ -58,6 +75,7 @@ def _layer_norm(
 ) -> tuple[Expr, Expr, Expr]:
     rows = Rows(c, x, range(x.rank - len(shape), x.rank))
     mean, rstd = _row_statistics(c, rows, x, eps)
+    _save(c, mean, rstd)
     value = _affine(_standardize(c, rows, x, mean, rstd), weight, bias)
     return value, rows.spread(mean), rows.spread(rstd)
 
@@ -75,7 +93,8 @@ def _layer_norm_backward(
 ) -> Gradients:
     c, outer = _backward_context(c, x), x.rank - len(shape)
     rows = Rows(c, x, range(outer, x.rank))
-    mean, rstd = (t.view(t.sizes[:outer], t.strides[:outer]) for t in (mean, rstd))
+    saved = _restore(c, mean), _restore(c, rstd)
+    mean, rstd = (t.view(t.sizes[:outer], t.strides[:outer]) for t in saved)
     unit = _standardize(c, rows, x, mean, rstd)
     return (
         _input_gradient(rows, _affine(c.load(g), weight, None), unit, rstd),
@@ -97,6 +116,7 @@ def _train_batch_norm(
 ) -> tuple[Expr, Tensor, Tensor, Expr]:
     rows = _channels(c, x)
     mean, variance, rstd = _statistics(c, rows, x, eps)
+    _save(c, mean, rstd)
     value = _affine(_standardize(c, rows, x, mean, rstd), *_along(rows, weight, bias))
     return value, mean, rstd, load(variance) * rows.length / normal(rows.length - 1)
 
@@ -159,7 +179,9 @@ def _batch_norm_backward(
 ) -> Gradients:
     c = _backward_context(c, x)
     rows = _channels(c, x)
-    if not training:
+    if training:
+        mean, rstd = _restore(c, mean), _restore(c, rstd)
+    else:
         mean, rstd = running_mean, rows.per_row(1 / (c.load(running_variance) + eps).math("sqrt"))
     unit = _standardize(c, rows, x, mean, rstd)
     tilt, shift = rows.collapse("add", c.load(g) * unit), rows.collapse("add", c.load(g))
@@ -221,6 +243,7 @@ def _group_norm(
 ) -> tuple[Expr | Tensor, Tensor, Tensor]:
     rows = _Groups(c, x, groups)
     mean, rstd = _row_statistics(c, rows, x, eps)
+    _save(c, mean, rstd)
     unit = _standardize(c, rows, x, mean, rstd)
     return _affine(unit, rows.along(weight), rows.along(bias)), mean, rstd
 
@@ -241,7 +264,7 @@ def _group_norm_backward(
 ) -> Gradients:
     """Every gradient follows from two sums over each channel of each sample."""
     c = _backward_context(c, x)
-    rows = _Groups(c, x, groups)
+    rows, mean, rstd = _Groups(c, x, groups), _restore(c, mean), _restore(c, rstd)
     unit = _standardize(c, rows, x, mean, rstd)
     sums = [rows.by_channel(value) for value in (c.load(g) * unit, c.load(g))]
     tilt, shift = (rows.spread(rows.average(_affine(load(s), weight, None))) for s in sums)

@@ -80,7 +80,7 @@ class Prologue:
         is_worth_it = self.counts_labels and rows * classes >= _LEAST_LOGITS
         found = is_worth_it and self._ask(labels.probe, symbols, args, real)
         ignored = count if found and 0 <= (count := int(found[0])) <= rows else 0
-        if self._skip is None and ignored < self._least_ignored * rows:
+        if self._skip is None and (rows == 0 or ignored < self._least_ignored * rows):
             self._labels = None
             return []
         self._skip = self._skip or Skip(labels, Symbol(len(symbols), rows))
