@@ -136,6 +136,34 @@ def test_a_changed_global_is_seen(monkeypatch):
     assert found[:2] == [False, True]
 
 
+LATE = {
+    "in a branch of one line": lambda h, i: h * SCALE if i >= 4 else h,
+    "in a list": lambda h, i: h * FACTORS[i],
+    "in a dict": lambda h, i: h * BY_STEP.get(i, 1),
+}
+FACTORS, BY_STEP = [1] * 8, {}
+
+
+@pytest.mark.runs_no_graph
+@pytest.mark.parametrize("name", LATE)
+def test_a_change_is_seen_in_what_only_a_longer_loop_reads(name, monkeypatch):
+    act = LATE[name]
+
+    def loop(x):
+        return torch.stack([act(x[i], i) for i in range(len(x))])
+
+    def loss(x, weight):
+        return (loop(x) @ weight).sum()
+
+    monkeypatch.setitem(globals(), "FACTORS", [1] * 8)
+    step, _ = trace_only(loss)
+    assert_follows(loss, step, [2, 3, 4, 6])
+    monkeypatch.setitem(globals(), "SCALE", 2.0)
+    monkeypatch.setitem(BY_STEP, 5, 3)
+    FACTORS[5] = 3
+    assert_follows(loss, step, [6])
+
+
 @functools.cache
 def cached_ones():
     return torch.ones(8)

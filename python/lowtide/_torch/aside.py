@@ -26,6 +26,8 @@ _CONSTANTS = type(None), bool, int, float, str, torch.dtype, torch.device
 _SEQUENCES = {variables.TupleVariable: tuple, variables.ListVariable: list}
 # Dynamo does not run these as Python does. It looks through a cache, and traces NumPy's draws.
 _UNLIKE_PYTHON = functions.WrapperUserFunctionVariable, variables.NumpyVariable
+_NUMBERS = variables.ConstantVariable, SymNodeVariable
+_TABLES = variables.ConstDictVariable, variables.SetVariable
 _EXISTING = base.AttributeMutationExisting, base.ValueMutationExisting
 
 
@@ -117,6 +119,21 @@ def _is_old(variable: Any) -> bool:
     return isinstance(variable.mutation_type, _EXISTING)
 
 
+def _is_partly_guarded(variable: Any) -> bool:
+    """Dynamo guards on the items of a container that it has read. Another size may read others."""
+    if variable.source is None:
+        return False
+    if isinstance(variable, variables.BaseListVariable):
+        return not all(
+            item.is_realized() and (item.is_tensor() or isinstance(item, _NUMBERS))
+            for item in variable.items
+        )
+    return isinstance(variable, _TABLES) or (
+        isinstance(variable, variables.UserDefinedObjectVariable)
+        and isinstance(variable.value, dict | list | set | tuple)
+    )
+
+
 def trace(tx: Any, given: Arguments, inline: Callable[[], Any]) -> tuple[Any, Lines]:
     """What the call returns, and the lines that it runs. After an error, the trace must restart."""
     output, fakes = tx.output, list(map(find_example, given.tensors))
@@ -144,7 +161,7 @@ class _Watch:
     """Notes the lines that Dynamo runs, and the values that they touch."""
 
     def __init__(self, effects: Any) -> None:
-        self.lines: set[tuple[CodeType, int | None]] = set()
+        self.lines: set[tuple[CodeType, Any]] = set()
         self._effects = effects
         self._touched: list[Any] = []
         self._owners: list[Any] = []  # Of the attributes and globals that the frame has stored.
@@ -157,7 +174,7 @@ class _Watch:
             self._touched += tx.stack[-1:]
             if tx.instruction_pointer is not None:
                 place = tx.instructions[tx.instruction_pointer].positions
-                self.lines.add((tx.f_code, place and place.lineno))
+                self.lines |= {(tx.f_code, place), (tx.f_code, place and place.lineno)}
             return step(tx)
 
         def note_owner(method: Any, owner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -175,7 +192,7 @@ class _Watch:
         """A recording is made ahead of the frame, so it sees none of the frame's changes."""
         symbols = free_symbols(given.list_numbers())
         for variable in (each.realize() for each in self._touched):
-            if isinstance(variable, _UNLIKE_PYTHON):
+            if isinstance(variable, _UNLIKE_PYTHON) or _is_partly_guarded(variable):
                 return False
             if _is_old(variable) and self._effects.is_modified(variable):
                 return False

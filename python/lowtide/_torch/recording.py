@@ -5,6 +5,8 @@ global, setting or hook that may have changed since.
 """
 
 import contextlib
+import dis
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -23,7 +25,16 @@ from lowtide._torch import autograd
 
 aten = torch.ops.aten
 
-Lines = Collection[tuple[CodeType, int | None]]
+Lines = Collection[tuple[CodeType, int | dis.Positions | None]]
+"""Lines by their numbers, and the parts of lines by their positions."""
+
+# One line may hold several branches, so each instruction that can reach outside is checked too.
+_REACHING = tuple(
+    """
+    LOAD_GLOBAL LOAD_NAME LOAD_DEREF LOAD_ATTR LOAD_METHOD LOAD_SUPER STORE_GLOBAL STORE_DEREF
+    STORE_ATTR STORE_SUBSCR BINARY_SUBSCR DELETE_ CALL IMPORT_
+    """.split()  # noqa: SIM905
+)
 
 _FLOPS_PER_ELEMENT = 16  # A product does about so many in the time of one pointwise result.
 
@@ -196,13 +207,19 @@ def _run_within(lines: Lines, call: Callable[[], Any]) -> Any:
     def enter(frame: FrameType, *_: Any) -> Any:
         caller = frame.f_back
         is_followed = caller is not None and (caller is top or caller.f_trace is check)
-        return check if is_followed and not frame.f_code.co_filename.startswith(library) else None
+        if not is_followed or frame.f_code.co_filename.startswith(library):
+            return None
+        frame.f_trace_opcodes = True
+        return check
 
     def check(frame: FrameType, event: str, _: Any) -> Any:
-        if event == "line" and (frame.f_code, frame.f_lineno) not in lines:
+        code = frame.f_code
+        part = _find_reaching(code).get(frame.f_lasti) if event == "opcode" else None
+        if (event == "line" or part) and (code, part or frame.f_lineno) not in lines:
             raise _Strayed(f"{frame.f_code.co_filename}:{frame.f_lineno}")
         return check
 
+    top.f_trace_opcodes = True  # Python 3.12 sends such events only if some frame asked beforehand.
     sys.settrace(enter)
     try:
         return call()
@@ -210,6 +227,13 @@ def _run_within(lines: Lines, call: Callable[[], Any]) -> Any:
         raise UnrecordableError(f"it comes to {place}, which was not traced") from None
     finally:
         sys.settrace(earlier)
+
+
+@functools.lru_cache(maxsize=256)
+def _find_reaching(code: CodeType) -> dict[int, dis.Positions | None]:
+    """By their offsets. A prefix has the position of its instruction, and gets its event."""
+    steps = dis.get_instructions(code)
+    return {s.offset: s.positions for s in steps if s.opname.startswith((*_REACHING, "EXTENDED"))}
 
 
 @contextlib.contextmanager
