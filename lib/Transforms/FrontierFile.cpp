@@ -37,7 +37,7 @@ struct Reader {
   template <typename T>
   void operator()(T &value) {
     if (rest.size() >= sizeof value)
-      std::memcpy(&value, rest.data(), sizeof value);
+      std::memcpy(&value, rest.bytes_begin(), sizeof value);
     rest = rest.substr(sizeof value);
   }
   template <typename T>
