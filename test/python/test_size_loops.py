@@ -216,5 +216,5 @@ def test_no_function_becomes_one_call_that(name):
     step, found = trace_only(run)
     for length in 2, 3, 5:
         assert_close(observe(step, length), observe(run, length))
-    assert len(found) == 3
+    assert len(found) >= 3  # PyTorch 2.11 ends a graph at a draw in Python.
     assert not found[-1]

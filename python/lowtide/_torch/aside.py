@@ -143,7 +143,11 @@ def trace(tx: Any, given: Arguments, inline: Callable[[], Any]) -> tuple[Any, Li
 
     before, watch = read_state(), _Watch(output.side_effects)
     try:
-        with output.subtracer(None, None) as inner, output.shape_env.suppress_guards(), watch.on():
+        with (
+            output.subtracer("aside", None) as inner,
+            output.shape_env.suppress_guards(),
+            watch.on(),
+        ):
             returned = _unpack(inline())
     except (exc.Unsupported, exc.UserError, exc.ObservedException, exc.TorchRuntimeError) as error:
         raise UnrecordableError(str(error).partition("\n")[0]) from None
