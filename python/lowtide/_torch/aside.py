@@ -27,7 +27,7 @@ _SEQUENCES = {variables.TupleVariable: tuple, variables.ListVariable: list}
 # Dynamo does not run these as Python does. It looks through a cache, and traces NumPy's draws.
 _UNLIKE_PYTHON = functions.WrapperUserFunctionVariable, variables.NumpyVariable
 _NUMBERS = variables.ConstantVariable, SymNodeVariable
-_TABLES = variables.ConstDictVariable, variables.SetVariable
+_TABLES = variables.ConstDictVariable, variables.SetVariable  # type: ignore[attr-defined]
 _EXISTING = base.AttributeMutationExisting, base.ValueMutationExisting
 
 
