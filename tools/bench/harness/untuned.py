@@ -1,4 +1,4 @@
-"""Architectures that Lowtide was not tuned for, at sizes where a step takes about a second."""
+"""Architectures beyond the main workloads, at sizes where a step takes under a second."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Step time and memory on architectures that nothing was tuned for.
+"""Step time and memory on thirty architectures beyond the main workloads.
 
     tools/run python -m bench.speed.untuned [ARCHITECTURE ...] [--bf16] [--inductor] [--lean]
 
