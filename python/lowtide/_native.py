@@ -1,9 +1,11 @@
 """Finds the compiled parts, and the source of those that may have to be built."""
 
+import ctypes
 import os
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parent
+_CLOSE_ON_EXEC = 1
 
 
 def find(name: str) -> Path:
@@ -19,3 +21,11 @@ def find(name: str) -> Path:
 def find_source() -> Path:
     """The CMake project of the extension."""
     return _PACKAGE / "source" if (_PACKAGE / "source").is_dir() else _PACKAGE.parents[1]
+
+
+def create_memory_file(name: str) -> int:
+    """A descriptor. Conda's Python is built for an old C library, and has no `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor

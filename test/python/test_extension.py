@@ -11,6 +11,7 @@ from lowtide import _native
 from lowtide._budgets import parse_size
 from lowtide._toolchain import extension
 from lowtide._verify import command
+from support import assert_agrees, leaf
 
 
 @pytest.fixture
@@ -78,3 +79,9 @@ def test_lowtide_check_loads_it_from_the_users_cache(monkeypatch):
     monkeypatch.setattr(command.Cases, "list", lambda _: [("case", load)])
     assert command.run(argparse.Namespace(device="cpu", target="auto", only="")) == 0
     assert folders[0] == os.environ["LOWTIDE_CACHE_DIR"] != folders[1]
+
+
+def test_condas_python_compiles_and_holds_a_built_extension(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert_agrees(torch.tanh, leaf(3, 5, 7))
+    assert extension._hold(b"code").read_bytes() == b"code"

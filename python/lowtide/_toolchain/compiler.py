@@ -42,7 +42,7 @@ def run(graph: str, flags: list[str]) -> bytes:
     limits = [flag for flag in flags if flag.startswith("--stream-")]
     key = f"{describe_compiler()}\0{limits}\0{graph}"
     known = cache.read(key, "frontier") or b""
-    with io.FileIO(os.memfd_create("frontier")) as file:
+    with io.FileIO(_native.create_memory_file("frontier")) as file:
         path = Path(f"/proc/self/fd/{file.fileno()}")
         path.write_bytes(known)
 

@@ -78,7 +78,7 @@ def _hold(content: bytes) -> Path:
     """A file in memory, since the cache may drop its own. It stays open, or its name would be
     used again for another library.
     """
-    path = Path(f"/proc/self/fd/{os.memfd_create(_FILE)}")
+    path = Path(f"/proc/self/fd/{_native.create_memory_file(_FILE)}")
     path.write_bytes(content)
     return path
 
