@@ -284,6 +284,13 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatu
   return cudaStreamIsCapturing(stream, status);
 }
 
+/// This is the driver's form of it.
+cudaError_t cuStreamGetCaptureInfo_v2(cudaStream_t stream, cudaStreamCaptureStatus *status,
+                                      unsigned long long *capture, cudaGraph_t *graph,
+                                      const cudaGraphNode_t **nodes, size_t *dependencies) {
+  return cudaStreamGetCaptureInfo(stream, status, capture, graph, nodes, nullptr, dependencies);
+}
+
 cudaError_t cudaGraphGetNodes(cudaGraph_t, cudaGraphNode_t *, size_t *count) {
   return give(count, 1);
 }

@@ -69,7 +69,7 @@ def registered(key, make):
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings(action="ignore"):
             for kernel, op in list_operators():
-                library.impl(op, make(kernel, op), key, with_keyset=True)
+                library.impl(op, make(kernel, op), key, with_keyset=True, allow_override=True)
         yield
 
 

@@ -8,6 +8,7 @@ attention's dropout.h, and `dropout_rng_offset` in efficient attention's gemm_ke
 """
 
 import contextlib
+import ctypes
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -52,8 +53,15 @@ def _set_state(state: Tensor, skipped: int, device: torch.device) -> None:
 
 def _find_capture() -> int:
     """Within the capture of a CUDA graph, the generator's offset counts from that graph's start."""
-    is_capturing = torch.cuda.is_current_stream_capturing()
-    return id(torch.cuda.CUDAGraph.get_currently_capturing_graph()) if is_capturing else 0
+    if not torch.cuda.is_current_stream_capturing():
+        return 0
+    # PyTorch 2.11 cannot say which capture it is in.
+    stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+    status, capture = ctypes.c_int(), ctypes.c_int64()
+    ask = ctypes.CDLL("libcuda.so.1").cuStreamGetCaptureInfo_v2
+    if error := ask(stream, ctypes.byref(status), ctypes.byref(capture), None, None, None):
+        raise RuntimeError(f"cuStreamGetCaptureInfo failed with CUDA error {error}")
+    return capture.value
 
 
 def _draw(
