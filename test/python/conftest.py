@@ -32,6 +32,8 @@ def pytest_configure(config):
     if config.getoption("target") in ("cuda", "dry-cuda"):
         torch.set_default_device("cuda")
         torch.backends.cudnn.allow_tf32 = False
+        if torch.__version__ < "2.12":  # Its Dynamo cannot trace this under a default device.
+            del torch.Tensor.unflatten
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -96,6 +96,8 @@ def _fits_cudnn(call: _Call) -> bool:
     is_strict &= not torch.is_deterministic_algorithms_warn_only_enabled()
     has_wide_heads = call.architecture in (90, *range(100, 110)) and _since("2.14")
     is_wide = call.widths in _WIDE_BACKWARDS if call.trains else max(call.widths) <= 256
+    if call.architecture == 90 and not _since("2.12"):
+        has_wide_heads, is_wide = True, max(call.widths) <= 256
     return (
         call.has_fast_halves
         and not is_strict

@@ -107,7 +107,9 @@ def test_static_sizes_reserve_little_more_than_they_allocate(make):
     assert reserved <= 1.1 * allocated
 
 
-def test_a_full_device_takes_the_holes_back():
+def test_a_full_device_takes_the_holes_back(target):
+    if target != "dry-cuda":
+        pytest.skip("changes the size of the device")
     measure = lean_resnet()
     allocated, _ = measure()
     torch.cuda.empty_cache()

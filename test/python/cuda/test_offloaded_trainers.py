@@ -10,7 +10,7 @@ import transformers as hf
 from torch import nn
 
 import lowtide
-from bench.harness import dry_gpu, sft_jobs
+from bench.harness import dry_gpu
 from lowtide._run.updates import pinned, staging
 
 MIB = 2**20
@@ -85,6 +85,8 @@ def test_a_weight_larger_than_the_device_is_clipped_and_updated(kind, monkeypatc
 
 @pytest.mark.runs_no_graph
 def test_trl_loads_experts_by_name_and_saves_them(tmp_path):
+    from bench.harness import sft_jobs  # A machine with a GPU skips this, and need not have TRL.
+
     sizes = {"hidden_size": 512, "moe_intermediate_size": 512, "num_experts": 8, "vocab_size": 128}
     config = hf.Qwen3MoeConfig(num_hidden_layers=40, num_attention_heads=4, **sizes)
     sft_jobs.build_model(config).save_pretrained(tmp_path / "model")
