@@ -357,7 +357,10 @@ Value BodyEmitter::combine(int reduce, Value x, Value y) {
   }
   if (combiner == Combiner::Add)
     return arith::AddFOp::create(b, x, y);
-  // Cheaper than arith.maximumf, which also orders the two zeros.
+  if (arguments.isOnGpu)
+    return combiner == Combiner::Max ? Value(arith::MaximumFOp::create(b, x, y))
+                                     : arith::MinimumFOp::create(b, x, y);
+  // On a CPU this is cheaper than arith.maximumf, which also orders the two zeros.
   using arith::CmpFPredicate;
   Value better = arith::CmpFOp::create(
       b, combiner == Combiner::Max ? CmpFPredicate::OGT : CmpFPredicate::OLT, y, x);

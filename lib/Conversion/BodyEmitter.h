@@ -23,8 +23,7 @@ namespace lowtide::tide {
 struct KernelArguments {
   llvm::SmallVector<mlir::Value> buffers, symbols, sequences;
   mlir::Value seed;
-  /// Whether Philox works on 32-bit words.
-  bool hasNarrowWords = false;
+  bool isOnGpu = false;
 };
 
 /// Where in the iteration space code is being emitted, and what is known there.

@@ -64,7 +64,7 @@ std::array<Value, 4> BodyEmitter::drawWords(const Nest::Node &node, Value positi
   Value counter = arith::ShRUIOp::create(
       b, position, splatLike(b, position, llvm::Log2_64(getRandomGroupSize(node))));
   return emitPhilox(b, widen(arguments.seed, lanes), widen(arguments.sequences[node.id], lanes),
-                    counter, arguments.hasNarrowWords);
+                    counter, arguments.isOnGpu);
 }
 
 Value BodyEmitter::toUniform(const Nest::Node &node, Value bits) {

@@ -54,7 +54,9 @@ tide.graph version 2 attributes {device = "a100-80gb"} {
 
   // A tile is 32 rows of 33, so that a column spreads over all the banks.
   // TILES: .shared {{.*}}[4224]
+  // TILES: ld.global{{.*}}.{{v4.b32|v2.b64}}
   // TILES: bar.sync
+  // TILES: st.global.{{v4.b32|v2.b64}}
   %3 = tide.kernel(%z) space <[256, 8192]> layouts [#tide.layout<[256, 8192]>]
       : (tensor<8192x256xf32>) -> tensor<256x8192xf32> {
     %u = tide.load 0 at <[1, 256]> : f32

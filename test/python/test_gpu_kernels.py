@@ -85,6 +85,28 @@ def test_one_kernel_serves_every_smaller_size():
         assert_same(run_step(planned, [x], {}), run_step(function, [x], {}))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_rows_that_share_their_scales_end_anywhere(dynamic):
+    def function(x, scale, shift):
+        return (x * scale + shift).to(x.dtype)
+
+    planned = compiled(function, dynamic=dynamic)
+    for samples, rows in (3, 67), (2, 34), (3, 2):
+        x = torch.randn(samples, rows, 24).bfloat16()
+        args = x, torch.randn(samples, 1, 24), torch.randn(24)
+        assert torch.equal(planned(*args), function(*args))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.uint8, torch.float64])
+@pytest.mark.parametrize("sizes", [(72, 136), (66, 130), (40, 12)])
+def test_wide_chunks_are_turned_in_tiles_that_overhang(sizes, dtype):
+    def function(x, y):
+        return (x.mT + y).contiguous(), (y + 1).mT.contiguous()
+
+    x, y = (torch.randint(100, (2, *each)).to(dtype) for each in (sizes, sizes[::-1]))
+    assert all(map(torch.equal, compiled(function)(x, y), function(x, y)))
+
+
 @pytest.mark.parametrize(
     "reduce",
     [

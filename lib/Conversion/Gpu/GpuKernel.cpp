@@ -35,7 +35,7 @@ void tide::emitGpuKernel(const Nest &nest, ArrayRef<int64_t> bounds, LoweredKern
                             .sequences = all.take_back(kernel.numStreams)};
   if (kernel.numStreams > 0)
     arguments.seed = LLVM::LoadOp::create(b, b.getI64Type(), all[kernel.numBuffers], 8);
-  arguments.hasNarrowWords = true;
+  arguments.isOnGpu = true;
   Thread thread(b, function, nest, std::move(arguments),
                 b.getIntegerType(mapping.needsWideIndices ? 64 : 32));
   if (mapping.family == Mapping::Family::Map)

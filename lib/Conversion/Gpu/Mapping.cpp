@@ -30,7 +30,9 @@ constexpr int64_t kMaxCode = 2048;
 constexpr int64_t kManyThreads = 131072;
 /// A kernel may declare 48 KiB.
 constexpr int64_t kSharedBytes = 49152;
-constexpr int64_t kSectorBytes = 32;
+/// The rows that one thread of a map takes, if they have values in common.
+constexpr int64_t kMostRows = 4;
+constexpr int64_t kLargeTile = 64, kSectorBytes = 32;
 
 int64_t ceilPower(int64_t value) {
   return static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max<int64_t>(value, 1)));
@@ -47,18 +49,21 @@ struct Access {
   Linear at;
   Type type;
   bool isStore, isMasked;
-  int index; ///< The number of the node or of the store.
+  int index;   ///< The number of the node or of the store.
+  DimSet dims; ///< Those along which its address changes.
 };
 
 SmallVector<Access> getAccesses(const Nest &nest) {
   SmallVector<Access> accesses;
+  SmallVector<DimSet> variation = nest.getVariation();
   for (auto [index, node] : llvm::enumerate(nest.nodes))
     if (node.kind == Kind::Load)
-      accesses.push_back(
-          {node.at, node.type, false, !node.operands.empty(), static_cast<int>(index)});
+      accesses.push_back({node.at, node.type, false, !node.operands.empty(),
+                          static_cast<int>(index),
+                          node.isGather() ? variation[index] : Nest::getDims(node.at)});
   for (auto [index, store] : llvm::enumerate(nest.stores))
-    accesses.push_back(
-        {store.at, nest.nodes[store.node].type, true, false, static_cast<int>(index)});
+    accesses.push_back({store.at, nest.nodes[store.node].type, true, false, static_cast<int>(index),
+                        Nest::getDims(store.at)});
   return accesses;
 }
 
@@ -187,7 +192,7 @@ public:
       return mapping;
     chooseWidth();
     if (nest.reduced == 0)
-      mapping.unroll = getUnroll(getFullWidth());
+      chooseMap();
     else if (nest.isReduced(last))
       chooseRows();
     else
@@ -200,7 +205,7 @@ public:
 private:
   int64_t count(DimSet dims) const { return nest.count(dims).upperBound(bounds); }
   bool isLarge(const Access &access) const {
-    return count(Nest::getDims(access.at)) * 4 >= count(nest.getAllDims());
+    return count(access.dims) * 4 >= count(nest.getAllDims());
   }
 
   bool needsWideIndices() const {
@@ -224,6 +229,26 @@ private:
            llvm::any_of(nest.stores, [&](const Nest::Store &store) { return isWide(store.at); });
   }
 
+  int64_t countPointsEach(int64_t tile) const { return tile * tile / mapping.threads; }
+
+  /// A row of halves fills a cache line only in a large tile. `staged` is the bytes that one point
+  /// takes in shared memory.
+  void chooseTile(int64_t staged) {
+    bool hasHalves = llvm::any_of(accesses, [&](const Access &access) {
+      return isLarge(access) && getElementBytes(access.type) < 4;
+    });
+    int64_t points = countPointsEach(kLargeTile);
+    bool takesLarge =
+        hasHalves && staged <= 4 && loaded * points <= 2 * kLoadRegisters &&
+        code * points <= kMaxCode &&
+        std::min(count(DimSet{1} << mapping.across), count(DimSet{1} << last)) >= kLargeTile;
+    mapping.tile = takesLarge ? kLargeTile : mapping.tile;
+    mapping.width = takesLarge ? 8 : 4;
+    while (!nest.extents[last].divideExactly(mapping.width) ||
+           !nest.extents[mapping.across].divideExactly(mapping.width))
+      mapping.width /= 2;
+  }
+
   bool chooseTranspose() {
     auto isTransposed = [&](const Access &access, unsigned dim) {
       const Size &step = access.at.coefficients[last];
@@ -238,18 +263,21 @@ private:
       if (votes > most && std::min(count(DimSet{1} << dim), count(DimSet{1} << last)) >= kLeastSide)
         std::tie(most, mapping.across) = std::pair(votes, dim);
     }
-    if (most == 0 || code * kTile * kTile / kTileThreads > kMaxCode)
+    if (most == 0 || code * countPointsEach(mapping.tile) > kMaxCode)
       return false;
+    int64_t staged = 0;
+    for (const Access &access : accesses)
+      staged += isTransposed(access, mapping.across) ? getElementBytes(access.type) : 0;
+    chooseTile(staged);
     int64_t shared = 0;
     for (const Access &access : accesses) {
       if (!isTransposed(access, mapping.across))
         continue;
-      shared += kTile * (kTile + 1) * getElementBytes(access.type);
+      shared += mapping.tile * (mapping.tile + 1) * getElementBytes(access.type);
       if (shared <= kSharedBytes)
         (access.isStore ? mapping.stagedStores : mapping.stagedLoads).push_back(access.index);
     }
     mapping.family = Family::Transpose;
-    mapping.threads = kTileThreads;
     return true;
   }
 
@@ -339,6 +367,27 @@ private:
         mapping.passes[depth[index] - 1].push_back(static_cast<int>(index));
   }
 
+  /// What is the same for every row, such as a norm's weights, comes from the cache, which is only
+  /// a few times faster than memory. If there is much of it, a thread keeps it for several rows.
+  void chooseMap() {
+    mapping.unroll = getUnroll(getFullWidth());
+    if (last == 0)
+      return;
+    int64_t same = 0, differing = 0, registers = 0;
+    for (const Access &access : accesses) {
+      if ((access.dims >> last & 1) == 0)
+        continue;
+      bool differs = (access.dims >> (last - 1) & 1) != 0;
+      (differs ? differing : same) += getElementBytes(access.type);
+      registers += differs && !access.isStore ? getRegisters(access.type) : 0;
+    }
+    int64_t rows = floorPower(
+        std::min({kMostRows, count(DimSet{1} << (last - 1)) / 8, kMaxCode / (code * mapping.width),
+                  2 * kLoadRegisters / std::max<int64_t>(registers * mapping.width, 1)}));
+    if (same * 2 >= differing && rows > 1)
+      std::tie(mapping.unroll, mapping.unrollsRows) = std::pair(rows, true);
+  }
+
   void chooseRows() {
     mapping.family = Family::Rows;
     int64_t chunks = count(nest.reduced) / mapping.width, rows = count(~nest.reduced);
@@ -369,7 +418,8 @@ private:
         {ceilPower(kManyThreads / slots), floorPower(length / 4), mapping.threads / abreast});
     auto getSharedBytes = [&] {
       int64_t side = mapping.threads / mapping.team;
-      return 4 * accumulators * mapping.width * side * (mapping.threads / std::max(side, kWarp));
+      return 4 * accumulators * mapping.width * side *
+             (mapping.threads / std::max(side, kWarp) + 1);
     };
     if (getSharedBytes() > kSharedBytes)
       mapping.team = 1;
@@ -404,6 +454,12 @@ int64_t tide::getAccessWidth(const Linear &at, Type type, int64_t width) {
   while (!isAligned(at.offset) || !llvm::all_of(ArrayRef(at.coefficients).drop_back(), isAligned))
     width /= 2;
   return width;
+}
+
+Linear tide::turn(Linear at, std::optional<unsigned> dim) {
+  if (dim)
+    std::swap(at.coefficients[*dim], at.coefficients.back());
+  return at;
 }
 
 double tide::estimateTraffic(const Nest &nest, const Mapping &mapping, ArrayRef<int64_t> bounds) {

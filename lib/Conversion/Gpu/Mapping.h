@@ -4,7 +4,7 @@
 // so that their accesses coalesce. A chunk is as many points as one 128-bit
 // access holds, or fewer if the alignment cannot be proved.
 //
-//   Map        No reduction. Each thread takes a few chunks.
+//   Map        No reduction. Each thread takes a few chunks, of one row or several.
 //   Rows       The last dimension is reduced. A team of threads shares a row.
 //   Columns    Only other dimensions are. A team shares a chunk of columns, and
 //              its members take turns at the rows.
@@ -20,7 +20,7 @@
 
 namespace lowtide::tide {
 
-constexpr int64_t kWarp = 32, kTile = 32, kTileThreads = 256;
+constexpr int64_t kWarp = 32;
 
 /// A reduction that runs in rounds of `roundPoints` points, each of which covers `step` of `limit`
 /// positions. The rounds beyond those add nothing, as when a size is far below its bound.
@@ -44,6 +44,8 @@ struct Mapping {
   int64_t width = 1;     ///< The points in a chunk.
   int64_t unroll = 1;    ///< The chunks that a thread loads before it computes any.
   int64_t team = 1;      ///< The threads that share one reduction.
+  /// Whether a map's `unroll` chunks are the same columns of neighbouring rows.
+  bool unrollsRows = false;
   /// Whether `unroll` chunks for each member cover the whole reduction, so that
   /// its values wait in registers from one pass to the next.
   bool isResident = false;
@@ -55,8 +57,9 @@ struct Mapping {
   bool storesInLastPass = false;
   /// Whether some index may not fit 32 bits.
   bool needsWideIndices = false;
-  /// Only a transpose has these: the tiles' other dimension, and the loads and the stores
+  /// Only a transpose has these: the tiles' side and other dimension, and the loads and the stores
   /// that go through them.
+  int64_t tile = 32;
   unsigned across = 0;
   llvm::SmallVector<int> stagedLoads, stagedStores;
 };
@@ -67,6 +70,9 @@ llvm::StringRef getFamilyName(Mapping::Family family);
 
 /// How many of a chunk's `width` points one aligned access at `at` can hold.
 int64_t getAccessWidth(const Linear &at, mlir::Type type, int64_t width);
+
+/// `at` as it would be if `dim` changed places with the last dimension.
+Linear turn(Linear at, std::optional<unsigned> dim);
 
 /// The bytes that the kernel asks of global memory at the bounds. It counts a
 /// repeated pass again, and a whole sector for each uncoalesced element.

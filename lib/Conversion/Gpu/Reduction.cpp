@@ -139,27 +139,68 @@ private:
     if (reach <= group)
       return;
 
-    int64_t groups = reach / group;
-    Value column = thread.remainder(thread.id, stride);
-    auto shared = llvm::map_to_vector(values, [&](Value value) {
-      return thread.allocateShared(value.getType(), groups * stride);
-    });
-    thread.guard(thread.isBelow(thread.remainder(thread.id, group), body.constant(stride)), [&] {
-      Value at = thread.add(thread.multiply(thread.divide(thread.id, group), stride), column);
+    if (isRows)
+      combineWarps(reduces, values);
+    else
+      combineColumns(reduces, values);
+  }
+
+  /// A row's team is a whole block. Each lane reads one warp's result, and shuffles do the rest.
+  void combineWarps(ArrayRef<int> reduces, MutableArrayRef<Value> values) {
+    int64_t warps = mapping.team / kWarp;
+    auto shared = llvm::map_to_vector(
+        values, [&](Value value) { return thread.allocateShared(value.getType(), warps); });
+    thread.guard(thread.isBelow(thread.remainder(thread.id, kWarp), body.constant(1)), [&] {
       for (auto [memory, value] : llvm::zip_equal(shared, values))
-        thread.writeShared(memory, at, value);
+        thread.writeShared(memory, thread.divide(thread.id, kWarp), value);
       return SmallVector<Value>();
     });
     thread.barrier();
-    for (auto [index, value] : llvm::enumerate(values)) {
-      value = thread.readShared(shared[index], column);
-      for (int64_t other = 1; other < groups; ++other)
-        value = combine(index, value,
-                        thread.readShared(shared[index], thread.add(column, other * stride)));
+    for (auto [reduce, memory, value] : llvm::zip_equal(reduces, shared, values)) {
+      value = thread.readShared(memory, thread.remainder(thread.id, warps));
+      for (int64_t distance = 1; distance < warps; distance *= 2)
+        value = body.combine(reduce, value, thread.shuffle(value, distance, getShuffleMask()));
     }
     // The next slot writes this memory again. Another combination's barrier would hold it back.
     if (mapping.passes.size() == 1 && mapping.shiftedSums.empty())
       thread.barrier();
+  }
+
+  /// One thread combines each of the block's columns. If every member did so for its own, reading
+  /// all the parts would take more registers than the loop before it.
+  void combineColumns(ArrayRef<int> reduces, MutableArrayRef<Value> values) {
+    int64_t group = std::max(slots, kWarp), groups = mapping.threads / group;
+    int64_t columns = slots * slotWidth;
+    SmallVector<Value> parts, totals;
+    for (size_t first = 0; first < values.size(); first += slotWidth) {
+      parts.push_back(thread.allocateShared(values[first].getType(), groups * columns));
+      totals.push_back(thread.allocateShared(values[first].getType(), columns));
+    }
+    auto getColumn = [&](size_t index) {
+      return thread.add(slot, static_cast<int64_t>(index) % slotWidth * slots);
+    };
+    thread.guard(thread.isBelow(thread.remainder(thread.id, group), body.constant(slots)), [&] {
+      Value start = thread.multiply(thread.divide(thread.id, group), columns);
+      for (auto [index, value] : llvm::enumerate(values))
+        thread.writeShared(parts[index / slotWidth], thread.add(start, getColumn(index)), value);
+      return SmallVector<Value>();
+    });
+    thread.barrier();
+    body.loop(thread.id, body.constant(columns), body.constant(mapping.threads), {},
+              [&](Value column, ValueRange) {
+                for (auto [reduce, from, to] : llvm::zip_equal(reduces, parts, totals)) {
+                  Value total = thread.readShared(from, column);
+                  for (int64_t other = 1; other < groups; ++other)
+                    total =
+                        body.combine(reduce, total,
+                                     thread.readShared(from, thread.add(column, other * columns)));
+                  thread.writeShared(to, column, total);
+                }
+                return SmallVector<Value>();
+              });
+    thread.barrier();
+    for (auto [index, value] : llvm::enumerate(values))
+      value = thread.readShared(totals[index / slotWidth], getColumn(index));
   }
 
   /// exp(`value` - `shift`), in the type of `sum`.

@@ -86,8 +86,9 @@ Chunk Thread::makeChunk(const Chunk &outer, DimSet dims, Value position, int64_t
 //===----------------------------------------------------------------------===//
 
 SmallVector<Value> Thread::loadPieces(const Nest::Node &node, const Chunk &chunk) {
-  int64_t points = node.at.coefficients.back() == 0 ? 1 : std::ssize(chunk.points);
-  int64_t width = getAccessWidth(node.at, node.type, points);
+  Linear at = turn(node.at, chunk.turned);
+  int64_t points = at.coefficients.back() == 0 ? 1 : std::ssize(chunk.points);
+  int64_t width = getAccessWidth(at, node.type, points);
   while (!node.step.divideExactly(width))
     width /= 2;
   SmallVector<Value> pieces;
@@ -211,7 +212,7 @@ void Thread::store(ArrayRef<Nest::Store> stores, Chunk &chunk) {
   guard(chunk.inRange, [&] {
     for (auto [store, elements] : llvm::zip_equal(stores, values)) {
       Type type = nest.nodes[store.node].type;
-      int64_t width = getAccessWidth(store.at, type, std::ssize(elements));
+      int64_t width = getAccessWidth(turn(store.at, chunk.turned), type, std::ssize(elements));
       for (int64_t first = 0; first < std::ssize(elements); first += width) {
         Value piece = elements[first];
         if (width > 1)

@@ -21,6 +21,8 @@ struct Chunk {
   /// Null if the chunk is always in range. One that is not is still computed,
   /// from zeros, but touches no memory.
   mlir::Value inRange;
+  /// Another dimension that they lie along. Such a chunk only does plain loads and stores.
+  std::optional<unsigned> turned;
 };
 
 /// Emits code from one thread's point of view: its chunks, its shuffles and its shared memory.
