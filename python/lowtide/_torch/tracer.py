@@ -165,7 +165,10 @@ def _leaks_gradient(tx: Any) -> bool:
     while tx is not None:
         roots, tx = [*roots, tx.symbolic_locals], tx.parent
     reached: list[Any] = []
-    TensorVariable.visit(reached.append, roots, side_effects=effects)
+    seen: dict[int, Any] = {}
+    TensorVariable.visit(reached.append, roots, seen)
+    for each in reached:  # It grows meanwhile. PyTorch 2.11 cannot visit what the trace has stored.
+        TensorVariable.visit(reached.append, effects.store_attr_mutations.get(each), seen)
     tensors = (each for each in reached if isinstance(each, TensorVariable) and each.requires_grad)
     return any(id(each.proxy.node.meta.get("example_value")) in made for each in tensors)
 
