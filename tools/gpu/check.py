@@ -3,8 +3,9 @@
 Run it through tools/run, or where the wheel is installed. First it runs `lowtide check`. Then it
 checks a decoder and a ResNet against eager, measures the bandwidth of each family of kernels and of
 the link to the host, checks and times an offloaded step, and times both beside eager and Inductor.
-Then come the tests, compute-sanitizer, and the other full-size workloads beside their peers. It
-writes its results as it goes and stops when its time is up. Run it again to go on.
+Then come the tests, compute-sanitizer, a profile of four models beside Inductor, and the other
+full-size workloads beside their peers. It writes its results as it goes and stops when its time is
+up. Run it again to go on.
 
 The exit status is 0 when every step has passed, 1 if one has failed, and 3 if steps remain.
 """

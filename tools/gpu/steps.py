@@ -35,6 +35,8 @@ WORKLOADS = {
 }
 # The share of eager's step that each may take.
 CONTENDERS = {"lowtide": 0.7, "eager": 1, "inductor": 1, "lowtide@lean": 0.3, "checkpoint": 0.5}
+# The GiB that each of `bench.gpu.steps` takes.
+PUBLISHED = {"decoder": 18, "mixture": 22, "diffusion": 4, "convnet": 10}
 FIRST = [(w, c) for w in ("pythia", "resnet") for c in ("lowtide", "eager", "inductor")]
 
 
@@ -95,13 +97,17 @@ def list_stages(device: str) -> list[Stage]:
     first = [agree("llama"), agree("resnet"), Step("bandwidth", bandwidth, gib=10)]
     if on_gpu:
         first.append(Step("link", [python, "-m", "bench.gpu.link"], gib=8))
+    profiles = [
+        Step(f"steps {model}", [python, "-m", "bench.gpu.steps", model, "--each"], gib=gib)
+        for model, gib in (PUBLISHED.items() if on_gpu else ())
+    ]
     later = [pair for pair in itertools.product(WORKLOADS, CONTENDERS) if pair not in FIRST]
     return [
         Stage([Step("extension", [python, "-c", _LOAD])], is_timed=True, is_required=True),
         Stage([Step("check", [python, "-m", "lowtide", "check", f"--device={device}"])]),
         Stage([*first, *itertools.starmap(measure, FIRST)], is_timed=True),
         Stage([*tests, *sanitizers]),
-        Stage(list(itertools.starmap(measure, later)), is_timed=True),
+        Stage([*profiles, *itertools.starmap(measure, later)], is_timed=True),
     ]
 
 

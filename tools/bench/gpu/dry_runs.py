@@ -16,13 +16,12 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
 
-import peft
 import torch
-import transformers as hf
 
 import lowtide
 from bench.harness import dry_gpu
 from bench.harness.contenders import training_step
+from bench.harness.published import llama_3
 from bench.harness.tables import Table
 from bench.harness.workloads import WORKLOADS, Workload
 
@@ -30,24 +29,6 @@ CARDS = {75: "t4", 80: "a100-80gb", 90: "h100"}
 MAX_PLAN_ERROR, MAX_EAGER_ERROR, MAX_RESERVED = 0.02, 0.05, 1.1
 SPEEDS = ["math", "efficient", "flash", "cudnn"]  # In the order in which PyTorch passes them over.
 MIB = 2**20
-
-
-def llama_3(width: int, inner: int, layers: int, heads: int, *, rank: int = 0) -> Workload:
-    config = hf.LlamaConfig(
-        hidden_size=width,
-        intermediate_size=inner,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=8,
-        vocab_size=128256,
-        tie_word_embeddings=width < 4096,
-        use_cache=False,
-    )
-    model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    if rank:
-        model = peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))
-    ids = torch.randint(config.vocab_size, (1, 4096))
-    return Workload(model, {"input_ids": ids, "labels": ids}, [])
 
 
 JOBS: dict[str, Callable[[], Workload]] = {

@@ -15,7 +15,6 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -23,59 +22,22 @@ from unittest import mock
 
 import torch
 import torch._inductor.config
-import transformers as hf
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import lowtide
-from bench.gpu.dry_runs import llama_3
 from bench.gpu.kernels import save_kernels
 from bench.harness import dry_gpu
 from bench.harness.contenders import forward
+from bench.harness.published import MODELS
 from bench.harness.tables import Table
-from bench.harness.untuned import Denoiser, Stack
 from bench.harness.workloads import Workload
 
 aten = torch.ops.aten
 
 GATHERS = {aten.embedding, aten.gather, aten.index, aten.index_select}
-
-
-def mixture(layers: int) -> Workload:
-    """The layers of Qwen3-30B-A3B."""
-    config = hf.Qwen3MoeConfig(
-        num_hidden_layers=layers, head_dim=128, vocab_size=151936, use_cache=False
-    )
-    model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    ids = torch.randint(config.vocab_size, (1, 4096))
-    return Workload(model, {"input_ids": ids, "labels": ids}, [])
-
-
-def diffusion(layers: int) -> Workload:
-    """The blocks of DiT-B."""
-    model = Stack(partial(Denoiser, 768), layers).bfloat16()
-    noise = torch.randn(64, 256, 768, dtype=torch.bfloat16)
-    inputs = {"x": torch.randn_like(noise), "level": torch.randn(64, 768, dtype=torch.bfloat16)}
-    return Workload(model, inputs, [], lambda out: (out - noise).float().square().mean())
-
-
-def resnet(layers: int) -> Workload:
-    """The stages of ResNet-50, under autocast."""
-    config = hf.ResNetConfig(num_labels=1000, depths=[layers] * 4)
-    config.problem_type = "single_label_classification"  # Or the first step would set it.
-    model = hf.ResNetForImageClassification(config)
-    inputs = {"pixel_values": torch.randn(128, 3, 224, 224), "labels": torch.randint(1000, (128,))}
-    return Workload(model, inputs, [], autocast=torch.bfloat16)
-
-
-MODELS: dict[str, Callable[[int], Workload]] = {
-    "decoder": lambda layers: llama_3(4096, 14336, layers, 32),
-    "mixture": mixture,
-    "diffusion": diffusion,
-    "resnet": resnet,
-}
 
 
 class Tally(TorchDispatchMode):
