@@ -285,6 +285,7 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatu
 }
 
 /// This is the driver's form of it.
+// NOLINTNEXTLINE(readability-identifier-naming)
 cudaError_t cuStreamGetCaptureInfo_v2(cudaStream_t stream, cudaStreamCaptureStatus *status,
                                       unsigned long long *capture, cudaGraph_t *graph,
                                       const cudaGraphNode_t **nodes, size_t *dependencies) {
