@@ -7,21 +7,14 @@ import peft
 import torch
 import transformers as hf
 
+from bench.harness.configs import llama
 from bench.harness.untuned import Denoiser, Stack
 from bench.harness.workloads import Workload
 
 
 def llama_3(width: int, inner: int, layers: int, heads: int, *, rank: int = 0) -> Workload:
-    config = hf.LlamaConfig(
-        hidden_size=width,
-        intermediate_size=inner,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=8,
-        vocab_size=128256,
-        tie_word_embeddings=width < 4096,
-        use_cache=False,
-    )
+    config = llama(width, inner, layers, heads, ties=width < 4096)
+    config.use_cache = False
     model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     if rank:
         model = peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))
