@@ -10,7 +10,6 @@ add_library(LowtideRuntime STATIC
   Runtime/Cpu/Attention.cpp
   Runtime/Cpu/BfloatProduct.cpp
   Runtime/Cpu/HostCode.cpp
-  Runtime/Cpu/Product.cpp
   Runtime/Cuda/CudaCode.cpp
   Runtime/Cuda/Driver.cpp
   Runtime/Cuda/Link.cpp

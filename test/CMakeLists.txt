@@ -1,6 +1,6 @@
 find_package(GTest REQUIRED)
 add_executable(lowtide-unit-tests
-  Runtime/Cpu/ProductTest.cpp
+  Runtime/Cpu/BfloatProductTest.cpp
   Runtime/Cuda/ReplayTest.cpp
   Runtime/ExecutorTest.cpp
   Runtime/Format/ProgramFileTest.cpp

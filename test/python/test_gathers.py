@@ -78,3 +78,22 @@ def test_a_result_does_not_overwrite_what_it_gathers_from():
 
     assert_agrees(shuffle, leaf(COUNT, WIDTH), torch.randperm(COUNT))
     assert not list_gathers()
+
+
+def add_at(x, first, second, third, values):
+    return torch.ops.aten.index_put(x, [None, first, second, third], values, True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_slices_at_several_indices_are_added_whole(dynamic, target):
+    indices = torch.randint(-5, 5, (7, 1)), torch.randint(-6, 6, (9,)), torch.tensor([[-1]])
+    x = leaf(2, 4, 6, 5, 3).transpose(1, 3)
+    assert_agrees(add_at, x, *indices, leaf(2, 7, 9, 3), dynamic=dynamic)
+    assert any("index_add" in name for name in list_steps()) == (target == "host")
+
+
+@pytest.mark.parametrize("bad", [(5, 0, 0), (-6, 0, 0), (2**62, 0, 0), (0, 6, 0), (1, 1, -5)])
+@pytest.mark.host_assertion
+def test_one_bad_index_among_several_is_an_error(bad):
+    with pytest.raises((RuntimeError, IndexError), match=r"out of (bounds|range)"):
+        compiled(add_at)(torch.zeros(2, 5, 6, 4, 3), *torch.tensor(bad)[:, None], leaf(2, 1, 3))

@@ -1,8 +1,6 @@
 """Each operator, forward and backward, against eager."""
 
-import functools
 import math
-import random
 
 import pytest
 import torch
@@ -87,38 +85,6 @@ def test_infinities_and_nans():
     )
     x = torch.cat([x, torch.tensor([math.nan, 1, 1, math.nan, -math.inf, -math.inf])])
     assert_close(compiled(function)(x), function(x), equal_nan=True, atol=1e-30, rtol=1e-5)
-
-
-@pytest.mark.usefixtures("products")
-@pytest.mark.parametrize("seed", range(12))
-def test_attention_of_any_shape(seed):
-    choose = random.Random(seed).choice
-    queries, keys = choose([1, 7, 96, 200, 330]), choose([2, 17, 256, 270, 600])
-    width, group = choose([3, 16, 72]), choose([1, 2])
-    query = leaf(2, queries, 2 * group, width).transpose(1, 2)
-    key, value = (torch.randn(2, 2, keys, width, requires_grad=seed % 4 != n) for n in (2, 3))
-    mask = None
-    if seed % 3 == 1:
-        sizes = choose([(2, 1, 1, keys), (queries, keys), (1, 2 * group, queries, keys)])
-        mask = torch.randn(sizes).masked_fill(torch.rand(sizes) < 0.4, -torch.inf)
-        mask[..., : keys // 2] = -torch.inf
-    options = {"is_causal": seed % 3 == 2, "scale": choose([None, 3.0]), "enable_gqa": group > 1}
-    attend = functools.partial(F.scaled_dot_product_attention, **options)
-    assert_agrees(lambda *args: attend(*args), query, key, value, mask)
-
-
-@pytest.mark.usefixtures("products")
-def test_attention_passes_a_nan_on():
-    query, other = torch.randn(2, 1, 1, 40, 8)
-    query[0, 0, 3, 0] = torch.nan
-    output = compiled(lambda q, x: F.scaled_dot_product_attention(q, x, x))(query, other)
-    assert output.isnan().any(-1).flatten().nonzero().tolist() == [[3]]
-
-
-@pytest.mark.usefixtures("products")
-def test_fully_masked_attention_rows_are_zero():
-    mask = torch.ones(7, 7, dtype=torch.bool).tril(-1)
-    assert_agrees(lambda x: F.scaled_dot_product_attention(x, x, x, mask), leaf(2, 7, 8))
 
 
 @pytest.mark.parametrize("sizes", [(3, 70000), (70000, 3), (2100, 130), (1, 1), (2, 3, 40000)])

@@ -1,38 +1,53 @@
-//===- Attention.h - fp32 fused attention with AVX-512 --------------------===//
+//===- Attention.h - Fused attention over oneDNN's block products ---------===//
 //
-// PyTorch's fused attention multiplies its blocks with MKL. This is the same
-// algorithm over `Product`, for the processors on which that is faster.
+// PyTorch's fused attention multiplies its blocks with MKL, which uses AVX-512
+// only on Intel's processors. This is the same algorithm over another product,
+// for the processors on which that is faster.
 //
 //===----------------------------------------------------------------------===//
 
 #ifndef LOWTIDE_RUNTIME_ATTENTION_H
 #define LOWTIDE_RUNTIME_ATTENTION_H
 
-#include "lowtide/Runtime/Product.h"
+#include "lowtide/Runtime/Matrices.h"
 
 namespace lowtide::runtime {
 
-/// One head of `softmax(scale * query * key' + mask) * value`. Every row must be contiguous, and
-/// the processor must have AVX-512. A query that sees no key gives zeros.
+/// `result = left * right`, or `+=`, on one thread. The operands are matrices of 32-bit words. A
+/// word is one fp32 number, or two bf16 numbers that are neighbours along the depth.
+struct BlockProduct {
+  int64_t rows, columns, depth;
+  Matrices<float> left, right, result;
+  bool adds;
+};
+
+/// `softmax(scale * query * key' + mask) * value`, for the heads that share one key and value. An
+/// element is a `float`, or the bits of a bf16. Every row must be contiguous. A query that sees no
+/// key gives zeros.
+template <typename Element>
 struct Attention {
-  int64_t queries = 0, keys = 0, width = 0;
+  void (*multiply)(const BlockProduct &) = nullptr;
+  int64_t heads = 1, queries = 0, keys = 0, width = 0;
   float scale = 1;
   bool isCausal = false; ///< Whether a query sees only the keys up to its own position.
-  Matrices<const float> query, key, value, mask; ///< The mask may be absent.
+  Matrices<const Element> query, key, value, mask; ///< The mask may be absent.
   /// Forward writes those that are present, and backward reads both. `logSums` is one column.
-  Matrices<float> output, logSums;
+  Matrices<Element> output;
+  Matrices<float> logSums;
 
   /// The gradients of `query`, `key` and `value`. Any may be absent.
   struct Gradients {
-    Matrices<float> query, key, value;
+    Matrices<Element> query, key, value;
   };
 
   /// Forward has this many independent tasks.
   int64_t countTasks() const;
   void forward(int64_t task) const;
-  /// With `adds`, the gradients of key and value keep what another head has left in them.
-  void backward(Matrices<const float> tangent, const Gradients &gradients, bool adds) const;
+  void backward(Matrices<const Element> tangent, const Gradients &gradients) const;
 };
+
+/// Whether this processor has the instructions for `Attention`.
+bool canAttend();
 
 } // namespace lowtide::runtime
 

@@ -9,20 +9,21 @@
 #ifndef LOWTIDE_RUNTIME_BFLOATPRODUCT_H
 #define LOWTIDE_RUNTIME_BFLOATPRODUCT_H
 
-#include "lowtide/Runtime/Product.h"
+#include "lowtide/Runtime/Matrices.h"
 
 namespace lowtide::runtime {
 
-/// As `Product`, on the bits of bf16 numbers with any strides. Each element is summed in fp32 from
-/// first term to last, and rounded once. So it does not depend on the other rows and columns.
+/// `result = addend + left * right`, on the bits of bf16 numbers with any strides. The addend may
+/// be absent, or be the result itself. Each element is summed in fp32 from first term to last, and
+/// rounded once. So it does not depend on the other rows and columns.
 struct BfloatProduct {
   int64_t rows = 0, columns = 0, depth = 0, batches = 1;
   Matrices<const uint16_t> left, right, addend;
   Matrices<uint16_t> result;
 
   bool isSupported() const;
-  int64_t countTasks(int64_t threads) const;
-  void run(int64_t threads = 1, int64_t begin = 0, int64_t end = INT64_MAX) const;
+  int64_t countTasks() const;
+  void run(int64_t begin = 0, int64_t end = INT64_MAX) const;
 };
 
 /// Whether PyTorch has no fast product of bf16 on this processor.

@@ -1,60 +1,40 @@
-//===- Attention.cpp - fp32 fused attention with AVX-512 ------------------===//
+//===- Attention.cpp - Fused attention over oneDNN's block products -------===//
 //
 // Scores exist a block at a time. Forward keeps a running maximum and sum for
 // each query, and backward makes the probabilities again from the logarithm of
-// the final sum.
+// the final sum. Backward sums the transposes of the keys' and values' gradients,
+// so that no block of scores has to be transposed.
+//
+// For bf16, the probabilities and their gradients are rounded for the products,
+// and the queries' gradient after each 512 keys. PyTorch rounds those too.
 //
 //===----------------------------------------------------------------------===//
 
 #include "lowtide/Runtime/Attention.h"
 
-#include <algorithm>
 #include <cmath>
 #include <cstdlib>
-#include <memory>
 #include <numbers>
 
 using namespace lowtide::runtime;
 
-static constexpr int64_t kQueries = 96, kKeys = 256;
+static constexpr int64_t kQueries = 96;
 
-int64_t Attention::countTasks() const { return (queries + kQueries - 1) / kQueries; }
+template <typename Element>
+int64_t Attention<Element>::countTasks() const {
+  return heads * ((queries + kQueries - 1) / kQueries);
+}
 
 #ifdef __x86_64__
-#include "Avx512.h"
+#include "Blocks.h"
 
 namespace {
 
-/// A row of a block is longer than its keys, so that rows fall into different sets of the cache.
-constexpr int64_t kRow = kKeys + kLanes;
-
-/// One thread's block of scores, and of their gradients.
-struct alignas(64) Scratch {
-  float scores[kQueries * kRow], slopes[kQueries * kRow];
+/// One thread's blocks.
+struct Scratch {
+  Block scores, slopes, rounded, spare, sums, queries, turnedQueries, keys, turnedKeys;
+  Block turnedValues, keySums, valueSums;
 };
-
-Scratch &getScratch() {
-  thread_local const auto scratch = std::make_unique_for_overwrite<Scratch>();
-  return *scratch;
-}
-
-/// The queries and keys of one block.
-struct Block {
-  int64_t top, rows, left, columns;
-};
-
-Matrices<const float> read(const Matrices<float> &m) { return {m.data, m.row, m.column}; }
-Matrices<const float> transposed(const Matrices<const float> &m) {
-  return {m.data, m.column, m.row};
-}
-
-/// `result = left * right`, or `+=`, if there is a result.
-void multiply(Matrices<const float> left, Matrices<const float> right, Matrices<float> result,
-              int64_t rows, int64_t columns, int64_t depth, bool adds) {
-  Matrices<const float> addend = adds ? read(result) : Matrices<const float>();
-  if (result.data)
-    Product{rows, columns, depth, 1, left, right, addend, result}.run();
-}
 
 /// Within two units in the last place. What would be subnormal is zero.
 LOWTIDE_AVX512 inline __m512 exponential(__m512 x) {
@@ -70,24 +50,6 @@ LOWTIDE_AVX512 inline __m512 exponential(__m512 x) {
                                 power);
 }
 
-/// Scales and masks row `i` of a block's products, up to a whole vector. Returns its maximum.
-LOWTIDE_AVX512 float finishScores(const Attention &head, const Block &block, int64_t i,
-                                  float *row) {
-  int64_t seen = std::min(block.columns, head.isCausal ? block.top + i + 1 - block.left : kKeys);
-  const float *mask = head.mask.at(block.top + i, block.left).data;
-  __m512 hidden = _mm512_set1_ps(-INFINITY), most = hidden;
-  for (int64_t j = 0; j < block.columns; j += kLanes) {
-    __mmask16 lanes = firstLanes(seen - j);
-    __m512 score = _mm512_maskz_load_ps(lanes, row + j) * head.scale;
-    if (mask)
-      score += _mm512_maskz_loadu_ps(lanes, mask + j);
-    score = _mm512_mask_mov_ps(hidden, lanes, score);
-    _mm512_store_ps(row + j, score);
-    most = _mm512_max_ps(most, score);
-  }
-  return _mm512_reduce_max_ps(most);
-}
-
 /// Replaces each score by `exp(score - shift)`. Returns their sum.
 LOWTIDE_AVX512 float exponentiate(float *row, int64_t count, float shift) {
   __m512 sum = _mm512_setzero_ps();
@@ -100,105 +62,245 @@ LOWTIDE_AVX512 float exponentiate(float *row, int64_t count, float shift) {
 }
 
 LOWTIDE_AVX512 void rescale(float *row, int64_t count, float factor) {
-  for (int64_t j = 0; row && j < count; j += kLanes) {
-    __mmask16 lanes = firstLanes(count - j);
-    _mm512_mask_storeu_ps(row + j, lanes, _mm512_maskz_loadu_ps(lanes, row + j) * factor);
-  }
+  for (int64_t j = 0; j < count; j += kLanes)
+    _mm512_store_ps(row + j, _mm512_load_ps(row + j) * factor);
 }
 
-LOWTIDE_AVX512 float dot(const float *a, const float *b, int64_t count) {
+template <typename Element>
+LOWTIDE_AVX512 float dot(const Element *a, const Element *b, int64_t count) {
   __m512 sum = _mm512_setzero_ps();
-  for (int64_t j = 0; j < count; j += kLanes) {
-    __mmask16 lanes = firstLanes(count - j);
-    sum += _mm512_maskz_loadu_ps(lanes, a + j) * _mm512_maskz_loadu_ps(lanes, b + j);
-  }
+  for (int64_t j = 0; j < count; j += kLanes)
+    sum += load(a + j, count - j) * load(b + j, count - j);
   return _mm512_reduce_add_ps(sum);
 }
 
-/// Turns the gradients of a row's probabilities, whose weighted mean is `mean`, into those of its
-/// products.
-LOWTIDE_AVX512 void passSoftmax(float *slopes, const float *weights, int64_t count, float mean,
-                                float scale) {
-  for (int64_t j = 0; j < count; j += kLanes) {
-    __m512 slope = _mm512_maskz_load_ps(firstLanes(count - j), slopes + j);
-    _mm512_store_ps(slopes + j, _mm512_load_ps(weights + j) * (slope - mean) * scale);
-  }
-}
+/// What turns the products of one query with a block of keys into its scores.
+template <typename Element>
+struct Scoring {
+  float scale;
+  int64_t seen; ///< The later keys are hidden.
+  const Element *mask;
 
-/// Calls `visit` on each block that the queries from `top` can see, with its products in `scores`.
-template <typename Visitor>
-void forEachBlock(const Attention &head, int64_t top, Matrices<float> scores, Visitor visit) {
-  int64_t rows = std::min(kQueries, head.queries - top);
-  int64_t end = head.isCausal ? std::min(head.keys, top + rows) : head.keys;
-  for (int64_t left = 0; left < end; left += kKeys) {
-    int64_t columns = std::min(kKeys, end - left);
-    multiply(head.query.at(top, 0), transposed(head.key.at(left, 0)), scores, rows, columns,
-             head.width, /*adds=*/false);
-    visit(Block{top, rows, left, columns});
+  LOWTIDE_AVX512 __m512 apply(const float *products, int64_t j) const {
+    __m512 score = _mm512_load_ps(products + j) * scale;
+    if (mask)
+      score += load(mask + j, seen - j);
+    return j + kLanes <= seen
+               ? score
+               : _mm512_mask_mov_ps(_mm512_set1_ps(-INFINITY), firstLanes(seen - j), score);
   }
-}
+};
+
+/// Works on one block of queries and keys at a time.
+template <typename Element>
+class Blocks {
+public:
+  explicit Blocks(const Attention<Element> &task)
+      : task(task), width(task.width), words(pad(width) / kPer), scratch(getScratch()),
+        scores(scratch.scores.shape(kQueries, kKeys)), sums(scratch.sums.shape(kQueries, width)) {}
+
+  LOWTIDE_AVX512 void forward(int64_t ofHead, int64_t first) {
+    placeQueries(ofHead, first);
+    Matrices<float> queries = packQueries(task.query, scratch.queries);
+    float maxima[kQueries], totals[kQueries] = {};
+    std::ranges::fill(maxima, -INFINITY);
+    for (left = 0; left < countSeenKeys(); left += kKeys) {
+      columns = std::min(kKeys, countSeenKeys() - left);
+      multiplyAlongWidth(queries, turnKeys(task.key, scratch.turnedKeys), scores);
+      for (int64_t i = 0; i < rows; ++i) {
+        float *row = scores.at(i, 0).data, most = std::max(maxima[i], finishScores(i, row));
+        float decay = left > 0 && most > maxima[i] ? std::exp(maxima[i] - most) : 1;
+        totals[i] =
+            totals[i] * decay + exponentiate(row, pad(columns), most == -INFINITY ? 0 : most);
+        maxima[i] = most;
+        if (decay != 1)
+          rescale(sums.at(i, 0).data, width, decay);
+      }
+      multiplyAlongKeys(scores, packKeys(task.value), /*adds=*/left > 0);
+    }
+    for (int64_t i = 0; i < rows; ++i) {
+      rescale(sums.at(i, 0).data, width, totals[i] == 0 ? 1 : 1 / totals[i]);
+      if (task.logSums.data)
+        *task.logSums.at(top + i, 0, head).data =
+            totals[i] == 0 ? 0 : maxima[i] + std::log(totals[i]);
+    }
+    if (task.output.data)
+      unpack(sums, rows, width, task.output.at(top, 0, head));
+  }
+
+  /// All that the block of keys from `first` adds to the gradients.
+  LOWTIDE_AVX512 void backward(Matrices<const Element> tangent,
+                               const Attention<Element>::Gradients &gradients, int64_t first) {
+    left = first;
+    int64_t all = columns = std::min(kKeys, task.keys - left);
+    Matrices<float> turnedKeys = turnKeys(task.key, scratch.turnedKeys), keys = packKeys(task.key);
+    Matrices<float> turnedValues = turnKeys(task.value, scratch.turnedValues);
+    Matrices<float> slopes = scratch.slopes.shape(kQueries, kKeys);
+    Matrices<float> keySums = clear(scratch.keySums), valueSums = clear(scratch.valueSums);
+    for (int64_t index = 0, blocks = task.countTasks() / task.heads; index < task.countTasks();
+         ++index) {
+      placeQueries(index / blocks, index % blocks * kQueries);
+      columns = std::min(all, countSeenKeys() - left);
+      if (columns <= 0)
+        continue;
+      multiplyAlongWidth(packQueries(task.query, scratch.queries), turnedKeys, scores);
+      multiplyAlongWidth(packQueries(tangent, scratch.queries), turnedValues, slopes);
+      for (int64_t i = 0; i < rows; ++i)
+        passSoftmax(i, scores.at(i, 0).data, slopes.at(i, 0).data,
+                    dot<Element>(tangent.at(top + i, 0, head).data,
+                                 task.output.at(top + i, 0, head).data, width));
+      if (gradients.value.data)
+        addAlongQueries(tangent, scores, valueSums);
+      if (gradients.key.data)
+        addAlongQueries(task.query, slopes, keySums);
+      if (gradients.query.data) {
+        multiplyAlongKeys(slopes, keys, /*adds=*/false);
+        unpack(sums, rows, width, gradients.query.at(top, 0, head), /*adds=*/left > 0);
+      }
+    }
+    for (auto [turned, to] : {std::pair(keySums, gradients.key), {valueSums, gradients.value}})
+      if (to.data)
+        unpack(transpose(turned, width, all, scratch.spare.shape(kKeys, width)), all, width,
+               to.at(left, 0));
+  }
+
+  static constexpr int64_t kPer = kPerWord<Element>, kKeys = 256 * kPer;
+
+private:
+  static Scratch &getScratch() {
+    thread_local Scratch scratch;
+    return scratch;
+  }
+
+  void placeQueries(int64_t ofHead, int64_t first) {
+    head = ofHead;
+    top = first;
+    rows = std::min(kQueries, task.queries - top);
+  }
+
+  int64_t countSeenKeys() const {
+    return task.isCausal ? std::min(task.keys, top + rows) : task.keys;
+  }
+
+  Matrices<float> clear(Block &block) const {
+    Matrices<float> turned = block.shape(width, kKeys);
+    for (int64_t i = 0; i < width; ++i)
+      std::fill_n(turned.at(i, 0).data, pad(columns), 0.F);
+    return turned;
+  }
+
+  Matrices<float> packQueries(Matrices<const Element> from, Block &to) const {
+    return packLeft<Element>(from.at(top, 0, head), rows, width, to.shape(kQueries, words));
+  }
+
+  Matrices<float> packKeys(Matrices<const Element> from) const {
+    return packRight<Element>(from.at(left, 0), columns, width,
+                              scratch.keys.shape(kKeys / kPer, width));
+  }
+
+  Matrices<float> turnKeys(Matrices<const Element> from, Block &to) const {
+    Matrices<float> plain =
+        packLeft<Element>(from.at(left, 0), columns, width, scratch.spare.shape(kKeys, words));
+    return transpose(plain, pad(columns), (width + kPer - 1) / kPer, to.shape(words, kKeys));
+  }
+
+  void multiplyAlongWidth(Matrices<float> queries, Matrices<float> turned,
+                          Matrices<float> result) const {
+    task.multiply({pad(rows), pad(columns), (width + kPer - 1) / kPer * kPer, queries, turned,
+                   result, false});
+  }
+
+  /// Into `sums`.
+  void multiplyAlongKeys(Matrices<float> weights, Matrices<float> keys, bool adds) const {
+    if (kPer > 1)
+      weights = packLeft<Element>(weights.read(), rows, columns,
+                                  scratch.rounded.shape(kQueries, kKeys / kPer));
+    task.multiply({pad(rows), width, pad(columns), weights, keys, sums, adds});
+  }
+
+  /// Adds the transpose of `from` times `weights` to `result`.
+  void addAlongQueries(Matrices<const Element> from, Matrices<float> weights,
+                       Matrices<float> result) const {
+    Matrices<float> plain = packRight<Element>(from.at(top, 0, head), rows, width,
+                                               scratch.spare.shape(kQueries, width));
+    Matrices<float> turned = transpose(plain, pad(rows) / kPer, width,
+                                       scratch.turnedQueries.shape(width, kQueries / kPer));
+    if (kPer > 1)
+      weights = packRight<Element>(weights.read(), rows, columns,
+                                   scratch.rounded.shape(kQueries / kPer, kKeys));
+    task.multiply({width, pad(columns), pad(rows), turned, weights, result, true});
+  }
+
+  Scoring<Element> getScoring(int64_t i) const {
+    return {task.scale, std::min(columns, task.isCausal ? top + i + 1 - left : kKeys),
+            task.mask.at(top + i, left, head).data};
+  }
+
+  /// Turns the products of query `i` into its scores, and returns their maximum.
+  LOWTIDE_AVX512 float finishScores(int64_t i, float *row) const {
+    const Scoring<Element> scoring = getScoring(i);
+    __m512 most = _mm512_set1_ps(-INFINITY);
+    for (int64_t j = 0, end = pad(columns); j < end; j += kLanes) {
+      __m512 score = scoring.apply(row, j);
+      _mm512_store_ps(row + j, score);
+      most = _mm512_max_ps(most, score);
+    }
+    return _mm512_reduce_max_ps(most);
+  }
+
+  /// Turns the products of query `i` into probabilities, and the gradients of those, whose weighted
+  /// mean is `mean`, into the gradients of the products.
+  LOWTIDE_AVX512 void passSoftmax(int64_t i, float *row, float *slopes, float mean) const {
+    const Scoring<Element> scoring = getScoring(i);
+    float logSum = *task.logSums.at(top + i, 0, head).data;
+    for (int64_t j = 0, end = pad(columns); j < end; j += kLanes) {
+      __m512 weight = exponential(scoring.apply(row, j) - logSum);
+      _mm512_store_ps(row + j, weight);
+      _mm512_store_ps(slopes + j, weight * (_mm512_load_ps(slopes + j) - mean) * scoring.scale);
+    }
+  }
+
+  const Attention<Element> &task;
+  int64_t width, words;
+  Scratch &scratch;
+  Matrices<float> scores, sums;
+  int64_t head = 0, top = 0, rows = 0, left = 0, columns = 0; ///< The block in hand.
+};
 
 } // namespace
 
-void Attention::forward(int64_t task) const {
+template <typename Element>
+void Attention<Element>::forward(int64_t task) const {
   // Causal tasks grow with their position, so short and long ones take turns.
-  int64_t top = kQueries * (task % 2 == 0 ? task / 2 : countTasks() - 1 - task / 2);
-  Matrices<float> scores{getScratch().scores, kRow};
-  float maxima[kQueries], sums[kQueries] = {};
-  std::ranges::fill(maxima, -INFINITY);
-  forEachBlock(*this, top, scores, [&](const Block &block) {
-    for (int64_t i = 0; i < block.rows; ++i) {
-      float *row = scores.at(i, 0).data;
-      float most = std::max(maxima[i], finishScores(*this, block, i, row));
-      float decay = most > maxima[i] ? std::exp(maxima[i] - most) : 1;
-      sums[i] = sums[i] * decay + exponentiate(row, block.columns, most == -INFINITY ? 0 : most);
-      maxima[i] = most;
-      if (block.left > 0 && decay != 1)
-        rescale(output.at(top + i, 0).data, width, decay);
-    }
-    multiply(read(scores), value.at(block.left, 0), output.at(top, 0), block.rows, width,
-             block.columns, block.left > 0);
-  });
-  for (int64_t i = 0; i < std::min(kQueries, queries - top); ++i) {
-    rescale(output.at(top + i, 0).data, width, sums[i] == 0 ? 1 : 1 / sums[i]);
-    if (logSums.data)
-      *logSums.at(top + i, 0).data = sums[i] == 0 ? 0 : maxima[i] + std::log(sums[i]);
-  }
+  int64_t blocks = countTasks() / heads, turn = task % blocks;
+  Blocks(*this).forward(task / blocks,
+                        kQueries * (turn % 2 == 0 ? turn / 2 : blocks - 1 - turn / 2));
 }
 
-void Attention::backward(Matrices<const float> tangent, const Gradients &gradients,
-                         bool adds) const {
-  for (const Matrices<float> &gradient : {gradients.key, gradients.value})
-    for (int64_t j = 0; gradient.data && !adds && j < keys; ++j)
-      std::fill_n(gradient.at(j, 0).data, width, 0.F);
-  Matrices<float> scores{getScratch().scores, kRow}, slopes{getScratch().slopes, kRow};
-  for (int64_t top = 0; top < queries; top += kQueries) {
-    float means[kQueries];
-    for (int64_t i = top; i < std::min(top + kQueries, queries); ++i)
-      means[i - top] = dot(tangent.at(i, 0).data, output.at(i, 0).data, width);
-    forEachBlock(*this, top, scores, [&](const Block &block) {
-      auto [_, rows, left, columns] = block;
-      multiply(tangent.at(top, 0), transposed(value.at(left, 0)), slopes, rows, columns, width,
-               /*adds=*/false);
-      for (int64_t i = 0; i < rows; ++i) {
-        float *row = scores.at(i, 0).data;
-        finishScores(*this, block, i, row);
-        exponentiate(row, columns, *logSums.at(top + i, 0).data);
-        passSoftmax(slopes.at(i, 0).data, row, columns, means[i], scale);
-      }
-      multiply(transposed(read(scores)), tangent.at(top, 0), gradients.value.at(left, 0), columns,
-               width, rows, /*adds=*/true);
-      multiply(transposed(read(slopes)), query.at(top, 0), gradients.key.at(left, 0), columns,
-               width, rows, /*adds=*/true);
-      multiply(read(slopes), key.at(left, 0), gradients.query.at(top, 0), rows, width, columns,
-               left > 0);
-    });
-  }
+template <typename Element>
+void Attention<Element>::backward(Matrices<const Element> tangent,
+                                  const Gradients &gradients) const {
+  for (int64_t left = 0; left < keys; left += Blocks<Element>::kKeys)
+    Blocks(*this).backward(tangent, gradients, left);
 }
+
+bool lowtide::runtime::canAttend() { return __builtin_cpu_supports("avx512bf16"); }
 
 #else
 
-void Attention::forward(int64_t) const { std::abort(); }
-void Attention::backward(Matrices<const float>, const Gradients &, bool) const { std::abort(); }
+template <typename Element>
+void Attention<Element>::forward(int64_t) const {
+  std::abort();
+}
+
+template <typename Element>
+void Attention<Element>::backward(Matrices<const Element>, const Gradients &) const {
+  std::abort();
+}
+
+bool lowtide::runtime::canAttend() { return false; }
 
 #endif
+
+template struct lowtide::runtime::Attention<float>;
+template struct lowtide::runtime::Attention<uint16_t>;

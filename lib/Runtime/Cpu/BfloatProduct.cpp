@@ -24,18 +24,19 @@ int64_t divideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 } // namespace
 
-int64_t BfloatProduct::countTasks(int64_t /*threads*/) const {
+int64_t BfloatProduct::countTasks() const {
   return divideUp(rows, kBlockRows) * divideUp(columns, kBlockColumns) * batches;
 }
 
 #ifdef __x86_64__
-#include "Avx512.h"
+#include <immintrin.h>
 
 #define LOWTIDE_AVX2 __attribute__((target("avx2,fma")))
+#define LOWTIDE_AVX512 __attribute__((target("avx512f")))
 
 namespace {
 
-constexpr int64_t kShortLanes = 8; // Of an AVX2 register.
+constexpr int64_t kShortLanes = 8, kLanes = 16; // Of an AVX2 and an AVX-512 register.
 using Operand = Matrices<const uint16_t>;
 
 /// One thread's block of the left operand, strip of the right one, and sums.
@@ -152,7 +153,7 @@ LOWTIDE_AVX2 void narrowRow(const float *from, int64_t count, uint16_t *to, int6
 LOWTIDE_AVX2 void multiplyBlock(const BfloatProduct &block) {
   thread_local const auto scratch = std::make_unique_for_overwrite<Scratch>();
   int64_t height = divideUp(block.rows, kTileRows) * kTileRows;
-  int64_t widest = hasAvx512() ? kWideColumns : kTileColumns;
+  int64_t widest = __builtin_cpu_supports("avx512f") ? kWideColumns : kTileColumns;
   for (int64_t i = 0; i < height; ++i)
     std::fill_n(scratch->sums + i * kBlockColumns,
                 divideUp(block.columns, kTileColumns) * kTileColumns, 0.0F);
@@ -187,9 +188,9 @@ bool BfloatProduct::isSupported() const {
 
 bool lowtide::runtime::lacksBfloatProducts() { return !__builtin_cpu_supports("avx512bf16"); }
 
-void BfloatProduct::run(int64_t threads, int64_t begin, int64_t end) const {
+void BfloatProduct::run(int64_t begin, int64_t end) const {
   int64_t across = divideUp(columns, kBlockColumns), down = divideUp(rows, kBlockRows);
-  for (int64_t task = begin; task < std::min(end, countTasks(threads)); ++task) {
+  for (int64_t task = begin; task < std::min(end, countTasks()); ++task) {
     int64_t j = task % across * kBlockColumns, i = task / across % down * kBlockRows;
     int64_t index = task / across / down;
     multiplyBlock({std::min(kBlockRows, rows - i), std::min(kBlockColumns, columns - j), depth, 1,
@@ -202,6 +203,6 @@ void BfloatProduct::run(int64_t threads, int64_t begin, int64_t end) const {
 
 bool BfloatProduct::isSupported() const { return false; }
 bool lowtide::runtime::lacksBfloatProducts() { return false; }
-void BfloatProduct::run(int64_t, int64_t, int64_t) const {}
+void BfloatProduct::run(int64_t, int64_t) const {}
 
 #endif

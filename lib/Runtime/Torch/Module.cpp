@@ -3,8 +3,8 @@
 #include "Autograd.h"
 #include "Gauge.h"
 #include "Hooks.h"
+#include "OneDnn.h"
 #include "Pinned.h"
-#include "Products.h"
 #include "lowtide/Planning/Arena.h"
 #include "lowtide/Planning/Budget.h"
 
@@ -67,7 +67,8 @@ static ptrdiff_t pickPoint(const std::vector<std::pair<int64_t, double>> &points
 }
 
 PYBIND11_MODULE(_runtime, module) {
-  module.def("choose_own_products", &chooseOwnProducts);
+  module.def("choose_own_products", &chooseOneDnn);
+  module.def("multiply", &multiply, py::call_guard<py::gil_scoped_release>());
   module.def("list_hooks", &listHooks);
 
   // Python divides one budget among several graphs, and must do so by the planner's own rules.

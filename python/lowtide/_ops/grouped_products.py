@@ -52,6 +52,16 @@ def _has_one_kernel(*tensors: Tensor) -> bool:
     )
 
 
+def _multiply_into(result: Tensor, left: Tensor, right: Tensor, *, adds: bool = False) -> None:
+    """One group's product, whose rows differ from step to step."""
+    if result.is_cpu and result.dtype is torch.float32:
+        extension.runtime().multiply(left, right, result, adds, True)
+    elif adds:
+        result.addmm_(left, right)
+    else:
+        torch.mm(left, right, out=result)
+
+
 def _move_ends(ends: Tensor, start: int | None, count: int) -> Tensor:
     """`start` is None for all the rows."""
     return (ends if start is None else (ends - start).clamp_(0, count)).to(torch.int32)
@@ -106,7 +116,7 @@ def _multiply_runs(
     """Rows after the last run get zeros."""
     result, runs = rows.new_empty(len(rows), stack.shape[2]), _list_runs(ends, start, len(rows))
     for matrix, (_, run) in zip(take(stack, [group for group, _ in runs]), runs, strict=True):
-        torch.mm(rows[run], matrix, out=result[run])
+        _multiply_into(result[run], rows[run], matrix)
     result[runs[-1][1].stop if runs else 0 :].zero_()
     return result
 
@@ -124,7 +134,7 @@ def _outer(left: Tensor, right: Tensor, ends: Tensor, start: int | None = None) 
     runs = dict(_list_runs(ends, start or 0, len(left)))
     for group, matrix in enumerate(result):
         run = runs.get(group)
-        torch.mm(left[run].T, right[run], out=matrix) if run else matrix.zero_()
+        _multiply_into(matrix, left[run].T, right[run]) if run else matrix.zero_()
     return result
 
 
@@ -138,7 +148,7 @@ def _add_outer(
         return out.add_(_outer(left, right, ends, start))
     for group, run in _list_runs(ends, start, len(left)):
         if out.dtype is left.dtype:
-            out[group].addmm_(left[run].T, right[run])
+            _multiply_into(out[group], left[run].T, right[run], adds=True)
         else:
             out[group].add_(left[run].T @ right[run])
     return out
@@ -152,7 +162,7 @@ def _send_outer(left: Tensor, right: Tensor, ends: Tensor, *, out: Tensor) -> Te
         if len(leaving) == STAGED_MATRICES:
             link.wait(leaving.popleft())
         buffer, run = staging[group % STAGED_MATRICES], runs.get(group)
-        torch.mm(left[run].T, right[run], out=buffer) if run else buffer.zero_()
+        _multiply_into(buffer, left[run].T, right[run]) if run else buffer.zero_()
         leaving.append(link.start(home, buffer, True))
     for transfer in leaving:
         link.wait(transfer)
