@@ -10,7 +10,7 @@ import torch
 
 import lowtide
 from lowtide._ops import operators, timings
-from lowtide._toolchain import calibration
+from lowtide._toolchain import calibration, extension
 from support import capture_graph, leaf, mlp
 
 RATES = calibration.Rates(*[1e9] * len(dataclasses.fields(calibration.Rates)))
@@ -91,14 +91,30 @@ def test_an_unknown_call_is_timed_once_and_priced_by_that(monkeypatch):
     assert seconds() == pytest.approx(3, rel=0.01)
 
 
+@pytest.mark.parametrize("products", ["library"], indirect=True)
 @pytest.mark.parametrize("is_own_faster", [False, True])
-def test_attention_of_halves_takes_the_time_of_its_faster_form(monkeypatch, is_own_faster):
+def test_attention_of_halves_takes_the_time_of_its_faster_form(
+    monkeypatch, is_own_faster, products
+):
     rates = dataclasses.replace(RATES, attention_flops=4e9 if is_own_faster else 1e9)
     monkeypatch.setattr(calibration, "host_rates", lambda: rates)
     monkeypatch.setattr(timings, "_find_seconds", lambda node: 3.0)
     heads = torch.ones(3, 4, 4, 256, 64, dtype=torch.bfloat16).unbind()
     torch.compile(torch.nn.functional.scaled_dot_product_attention, backend="lowtide")(*heads)
     assert lowtide.plans()[-1].seconds == pytest.approx(3 / 4 if is_own_faster else 3, rel=0.1)
+
+
+@pytest.mark.parametrize("products", ["own"], indirect=True)
+def test_the_executors_own_attention_stays_in_bf16(monkeypatch, products):
+    if not extension.runtime().has_own_products():
+        pytest.skip("needs AVX-512 with bf16")
+    rates = dataclasses.replace(RATES, attention_flops=4e9)
+    monkeypatch.setattr(calibration, "host_rates", lambda: rates)
+    monkeypatch.setattr(timings, "_find_seconds", lambda node: 3.0)
+    heads = torch.ones(3, 4, 4, 256, 64, dtype=torch.bfloat16).unbind()
+    torch.compile(torch.nn.functional.scaled_dot_product_attention, backend="lowtide")(*heads)
+    assert "<wide" not in lowtide.plans()[-1]._require_source().text
+    assert lowtide.plans()[-1].seconds < 0.2
 
 
 def test_products_can_be_left_to_pytorch():

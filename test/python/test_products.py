@@ -32,7 +32,9 @@ def test_a_product_of_any_layout(seed):
     left, right = (draw_matrices(choose, *stack, *s) for s in ((rows, depth), (depth, columns)))
     adds, wanted = choose([False, True]), left @ right
     result = torch.full_like(wanted, 1 if adds else torch.nan)
-    extension.runtime().multiply(left, right, result, adds, choose([False, True]))
+    runtime = extension.runtime()
+    varying = choose(["NONE", "NONE", *(["STACK"] if stack else ["ROWS", "DEPTH"])])
+    runtime.multiply(left, right, result, adds, getattr(runtime.Axis, varying))
     assert torch.equal(result, wanted + adds)
 
 
@@ -43,6 +45,7 @@ def test_products_with_a_bias(dynamic):
 
     given = leaf(333, 140), leaf(150, 140), leaf(150), leaf(3, 90, 140)
     assert_agrees(function, *given, dynamic=dynamic)
+    assert_agrees(function, leaf(201, 140), *given[1:], dynamic=dynamic)
 
 
 def test_a_slice_is_not_copied_whole_for_its_product(target):

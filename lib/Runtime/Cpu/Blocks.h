@@ -24,14 +24,16 @@ constexpr int64_t kLanes = 16;
 template <typename Element>
 constexpr int64_t kPerWord = sizeof(float) / sizeof(Element);
 
-inline int64_t pad(int64_t count) { return (count + 2 * kLanes - 1) / (2 * kLanes) * 2 * kLanes; }
+inline int64_t pad(int64_t count, int64_t unit = kLanes) {
+  return (count + unit - 1) / unit * unit;
+}
 
 /// Memory for a matrix of words, which only grows.
 class Block {
 public:
   /// A row has a spare vector, so that rows fall into different sets of the cache.
   Matrices<float> shape(int64_t rows, int64_t words) {
-    int64_t row = pad(words) + kLanes;
+    int64_t row = pad(words, 2 * kLanes) + kLanes;
     lines.resize(std::max<size_t>(lines.size(), pad(rows) * row / kLanes));
     return {reinterpret_cast<float *>(lines.data()), row};
   }

@@ -68,6 +68,12 @@ static ptrdiff_t pickPoint(const std::vector<std::pair<int64_t, double>> &points
 
 PYBIND11_MODULE(_runtime, module) {
   module.def("choose_own_products", &chooseOneDnn);
+  module.def("has_own_products", &prefersOneDnn);
+  py::enum_<Axis>(module, "Axis")
+      .value("NONE", Axis::None)
+      .value("STACK", Axis::Stack)
+      .value("ROWS", Axis::Rows)
+      .value("DEPTH", Axis::Depth);
   module.def("multiply", &multiply, py::call_guard<py::gil_scoped_release>());
   module.def("list_hooks", &listHooks);
 

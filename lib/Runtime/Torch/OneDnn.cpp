@@ -4,8 +4,8 @@
 //
 // - It copies an operand that is neither contiguous nor the transpose of that. No
 //   plan counts such a copy, so the operand goes a small piece at a time.
-// - oneDNN compiles a kernel for each new shape, in a millisecond or more. So a
-//   length that varies is rounded down to one of a few, and MKL does the rest.
+// - oneDNN compiles a kernel for each new shape, which takes a millisecond and keeps
+//   most of a megabyte. So a length that varies goes in pieces of a few powers of two.
 //
 //===----------------------------------------------------------------------===//
 
@@ -32,12 +32,15 @@ using namespace lowtide::runtime;
 
 namespace {
 
-/// Fewer multiplications than the first are not worth oneDNN's setup, and fewer than the second are
-/// not worth a new kernel.
-constexpr int64_t kLeastWork = 1 << 20, kLeastNewWork = 1 << 29;
+/// Fewer multiplications than this are not worth oneDNN's setup.
+constexpr int64_t kLeastWork = 1 << 20;
 constexpr int64_t kCopiedElements = 1 << 18;
-/// A length that varies keeps this many leading bits.
-constexpr int kLengthBits = 4;
+/// Each piece of a product reads one of its matrices whole, so thin ones would not pay.
+constexpr int64_t kLeastPiece = 64, kLongestPiece = 4096;
+
+int64_t floorPower(int64_t value) {
+  return static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(value, 1)));
+}
 
 /// It may be built without these kernels, or be told to keep to older instructions.
 bool hasKernels() {
@@ -72,8 +75,6 @@ bool isCopied(const at::Tensor &operand) {
 
 /// A product, which can be cut along its stack, its rows or its depth.
 struct Product {
-  enum class Axis : uint8_t { Stack, Rows, Depth };
-
   at::Tensor left, right, result;
   bool adds;
 
@@ -118,27 +119,22 @@ struct Product {
     if (axis == Axis::Depth && left.stride(0) >= left.stride(1))
       ofLeft = left.numel();
     int64_t length = getLength(axis), step = length * kCopiedElements / (ofLeft + ofRight + 1);
-    // Each piece of matrices reads one of the others whole, so thin ones would not pay.
-    constexpr int64_t kLeastStep = 64;
-    if (countWork() < kLeastWork || (axis != Axis::Stack && step < kLeastStep))
+    if (countWork() < kLeastWork || (axis != Axis::Stack && step < kLeastPiece))
       return runInBlas();
-    step = static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(step, 1)));
+    step = floorPower(step);
     for (int64_t begin = 0; begin < length; begin += step)
       cut(axis, begin, std::min(begin + step, length)).run();
   }
 
-  void runWithFewShapes() const {
-    if (countWork() >= 8 * kLeastNewWork || (left.dim() == 3 && countWork() >= kLeastNewWork))
-      return run();
-    if (left.dim() == 3)
-      return runInBlas();
-    Axis axis = getOutermost();
-    int64_t length = getLength(axis);
-    int dropped = std::max(static_cast<int>(std::bit_width<uint64_t>(length)) - kLengthBits, 0);
-    int64_t usual = length >> dropped << dropped;
-    cut(axis, 0, usual).run();
-    if (usual < length)
-      cut(axis, usual, length).runInBlas();
+  void runInPowersOfTwo(Axis axis) const {
+    int64_t begin = 0, length = getLength(axis);
+    while (length - begin >= (axis == Axis::Stack ? 1 : kLeastPiece)) {
+      int64_t step = floorPower(std::min(length - begin, kLongestPiece));
+      cut(axis, begin, begin + step).run();
+      begin += step;
+    }
+    if (begin < length || length == 0)
+      cut(axis, begin, length).runInBlas();
   }
 };
 
@@ -157,14 +153,20 @@ bool lowtide::runtime::prefersOneDnn() {
 bool lowtide::runtime::chooseOneDnn(bool wanted) { return isChosen().exchange(wanted); }
 
 void lowtide::runtime::multiply(const at::Tensor &left, const at::Tensor &right,
-                                const at::Tensor &result, bool adds, bool varies) {
+                                const at::Tensor &result, bool adds, Axis varying) {
   Product product{left, right, result, adds};
-  if (!prefersOneDnn() || !result.is_contiguous())
+  bool canCut = varying == Axis::Stack || (varying != Axis::Others && left.dim() == 2);
+  if (!prefersOneDnn() || !result.is_contiguous() || (varying != Axis::None && !canCut))
     product.runInBlas();
-  else if (varies)
-    product.runWithFewShapes();
-  else
+  else if (varying == Axis::None)
     product.run();
+  else
+    product.runInPowersOfTwo(varying);
+}
+
+/// PyTorch keeps each shape's kernel for good, and for each thread. So the shapes must be few.
+static int64_t findUsualPart(int64_t length) {
+  return length % 16 != 0 || length == 96 ? length : floorPower(length);
 }
 
 template <typename Element>
@@ -172,10 +174,22 @@ void lowtide::runtime::multiplyBlocks(const BlockProduct &product) {
   constexpr bool kIsHalf = sizeof(Element) == 2;
   using Number = std::conditional_t<kIsHalf, at::BFloat16, float>;
   const auto &[rows, columns, depth, left, right, result, adds] = product;
-  at::native::cpublas::brgemm(rows, columns, depth, left.row * (kIsHalf ? 2 : 1), right.row,
-                              result.row, adds, reinterpret_cast<const Number *>(left.data),
-                              reinterpret_cast<const Number *>(right.data), result.data,
-                              /*is_vnni=*/kIsHalf);
+  constexpr int64_t kPerWord = kIsHalf ? 2 : 1;
+  for (int64_t i = 0, m = 0; i < rows; i += m) {
+    m = findUsualPart(rows - i);
+    for (int64_t j = 0, n = 0; j < columns; j += n) {
+      n = findUsualPart(columns - j);
+      for (int64_t done = 0, k = 0; done < depth; done += k) {
+        k = findUsualPart(depth - done);
+        at::native::cpublas::brgemm(
+            m, n, k, left.row * kPerWord, right.row, result.row, adds || done > 0,
+            reinterpret_cast<const Number *>(left.at(i, done / kPerWord).data),
+            reinterpret_cast<const Number *>(right.at(done / kPerWord, j).data),
+            result.at(i, j).data,
+            /*is_vnni=*/kIsHalf);
+      }
+    }
+  }
 }
 
 template void lowtide::runtime::multiplyBlocks<float>(const BlockProduct &);

@@ -21,10 +21,13 @@ bool prefersOneDnn();
 /// Overrides the choice by processor, so that one machine can test both. Returns the last choice.
 bool chooseOneDnn(bool wanted);
 
+/// Of a product. `Others` stands for its columns, or for several axes.
+enum class Axis : uint8_t { None, Stack, Rows, Depth, Others };
+
 /// `result = left * right`, or `+=`, for matrices or stacks of them in fp32 on the host. It uses
-/// oneDNN where that pays. With `varies`, the sizes are likely to be new.
+/// oneDNN where that pays. The lengths along `varying` change from call to call.
 void multiply(const at::Tensor &left, const at::Tensor &right, const at::Tensor &result, bool adds,
-              bool varies);
+              Axis varying);
 
 template <typename Element>
 void multiplyBlocks(const BlockProduct &product);

@@ -74,16 +74,26 @@ static bool tryWidenedProduct(const torch::jit::Stack &stack) {
   return true;
 }
 
-static bool hasSymbolicSizes(const Call &call, const Program &program) {
-  return std::ranges::any_of(call.arguments, [&](const Argument &argument) {
-    return argument.kind == Argument::Kind::Tensor &&
-           !std::ranges::all_of(program.tensors[argument.integer.getConstant()].sizes,
-                                &lowtide::Size::isStatic);
-  });
+/// A size that is at its bound, as that of a whole tile is, counts as fixed.
+static Axis findVaryingAxis(const Call &call, const Frame &frame, bool adds) {
+  const Program &program = frame.getProgram();
+  auto varies = [&](size_t operand, size_t fromEnd) {
+    const auto &sizes =
+        program.tensors[call.arguments[operand + (adds ? 1 : 0)].integer.getConstant()].sizes;
+    if (fromEnd > sizes.size())
+      return false;
+    const lowtide::Size &size = sizes[sizes.size() - fromEnd];
+    return frame.getBinding()(size) != size.upperBound(program.bounds);
+  };
+  Axis found = varies(1, 1) ? Axis::Others : Axis::None;
+  for (auto [axis, fromEnd] : {std::pair(Axis::Stack, 3), {Axis::Rows, 2}, {Axis::Depth, 1}})
+    if (varies(0, fromEnd))
+      found = found == Axis::None ? axis : Axis::Others;
+  return found;
 }
 
 bool lowtide::runtime::tryProduct(const Call &call, const torch::jit::Stack &stack,
-                                  const Program &program, Host &host) {
+                                  const Frame &frame, Host &host) {
   bool adds = call.name == "aten::addmm" || call.name == "aten::baddbmm";
   bool isBatched = call.name == "aten::bmm" || call.name == "aten::baddbmm";
   if (!(adds || isBatched || call.name == "aten::mm") || call.overload != "out" ||
@@ -109,6 +119,6 @@ bool lowtide::runtime::tryProduct(const Call &call, const torch::jit::Stack &sta
   RECORD_FUNCTION(call.name, stack);
   if (adds)
     result.copy_(stack[0].toTensor());
-  multiply(left, right, result, adds, hasSymbolicSizes(call, program));
+  multiply(left, right, result, adds, findVaryingAxis(call, frame, adds));
   return true;
 }

@@ -14,8 +14,7 @@ constexpr int64_t kLeastShared = 1 << 19;
 
 /// Runs `call` on its arguments `stack` if it is a product that the runtime does faster than
 /// BLAS, or one that adds halves to a sum in fp32.
-bool tryProduct(const Call &call, const torch::jit::Stack &stack, const Program &program,
-                Host &host);
+bool tryProduct(const Call &call, const torch::jit::Stack &stack, const Frame &frame, Host &host);
 
 /// The same for fused attention and its backward. Its results then replace the arguments.
 bool tryAttention(const Call &call, torch::jit::Stack &stack, const Frame &frame, Host &host);

@@ -261,7 +261,7 @@ public:
   void call(Frame &frame, uint32_t index) override {
     const Call &call = program.getProgram().calls[index];
     torch::jit::Stack stack = pushArguments(frame, index);
-    if (tryProduct(call, stack, frame.getProgram(), *this))
+    if (tryProduct(call, stack, frame, *this))
       return;
     torch::jit::Stack changed = copyChangedArguments(stack, index);
     // PyTorch 2.11 returns several `out=` tensors through references to the arguments after it

@@ -101,6 +101,8 @@ class Calls:
         is_kind = convolution.is_convolution(node) or attention.is_attention(node)
         if not (is_kind and self._on_host and calibration.host_rates() and node.outputs):
             return measured
+        if timings.is_own_half_attention(node):
+            return measured
         halves = [t for t in (*node.inputs, *node.outputs) if t.dtype in HALVES]
         if halves and (wide := self._try_form(node, halves, _in_float32)):
             return replace(measured, forms=(("wide", self._workspaces.attach(wide, timed=True)),))

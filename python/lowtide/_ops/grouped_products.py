@@ -52,10 +52,13 @@ def _has_one_kernel(*tensors: Tensor) -> bool:
     )
 
 
-def _multiply_into(result: Tensor, left: Tensor, right: Tensor, *, adds: bool = False) -> None:
-    """One group's product, whose rows differ from step to step."""
+def _multiply_into(
+    result: Tensor, left: Tensor, right: Tensor, varying: str, *, adds: bool = False
+) -> None:
+    """One group's product. Its tokens, whose number differs from step to step, are `varying`."""
     if result.is_cpu and result.dtype is torch.float32:
-        extension.runtime().multiply(left, right, result, adds, True)
+        runtime = extension.runtime()
+        runtime.multiply(left, right, result, adds, getattr(runtime.Axis, varying))
     elif adds:
         result.addmm_(left, right)
     else:
@@ -116,7 +119,7 @@ def _multiply_runs(
     """Rows after the last run get zeros."""
     result, runs = rows.new_empty(len(rows), stack.shape[2]), _list_runs(ends, start, len(rows))
     for matrix, (_, run) in zip(take(stack, [group for group, _ in runs]), runs, strict=True):
-        _multiply_into(result[run], rows[run], matrix)
+        _multiply_into(result[run], rows[run], matrix, "ROWS")
     result[runs[-1][1].stop if runs else 0 :].zero_()
     return result
 
@@ -134,7 +137,7 @@ def _outer(left: Tensor, right: Tensor, ends: Tensor, start: int | None = None) 
     runs = dict(_list_runs(ends, start or 0, len(left)))
     for group, matrix in enumerate(result):
         run = runs.get(group)
-        _multiply_into(matrix, left[run].T, right[run]) if run else matrix.zero_()
+        _multiply_into(matrix, left[run].T, right[run], "DEPTH") if run else matrix.zero_()
     return result
 
 
@@ -148,7 +151,7 @@ def _add_outer(
         return out.add_(_outer(left, right, ends, start))
     for group, run in _list_runs(ends, start, len(left)):
         if out.dtype is left.dtype:
-            _multiply_into(out[group], left[run].T, right[run], adds=True)
+            _multiply_into(out[group], left[run].T, right[run], "DEPTH", adds=True)
         else:
             out[group].add_(left[run].T @ right[run])
     return out
@@ -162,7 +165,7 @@ def _send_outer(left: Tensor, right: Tensor, ends: Tensor, *, out: Tensor) -> Te
         if len(leaving) == STAGED_MATRICES:
             link.wait(leaving.popleft())
         buffer, run = staging[group % STAGED_MATRICES], runs.get(group)
-        _multiply_into(buffer, left[run].T, right[run]) if run else buffer.zero_()
+        _multiply_into(buffer, left[run].T, right[run], "DEPTH") if run else buffer.zero_()
         leaving.append(link.start(home, buffer, True))
     for transfer in leaving:
         link.wait(transfer)

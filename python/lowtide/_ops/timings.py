@@ -17,7 +17,7 @@ from lowtide._ir.graph import Node, Tensor
 from lowtide._ops import attention, operators, trials
 from lowtide._ops.loops import find_loops
 from lowtide._ops.stand_ins import at_sizes, count_bytes, count_units, make_arguments, narrow, span
-from lowtide._toolchain import cache, calibration, targets
+from lowtide._toolchain import cache, calibration, extension, targets
 
 _CPU = torch.device("cpu")
 _PIECE_BYTES = 2**24
@@ -41,11 +41,22 @@ def attach(node: Node, whole: Node, sample: Node) -> Node:
     return replace(node, measured_flops=max(int((seconds - moving) * rate), 1))
 
 
+def is_own_half_attention(node: Node) -> bool:
+    """Whether the executor runs it in bf16 with its own kernel, which a trial call would miss."""
+    if not attention.is_attention(node) or node.inputs[0].dtype is not torch.bfloat16:
+        return False
+    with trials.apart(_CPU):
+        return extension.runtime().has_own_products()
+
+
 def time_call(node: Node, loop: int = 0) -> float:
     """For static sizes. A large call is timed in a piece of one loop. Zero if that fails."""
     piece, share = at_sizes(node), 1.0
     if (rates := calibration.host_rates()) is None or count_bytes(piece) == 0:
         return 0
+    if is_own_half_attention(node):  # Its products are faster than in fp32, and its softmax is not.
+        in_float32 = int(operators.describe(piece).flops) / rates.attention_flops
+        return in_float32 * (1 + 2 * min(rates.flops / rates.half_flops, 1)) / 3
     if loops := find_loops(piece):
         units = count_units(loops[loop])
         length = max(units * _PIECE_BYTES // count_bytes(piece), 2)
