@@ -74,3 +74,32 @@ def test_every_kind_of_number_rounds_to_bf16_as_in_eager():
     x = (torch.arange(2**16)[:, None] * 2**16 + lows).int().view(torch.float32).flatten()
     rounded = compiled(lambda x: x.bfloat16())(x)
     torch.testing.assert_close(rounded, x.bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_arithmetic_keeps_each_nan_through_rounding(dtype):
+    halves = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16)
+    full = torch.tensor([-1, 2**31 - 1]).int().view(torch.float32).repeat(2**15)
+    other = full if dtype is torch.float32 else halves.flip(0)
+
+    def mix(x, y):
+        return (x * y).bfloat16(), (y - x / 3).bfloat16(), (-x + y).bfloat16()
+
+    got = compiled(mix)(halves, other)
+    torch.testing.assert_close(got, mix(halves, other), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("sizes", "dims", "dynamic"),
+    [((4099, 70), (1,), False), ((131, 37, 3, 20), (2, 3), False), ((67, 61, 96), (2,), True)],
+)
+def test_rows_in_a_group_keep_their_own_totals(sizes, dims, dynamic, dtype):
+    def normalize(x):
+        top = x.amax(dims, keepdim=True)
+        powers = (x - top).float().exp()
+        total = powers.sum(dims, keepdim=True)
+        return (powers / total).to(dtype), top, total
+
+    x = torch.randn(sizes, dtype=dtype)
+    torch.testing.assert_close(compiled(normalize, dynamic=dynamic)(x), normalize(x))

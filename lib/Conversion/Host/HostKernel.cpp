@@ -39,25 +39,35 @@ constexpr int64_t kMaxKeptBytes = 1 << 18;
 /// Rows between these lengths are fetched one ahead. Other loops fetch `kAhead` elements ahead,
 /// since the processor's own prefetcher stops at the end of each page.
 constexpr int64_t kLeastPrefetched = 256, kMostPrefetched = 65536, kAhead = 512;
+/// Each pass over a row waits for the last one's total. So rows of up to `kShortRow` elements take
+/// each pass in groups, whose waits overlap.
+constexpr int64_t kShortRow = 256, kGroupedRows = 8;
+constexpr int64_t kManyRoundings = 4;
 
 bool isLarge(const Nest &nest, ArrayRef<int64_t> bounds) {
   return product(nest.extents).upperBound(bounds) >= kLargePoints;
 }
 
-/// Two registers at a time hide the latency of a polynomial. Random numbers need four, to fill
-/// one with counters, and eight to hide Philox's latency, which pays only where memory is not the
-/// limit. Lanes that a row's tail would waste are given up.
+/// Two registers at a time hide the latency of a polynomial, and four that of a chain of roundings
+/// to bf16. Random numbers need four, to fill one with counters, and eight to hide Philox's
+/// latency, which pays only where memory is not the limit. Lanes that a row's tail would waste are
+/// given up.
 int64_t countLanes(const Nest &nest, ArrayRef<int64_t> bounds) {
   static const bool hasWideRegisters = llvm::sys::getHostCPUFeatures().lookup("avx512f");
   auto isRandom = [](const Nest::Node &node) { return node.kind == Nest::Node::Kind::Random; };
   auto loadsHalves = [](const Nest::Node &node) {
     return node.kind == Nest::Node::Kind::Load && getElementBytes(node.type) == 2;
   };
+  auto rounds = [](const Nest::Node &node) {
+    return node.kind == Nest::Node::Kind::Arithmetic && node.type.isBF16();
+  };
   int64_t width = nest.extents.back().upperBound(bounds), lanes = kLanes;
   if (isLarge(nest, bounds)) {
     lanes *= hasWideRegisters ? 2 : 1;
     if (llvm::any_of(nest.nodes, isRandom))
       lanes *= hasWideRegisters && llvm::any_of(nest.nodes, loadsHalves) ? 4 : 2;
+    else if (hasWideRegisters && llvm::count_if(nest.nodes, rounds) >= kManyRoundings)
+      lanes *= 2;
   }
   while (lanes > kLanes && static_cast<int64_t>(llvm::alignTo(width, lanes)) > width + width / 8)
     lanes /= 2;
@@ -157,7 +167,8 @@ private:
           Point point = outer;
           body.unflatten(row, reducedDims, point);
           if (nest.isReduced(last))
-            point.scratchIndex = arith::MulIOp::create(b, row, body.constant(getPaddedWidth()));
+            point.scratchIndex = b.createOrFold<arith::AddIOp>(
+                arith::MulIOp::create(b, row, body.constant(getPaddedWidth())), outer.scratchIndex);
           return alongLast(point, begin, end, roots, values, visit);
         });
   }
@@ -224,7 +235,8 @@ private:
     return lanes == 1 ? accumulator : vector::ExtractOp::create(b, accumulator, 0);
   }
 
-  void emitRowPass(ArrayRef<int> reduces, ArrayRef<int> kept, int64_t rowElements, Point &point) {
+  void emitRowPass(ArrayRef<int> reduces, ArrayRef<int> kept, int64_t rowElements, int64_t group,
+                   Point &point) {
     bool fetchesRows =
         !taskDims.empty() && width >= kLeastPrefetched && rowElements <= kMostPrefetched;
     SmallVector<Value> accumulators, memories;
@@ -233,7 +245,7 @@ private:
       accumulators.push_back(body.widen(body.getIdentity(reduce, type), sumLanes));
     }
     for (int node : kept)
-      memories.push_back(allocate(nest.nodes[node].type, rowElements));
+      memories.push_back(allocate(nest.nodes[node].type, rowElements * group));
     accumulators =
         alongReduced(point, body.constant(0), body.evaluate(nest.extents[last]),
                      body.getTerms(reduces), accumulators, [&](Point &inner, ValueRange values) {
@@ -255,18 +267,50 @@ private:
       point.values[reduce] = body.narrow(reduce, combineLanes(reduce, accumulator));
   }
 
+  Point placeRow(Value task, Value scratchIndex) {
+    Point point(nest.getRank());
+    body.unflatten(task, taskDims, point);
+    point.scratchIndex = scratchIndex;
+    return point;
+  }
+
   void emitRows(Value begin, Value end, LoweredKernel &kernel) {
     kernel.tasks = nest.count(~nest.reduced);
     kernel.taskElements = nest.count(nest.reduced);
     int64_t rowElements = saturatingMul(
         nest.count(nest.reduced & ~(DimSet{1} << last)).upperBound(bounds), getPaddedWidth());
-    body.loop(begin, end, body.constant(1), {}, [&](Value task, ValueRange) {
-      Point point(nest.getRank());
-      body.unflatten(task, taskDims, point);
+    bool waits = body.getPasses().size() > 1 || !body.getStores(/*perRow=*/false).empty();
+    int64_t group = waits && rowElements <= kShortRow && isLarge(nest, bounds) ? kGroupedRows : 1;
+    body.loop(begin, end, body.constant(group), {}, [&](Value first, ValueRange) {
+      Point only = placeRow(first, body.constant(0));
+      SmallVector<std::pair<int, Value>> totals; // Those of a group wait on the stack.
+      auto forEachRow = [&](ArrayRef<int> reduces, function_ref<void(Point &)> visit) {
+        if (group == 1)
+          return visit(only);
+        Value count =
+            arith::MinSIOp::create(b, arith::SubIOp::create(b, end, first), body.constant(group));
+        body.loop(body.constant(0), count, body.constant(1), {}, [&](Value row, ValueRange) {
+          Point slot(nest.getRank()),
+              point = placeRow(arith::AddIOp::create(b, first, row),
+                               arith::MulIOp::create(b, row, body.constant(rowElements)));
+          slot.scratchIndex = row;
+          for (auto [reduce, memory] : totals)
+            point.values[reduce] = body.loadScratch(memory, nest.nodes[reduce].type, slot);
+          visit(point);
+          for (int reduce : reduces) {
+            totals.emplace_back(reduce, allocate(nest.nodes[reduce].type, group));
+            body.storeScratch(totals.back().second, point.values[reduce], slot);
+          }
+          return SmallVector<Value>();
+        });
+      };
       for (auto [reduces, kept] : llvm::zip_equal(body.getPasses(), chooseKept(rowElements)))
-        emitRowPass(reduces, kept, rowElements, point);
-      emitFullStores(point, body.constant(0), body.evaluate(nest.extents[last]));
-      body.emitStores(body.getStores(/*perRow=*/true), point);
+        forEachRow(reduces,
+                   [&](Point &point) { emitRowPass(reduces, kept, rowElements, group, point); });
+      forEachRow({}, [&](Point &point) {
+        emitFullStores(point, body.constant(0), body.evaluate(nest.extents[last]));
+        body.emitStores(body.getStores(/*perRow=*/true), point);
+      });
       return SmallVector<Value>();
     });
   }
