@@ -38,8 +38,9 @@ CASES: dict[str, tuple[int, Callable[[Tensor, Tensor], Tensor]]] = {
 }
 
 
-def make_operands(name: str, dtype: torch.dtype, device: str, elements: int) -> list[Tensor]:
-    width = CASES[name][0]
+def make_operands(name: str, dtype: torch.dtype, device: str, size: int) -> list[Tensor]:
+    """Each has `size` bytes, so that neither type fits a cache that the other does not."""
+    width, elements = CASES[name][0], size // dtype.itemsize
     return [torch.randn(elements // width, width, dtype=dtype, device=device) for _ in range(2)]
 
 
@@ -78,13 +79,11 @@ def main() -> None:
     parser.add_argument("--save-programs", type=Path, metavar="FOLDER", help="for kernels.cpp")
     args = parser.parse_args()
     keep_freed_memory()
-    elements, calls = (
-        (2**17, 1) if args.small else (2**28, 10) if args.device == "cuda" else (2**24, 2)
-    )
+    size, calls = (2**19, 1) if args.small else (2**30, 10) if args.device == "cuda" else (2**27, 2)
     cases = []
     for dtype, name in itertools.product((torch.float32, torch.bfloat16), CASES):
         case = {"case": name, "dtype": str(dtype).removeprefix("torch.")}
-        operands = partial(make_operands, name, dtype, args.device, elements)
+        operands = partial(make_operands, name, dtype, args.device, size)
         cases.append((case, operands, compile_checked(name, *operands())))
         if args.save_programs:
             save_program(
