@@ -24,6 +24,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     gc.set_threshold(50_000)  # A full collection walks all of PyTorch's objects.
+    torch.set_num_threads(min(torch.get_num_threads(), 4))  # More would add to each plan's peak.
     config.addinivalue_line("markers", "runs_no_graph: it compiles, but no graph is to run")
     config.addinivalue_line("markers", "emulated: needs the emulator")
     config.addinivalue_line("markers", "cuda_executor: needs the emulator or a GPU")

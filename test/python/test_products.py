@@ -56,6 +56,27 @@ def test_a_slice_is_not_copied_whole_for_its_product(target):
         assert memory_use(lambda: product(x, weight))[0] <= lowtide.plans()[-1].peak_bytes
 
 
+@pytest.mark.parametrize(
+    ("stack", "rows", "depth", "columns", "is_turned"),
+    [((), 4096, 2100, 128, True), ((1,), 700, 4096, 700, True), ((), 500, 20_000, 512, False)],
+)
+def test_a_deep_product_on_many_threads_keeps_to_its_plan(
+    target, stack, rows, depth, columns, is_turned
+):
+    left = torch.randint(-3, 4, (*stack, depth, rows)).float().mT
+    left = left if is_turned else left.contiguous()
+    right = torch.randint(-3, 4, (*stack, depth, columns)).float()
+    wanted, threads = left @ right, torch.get_num_threads()
+    torch.set_num_threads(24)
+    try:
+        product = compiled(lambda left, right: left @ right)
+        assert torch.equal(product(left, right), wanted)
+        if target == "host":
+            assert memory_use(lambda: product(left, right))[0] <= lowtide.plans()[-1].peak_bytes
+    finally:
+        torch.set_num_threads(threads)
+
+
 def draw_attention(seed):
     choose = random.Random(seed).choice
     queries, keys = choose([1, 7, 96, 200, 330, 700]), choose([2, 17, 256, 270, 600, 1100])

@@ -1,11 +1,13 @@
 //===- OneDnn.cpp - Products through the oneDNN inside PyTorch ------------===//
 //
-// Two habits of `mkldnn_matmul`, in ATen's native/mkldnn/Matmul.cpp, shape this:
+// Three habits of `mkldnn_matmul`, in ATen's native/mkldnn/Matmul.cpp, shape this:
 //
 // - It copies an operand that is neither contiguous nor the transpose of that. No
 //   plan counts such a copy, so the operand goes a small piece at a time.
 // - oneDNN compiles a kernel for each new shape, which takes a millisecond and keeps
 //   most of a megabyte. So a length that varies goes in pieces of a few powers of two.
+// - It may share a long depth among its threads, and give each a whole result. See
+//   `nthr_k` in its brgemm_matmul_utils.cpp. So such a product goes in pieces too.
 //
 //===----------------------------------------------------------------------===//
 
@@ -37,6 +39,11 @@ constexpr int64_t kLeastWork = 1 << 20;
 constexpr int64_t kCopiedElements = 1 << 18;
 /// Each piece of a product reads one of its matrices whole, so thin ones would not pay.
 constexpr int64_t kLeastPiece = 64, kLongestPiece = 4096;
+/// oneDNN shares the depth of a transposed matrix from the first length. It shares that of any
+/// matrix from the second, if no side of the result is above the third.
+constexpr int64_t kSharedDepth = 2048, kAlwaysSharedDepth = 20000, kShortSide = 512;
+/// A result of this size is within what a plan allows for each thread.
+constexpr int64_t kRepeatedElements = 1 << 16;
 
 int64_t floorPower(int64_t value) {
   return static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(value, 1)));
@@ -110,20 +117,37 @@ struct Product {
       at::addmm_out(sum, sum, left, right, /*beta=*/adds ? 1 : 0);
   }
 
+  void runInPieces(Axis axis, int64_t step) const {
+    for (int64_t begin = 0, length = getLength(axis); begin < length; begin += step)
+      cut(axis, begin, std::min(begin + step, length)).run();
+  }
+
+  void runWhole() const {
+    if (result.numel() > kRepeatedElements && left.size(-1) >= kSharedDepth) {
+      Axis axis = getOutermost();
+      if (axis == Axis::Stack && left.size(0) == 1)
+        return runInPieces(axis, 1);
+      if (axis == Axis::Depth)
+        return runInPieces(axis, kSharedDepth / 2);
+      if (axis == Axis::Rows && left.size(1) >= kAlwaysSharedDepth &&
+          std::max(result.size(0), result.size(1)) <= kShortSide)
+        return runInPieces(axis, floorPower(kRepeatedElements / result.size(1)));
+    }
+    at::native::mkldnn_matmul(left, right, result, adds ? 1 : 0, 1);
+  }
+
   void run() const {
     int64_t ofLeft = isCopied(left) ? left.numel() : 0;
     int64_t ofRight = isCopied(right) ? right.numel() : 0;
     if (ofLeft + ofRight <= kCopiedElements && countWork() >= kLeastWork)
-      return at::native::mkldnn_matmul(left, right, result, adds ? 1 : 0, 1);
+      return runWhole();
     Axis axis = left.dim() == 2 && ofRight > kCopiedElements / 2 ? Axis::Depth : getOutermost();
     if (axis == Axis::Depth && left.stride(0) >= left.stride(1))
       ofLeft = left.numel();
     int64_t length = getLength(axis), step = length * kCopiedElements / (ofLeft + ofRight + 1);
     if (countWork() < kLeastWork || (axis != Axis::Stack && step < kLeastPiece))
       return runInBlas();
-    step = floorPower(step);
-    for (int64_t begin = 0; begin < length; begin += step)
-      cut(axis, begin, std::min(begin + step, length)).run();
+    runInPieces(axis, floorPower(step));
   }
 
   void runInPowersOfTwo(Axis axis) const {
