@@ -22,7 +22,7 @@ constexpr int64_t kLanes = 16;
 
 /// The elements in a 32-bit word.
 template <typename Element>
-constexpr int64_t kPerWord = sizeof(float) / sizeof(Element);
+constexpr int64_t kPerWord = 4 / sizeof(Element);
 
 inline int64_t pad(int64_t count, int64_t unit = kLanes) {
   return (count + unit - 1) / unit * unit;

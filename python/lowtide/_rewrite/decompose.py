@@ -74,7 +74,7 @@ def _select_slices(node: Node) -> list[Node]:
     result, dim, end = node.outputs[0], places.first, places.first + len(places.indices)
     before, after = source.sizes[:dim], source.sizes[end:]
     values = node.args[2] if adds else result
-    block = Tensor.dense(torch.int64, _broadcast(places.indices))
+    block = Tensor.dense(torch.int64, tuple(_broadcast(places.indices)))
     is_whole = (values.dtype, values.sizes) == (source.dtype, (*before, *block.sizes, *after))
     if not (after and is_whole and source.dtype.is_floating_point and (adds or end == dim + 1)):
         return []
