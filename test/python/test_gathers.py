@@ -97,3 +97,21 @@ def test_slices_at_several_indices_are_added_whole(dynamic, target):
 def test_one_bad_index_among_several_is_an_error(bad):
     with pytest.raises((RuntimeError, IndexError), match=r"out of (bounds|range)"):
         compiled(add_at)(torch.zeros(2, 5, 6, 4, 3), *torch.tensor(bad)[:, None], leaf(2, 1, 3))
+
+
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 3}, {"scale_grad_by_freq": True}])
+@pytest.mark.parametrize(
+    ("tokens", "width", "dtype"),
+    [(0, 4, torch.int64), (40_001, 1, torch.int64), (9001, 37, torch.int64), (99, 8, torch.int32)],
+)
+def test_a_narrow_embeddings_gradient_has_eagers_bits(tokens, width, dtype, options):
+    weight, tangent = leaf(ROWS, width), torch.randn(tokens, 2, width)
+    ids = torch.randint(ROWS - 1, (2, tokens), dtype=dtype).t()
+
+    def embed(weight, ids):
+        return F.embedding(ids, weight, **options)
+
+    got, wanted = (
+        torch.autograd.grad(f(weight, ids), weight, tangent) for f in (compiled(embed), embed)
+    )
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0)

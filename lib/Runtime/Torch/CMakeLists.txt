@@ -17,9 +17,9 @@ target_link_directories(LowtideTorch INTERFACE ${torch_dir}/lib)
 target_link_libraries(LowtideTorch INTERFACE c10)
 
 Python_add_library(_runtime MODULE WITH_SOABI
-  Autograd.cpp Batches.cpp Fingerprints.cpp FusedAttention.cpp Gauge.cpp Hooks.cpp Loop.cpp
-  Meter.cpp Module.cpp OneDnn.cpp PausedCall.cpp Pinned.cpp Products.cpp SavedState.cpp Segments.cpp
-  Spill.cpp Tensors.cpp TorchHost.cpp Unsaved.cpp)
+  Autograd.cpp Batches.cpp Embeddings.cpp Fingerprints.cpp FusedAttention.cpp Gauge.cpp Hooks.cpp
+  Loop.cpp Meter.cpp Module.cpp OneDnn.cpp PausedCall.cpp Pinned.cpp Products.cpp SavedState.cpp
+  Segments.cpp Spill.cpp Tensors.cpp TorchHost.cpp Unsaved.cpp)
 target_link_libraries(_runtime PRIVATE
   LowtidePlanning LowtideRuntime LowtideTorch torch_cpu torch_python)
 target_precompile_headers(_runtime PRIVATE

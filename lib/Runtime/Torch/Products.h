@@ -19,6 +19,9 @@ bool tryProduct(const Call &call, const torch::jit::Stack &stack, const Frame &f
 /// The same for fused attention and its backward. Its results then replace the arguments.
 bool tryAttention(const Call &call, torch::jit::Stack &stack, const Frame &frame, Host &host);
 
+/// The same for the gradient of a narrow embedding.
+bool tryEmbeddingGradient(const Call &call, torch::jit::Stack &stack, Host &host);
+
 } // namespace lowtide::runtime
 
 #endif // LOWTIDE_RUNTIME_TORCH_PRODUCTS_H

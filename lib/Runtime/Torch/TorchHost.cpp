@@ -267,7 +267,7 @@ public:
     // PyTorch 2.11 returns several `out=` tensors through references to the arguments after it
     // has dropped those, so they must have another owner.
     torch::jit::Stack kept = call.writesResults ? stack : torch::jit::Stack();
-    if (!tryAttention(call, stack, frame, *this))
+    if (!tryAttention(call, stack, frame, *this) && !tryEmbeddingGradient(call, stack, *this))
       program.operators[index].callBoxed(stack);
     std::ranges::move(std::exchange(changed, {}), std::back_inserter(stack));
     std::vector<at::Tensor> results = flatten(std::move(stack));
