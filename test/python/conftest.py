@@ -127,6 +127,16 @@ def products(request):
     extension.runtime().choose_own_products(before)
 
 
+@pytest.fixture
+def library_products():
+    """For a test that compares PyTorch's allocator with a plan less its `library_bytes`, of
+    which it sees oneDNN's share and not MKL's. Or for one that times PyTorch's own attention.
+    """
+    before = extension.runtime().choose_own_products(False)
+    yield
+    extension.runtime().choose_own_products(before)
+
+
 @pytest.fixture(params=["host", "emulated-cuda"])
 def both_generators(request, target, monkeypatch):
     """Runs a test with the kernels of a CPU and with those of a GPU, unless --target has chosen."""

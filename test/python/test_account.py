@@ -102,6 +102,7 @@ def keep_logits(function):
 
 
 @pytest.mark.parametrize("budget", ["auto", 30 * MIB])
+@pytest.mark.usefixtures("library_products")
 def test_a_budget_counts_the_outputs_that_the_caller_keeps(budget):
     model = Classifier()
     twin = copy.deepcopy(model)

@@ -184,6 +184,7 @@ def list_operand_types(name):
 
 @pytest.mark.parametrize("name", HALF_CALLS)
 @pytest.mark.parametrize("gain", [1.2, 4])
+@pytest.mark.usefixtures("library_products")
 def test_halves_are_widened_where_that_is_clearly_faster(timed, name, gain):
     timed(lambda node: 1 if node.inputs[0].dtype is torch.float32 else gain)
     function, shapes = HALF_CALLS[name]

@@ -47,6 +47,7 @@ def peak_of_loss(model, x, keep_gradients=False, **options):
     return peak_of_step(model, compiled(loss, **options) if options else loss, x, keep_gradients)
 
 
+@pytest.mark.usefixtures("library_products")
 def test_the_peak_is_the_predicted_one_and_below_eager(budget):
     model, x = mlp(8, 64), torch.randn(2048, 64)
     peak = peak_of_loss(model, x, budget=budget)
@@ -77,6 +78,7 @@ def test_a_tangent_in_another_layout_is_within_the_budget():
     assert peak <= lowtide.plans()[0].peak_bytes + GUARDS
 
 
+@pytest.mark.usefixtures("library_products")
 def test_a_sweep_of_budgets():
     model, x = mlp(8, 64), torch.randn(2048, 64)
     with pytest.raises(lowtide.BudgetError) as raised:
@@ -112,6 +114,7 @@ def test_a_model_that_checkpoints_itself_gets_no_larger(budget):
     assert peak_of_loss(model, x, budget=budget) <= 1.03 * peak_of_loss(model, x)
 
 
+@pytest.mark.usefixtures("library_products")
 def test_returned_logits_exist_once(budget):
     head, x, labels = nn.Linear(8, 4096), torch.randn(512, 8), torch.randint(4096, (512,))
 
@@ -124,6 +127,7 @@ def test_returned_logits_exist_once(budget):
 
 
 @pytest.mark.parametrize("budget", ["auto", "1GiB"])
+@pytest.mark.usefixtures("library_products")
 def test_a_saved_output_is_copied_only_while_its_storage_is_held(budget):
     head, x, labels = nn.Linear(64, 4096), torch.randn(512, 64), torch.randint(4096, (512,))
 

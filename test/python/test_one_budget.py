@@ -73,6 +73,7 @@ def split(request):
     return request.param
 
 
+@pytest.mark.usefixtures("library_products")
 def test_one_budget_holds_in_every_step(split):
     model, x = mlp(6, 64), torch.randn(4096, 64)
     [eager] = peaks_of_steps(model, lambda x: model(x).square().mean(), x, 1)
@@ -169,6 +170,7 @@ def test_evaluation_under_a_named_budget_evicts_nothing(monkeypatch):
     loss.backward()
 
 
+@pytest.mark.usefixtures("library_products")
 def test_a_summed_loss_takes_about_what_one_step_does():
     model, batches = mlp(6, 64), [torch.randn(4096, 64) for _ in range(4)]
     function = compiled(lambda x: model(x).square().mean(), budget="lean")

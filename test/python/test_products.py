@@ -77,6 +77,18 @@ def test_a_deep_product_on_many_threads_keeps_to_its_plan(
         torch.set_num_threads(threads)
 
 
+@pytest.mark.parametrize("budget", ["auto", "lean", "min"])
+def test_a_step_keeps_to_its_plan(target, budget):
+    first, second = torch.nn.Linear(256, 1024), torch.nn.Linear(1024, 256)
+    x = torch.randn(2048, 256)
+    loss = compiled(lambda x: second(first(x).tanh()).square().mean(), budget=budget)
+    loss(x).backward()
+    first.zero_grad()
+    second.zero_grad()
+    if target == "host":
+        assert memory_use(lambda: loss(x).backward())[0] <= lowtide.plans()[-1].peak_bytes
+
+
 def draw_attention(seed):
     choose = random.Random(seed).choice
     queries, keys = choose([1, 7, 96, 200, 330, 700]), choose([2, 17, 256, 270, 600, 1100])

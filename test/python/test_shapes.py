@@ -29,6 +29,7 @@ def test_a_checkpoint_gets_its_program_again_after_a_smaller_one_is_compiled():
     assert_close(*(torch.autograd.grad(each.sum(), x) for each in (y, model(x).sin())))
 
 
+@pytest.mark.usefixtures("library_products")
 def test_batches_of_one_token_count_share_their_plans():
     def loss(x):
         return model(x).mean(1).square().mean()

@@ -217,6 +217,7 @@ def test_random_programs(seed, loops):
 
 
 @pytest.mark.parametrize("returns_logits", [False, True])
+@pytest.mark.usefixtures("library_products")
 def test_the_planner_streams_logits_by_itself(returns_logits, monkeypatch):
     monkeypatch.delenv("LOWTIDE_CHECK")
     model, x = Head(16, 4096, returns_logits), leaf(2048, 16)

@@ -314,6 +314,7 @@ def test_a_full_precision_region_keeps_its_precision(wrap, enclosing):
     assert torch.equal(weight, torch.full((4, 1), -102400.0))
 
 
+@pytest.mark.usefixtures("library_products")
 def test_each_gradient_dies_as_it_is_applied(monkeypatch):
     monkeypatch.delenv("LOWTIDE_CHECK")
     model, x = mlp(layers=8, width=256), torch.randn(4, 256)

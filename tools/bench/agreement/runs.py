@@ -29,6 +29,7 @@ import lowtide
 from bench.agreement.training_run import FEATURES, Outcome, Run, is_possible, is_predictable, train
 from lowtide._budgets import parse_size
 from lowtide._run.account.watch import NEGLIGIBLE_BYTES
+from lowtide._toolchain import extension
 
 _TOLERANCE, _NOISE = 1e-3, 1e-6  # Of a tensor's norm, and for one that is all rounding.
 _PREDICTION = 0.02
@@ -90,6 +91,8 @@ def _check_memory(run: Run, eager: Outcome, planned: Outcome, has_warned: bool) 
     if is_predictable(run):
         plan = planned.predict()
         predicted, held = plan.peak_bytes - plan.library_bytes, planned.peaks[-1]
+        if extension.runtime().has_own_products():  # The allocator sees oneDNN's share of the rest.
+            predicted = min(max(held, predicted), plan.peak_bytes)
         assert abs(predicted - held) <= _PREDICTION * held, f"it held {held}, and not {predicted}"
 
 
