@@ -26,6 +26,7 @@ aten = torch.ops.aten
 _OF_QUERIES = ("query", "grad_out", "out", "logsumexp")
 _OF_KEYS = ("key", "value")
 _LEAST_BLOCKS = 4  # A block's keys, values and their gradients then take no more than the keys do.
+_CPU_LANES = 16  # Keys after the last whole vector get another exponential, with other last bits.
 _Arguments = dict[str, Any]
 _Parts = Iterator[tuple[slice, list[Tensor]]]
 
@@ -98,7 +99,8 @@ def _forward_masked(piece: _Piece) -> list[Tensor]:
     """Outputs must not depend on the plan, so a query meets all its keys in one call."""
     count = piece.end - piece.first
     if not piece.keeps_shapes:
-        return piece.call(slice(0, piece.end))
+        unit = _CPU_LANES if piece.given["key"].is_cpu else 1
+        return piece.call(slice(0, min(-(-piece.end // unit) * unit, piece.length)))
     step = count << max((piece.end // count).bit_length() - 2, 0)  # The mask hides any extra keys.
     keys = slice(0, min(-(-piece.end // step) * step, piece.length))
     # In halves, so that only half of the mask is copied at a time.
