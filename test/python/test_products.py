@@ -125,6 +125,12 @@ def test_attention_in_bf16_is_as_near_to_fp32_as_eagers(seed):
         assert errors[0] <= 1.5 * errors[1] + 2e-3 * max(exact[name].float().norm(), 1), name
 
 
+def test_attention_in_bf16_gives_the_same_bits_in_every_call():
+    given = torch.randn(3, 2, 2, 200, 32, dtype=torch.bfloat16)
+    attend = compiled(lambda given: F.scaled_dot_product_attention(*given))
+    assert torch.equal(attend(given), attend(given))
+
+
 def test_attention_passes_a_nan_on():
     query, other = torch.randn(2, 1, 1, 40, 8)
     query[0, 0, 3, 0] = torch.nan

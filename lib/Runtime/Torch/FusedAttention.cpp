@@ -94,9 +94,10 @@ bool lowtide::runtime::tryAttention(const Call &call, torch::jit::Stack &stack, 
   Operands given{operands[0].toTensor(), operands[1].toTensor(), operands[2].toTensor()};
   auto &[query, key, value, mask, output, logSums, tangent, results, scale, isCausal] = given;
   at::ScalarType type = query.scalar_type();
-  if (settings[0].toDouble() != 0 || (type != at::kFloat && type != at::kBFloat16) ||
-      query.dim() != 4 || key.dim() != 4 || query.numel() == 0 || key.numel() == 0 ||
-      query.size(1) % key.size(1) != 0)
+  // Pieces take PyTorch's kernel, and in bf16 an output's last bit must not depend on the plan.
+  bool isOwnType = type == at::kFloat || (type == at::kBFloat16 && isBackward);
+  if (settings[0].toDouble() != 0 || !isOwnType || query.dim() != 4 || key.dim() != 4 ||
+      query.numel() == 0 || key.numel() == 0 || query.size(1) % key.size(1) != 0)
     return false;
   int64_t batch = query.size(0), heads = query.size(1), queries = query.size(2),
           width = query.size(3);

@@ -42,7 +42,7 @@ def attach(node: Node, whole: Node, sample: Node) -> Node:
 
 
 def is_own_half_attention(node: Node) -> bool:
-    """Whether the executor runs it in bf16 with its own kernel, which a trial call would miss."""
+    """Whether the executor has its own backward for it in bf16, which a trial call would miss."""
     if not attention.is_attention(node) or node.inputs[0].dtype is not torch.bfloat16:
         return False
     with trials.apart(_CPU):
