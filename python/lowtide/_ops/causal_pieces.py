@@ -51,6 +51,10 @@ class _Piece:
         """The last piece has sizes of its own anyway."""
         return compiles_each_shape(self.op) and self.end < self.length
 
+    def cover_keys(self, unit: int) -> slice:
+        """Those up to the last query, in whole units. The mask hides any extra ones."""
+        return slice(0, min(-(-self.end // unit) * unit, self.length))
+
     def call(self, keys: slice, is_causal: bool = False, **others: Tensor) -> list[Tensor]:
         given = self.given | others | {name: self.given[name][:, :, keys] for name in _OF_KEYS}
         if self.mask:
@@ -99,10 +103,8 @@ def _forward_masked(piece: _Piece) -> list[Tensor]:
     """Outputs must not depend on the plan, so a query meets all its keys in one call."""
     count = piece.end - piece.first
     if not piece.keeps_shapes:
-        unit = _CPU_LANES if piece.given["key"].is_cpu else 1
-        return piece.call(slice(0, min(-(-piece.end // unit) * unit, piece.length)))
-    step = count << max((piece.end // count).bit_length() - 2, 0)  # The mask hides any extra keys.
-    keys = slice(0, min(-(-piece.end // step) * step, piece.length))
+        return piece.call(piece.cover_keys(_CPU_LANES if piece.given["key"].is_cpu else 1))
+    keys = piece.cover_keys(count << max((piece.end // count).bit_length() - 2, 0))
     # In halves, so that only half of the mask is copied at a time.
     cut = [name for name in ("query", "attn_bias") if piece.given[name].shape[2] == count]
     halves = zip(*(piece.given[name].chunk(2, 2) for name in cut), strict=True)
