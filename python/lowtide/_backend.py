@@ -17,6 +17,7 @@ from lowtide._run.step import Step
 from lowtide._run.terms import Caller
 from lowtide._toolchain import targets
 from lowtide._torch import aot, data_sizes, distributed, dynamo, glue, size_loops, tracer
+from lowtide._torch.copies.calls import copying_layers
 from lowtide._torch.derivatives import TracedDerivatives
 from lowtide._trace import recurrent_layers, sinks
 from lowtide._trace.capture import capture
@@ -30,6 +31,7 @@ _RECOMPILE_LIMIT = (
 
 tracer.frame_contexts += [adapters.tracing, output_hooks.tracing, glue.leaving_glue]
 tracer.frame_contexts.append(functools.partial(size_loops.enclosing_loops, recorded.enclose))
+tracer.frame_contexts.append(copying_layers)
 
 
 @tracer.adjusted

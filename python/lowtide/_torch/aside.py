@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 from unittest import mock
 
 import torch
@@ -56,11 +56,31 @@ def find_example(tensor: Any) -> Any:
     return tensor.as_proxy().node.meta["example_value"]
 
 
+def is_transformed() -> bool:
+    has_duals = torch.autograd.forward_ad._current_level >= 0
+    return has_duals or torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def restart(tx: Any, reason: str) -> NoReturn:
+    """Have Dynamo trace the frame again, and not expect it to go the same way."""
+    tx.speculation_log.clear()
+    raise exc.RestartAnalysis(restart_reason=reason)
+
+
+def list_reached(output: Any, roots: list[Any]) -> list[Any]:
+    """The variables that `roots` hold, with the attributes that the trace has stored on them."""
+    reached: list[Any] = []
+    seen: dict[int, Any] = {}
+    base.VariableTracker.visit(reached.append, roots, seen)
+    for each in reached:  # It grows meanwhile. PyTorch 2.11 cannot visit what the trace has stored.
+        stored = output.side_effects.store_attr_mutations.get(each)
+        base.VariableTracker.visit(reached.append, stored, seen)
+    return reached
+
+
 def read_arguments(tx: Any, args: Any, kwargs: dict[str, Any]) -> Arguments | None:
     """None unless they are plain data, with a symbolic size, under no transform or mode."""
-    is_transformed = torch._C._functorch.peek_interpreter_stack() is not None
-    has_duals = torch.autograd.forward_ad._current_level >= 0
-    if is_transformed or has_duals or tx.symbolic_torch_function_state.mode_stack:
+    if is_transformed() or tx.symbolic_torch_function_state.mode_stack:
         return None
     try:
         values = list(map(_unpack, args)), {name: _unpack(arg) for name, arg in kwargs.items()}
@@ -110,12 +130,12 @@ def list_changed(tx: Any) -> frozenset[Any]:
     """What the frame has changed so far, of all that existed before it."""
     effects = tx.output.side_effects
     stores = effects.store_attr_mutations.items()
-    names = {(id(owner), name) for owner, values in stores if _is_old(owner) for name in values}
+    names = {(id(owner), name) for owner, values in stores if is_old(owner) for name in values}
     known = effects.id_to_variable.values()
-    return frozenset(names | {id(v) for v in known if _is_old(v) and effects.is_modified(v)})
+    return frozenset(names | {id(v) for v in known if is_old(v) and effects.is_modified(v)})
 
 
-def _is_old(variable: Any) -> bool:
+def is_old(variable: Any) -> bool:
     return isinstance(variable.mutation_type, _EXISTING)
 
 
@@ -198,9 +218,9 @@ class _Watch:
         for variable in (each.realize() for each in self._touched):
             if isinstance(variable, _UNLIKE_PYTHON) or _is_partly_guarded(variable):
                 return False
-            if _is_old(variable) and self._effects.is_modified(variable):
+            if is_old(variable) and self._effects.is_modified(variable):
                 return False
             is_number = isinstance(variable, SymNodeVariable)
             if is_number and not free_symbols(variable.sym_num) <= symbols:
                 return False
-        return not any(map(_is_old, self._owners))
+        return not any(map(is_old, self._owners))

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._subclasses import FakeTensor
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
@@ -97,7 +98,10 @@ def find_body(node: fx.Node) -> fx.GraphModule | None:
     """The graph that a node names, such as a checkpoint's."""
     if node.op != "get_attr":
         return None
-    value = operator.attrgetter(str(node.target))(node.graph.owning_module)
+    if (owner := node.graph.owning_module) is not None:
+        value = operator.attrgetter(str(node.target))(owner)
+    else:  # Dynamo is still tracing the graph.
+        value = InstructionTranslator.current_tx().output.nn_modules.get(str(node.target))
     return value if isinstance(value, fx.GraphModule) else None
 
 
@@ -177,12 +181,12 @@ def _bound(nodes: list[fx.Node], settings: dict[fx.Node, Settings]) -> Layer | N
         return None
     given = [find_example(node) for node in inputs]
     tensors = [*(x for x in given if not isinstance(x, torch.SymInt)), *map(find_example, outputs)]
-    if len(tensors) == len(outputs) or not all(map(_is_plain, tensors)):
+    if len(tensors) == len(outputs) or not all(map(is_plain, tensors)):
         return None
     return Layer(nodes, inputs, outputs, before)
 
 
-def _is_plain(value: object) -> bool:
+def is_plain(value: object) -> bool:
     return type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested
 
 
@@ -202,26 +206,26 @@ def _describe(layer: Layer) -> Hashable:
         return None
     given = tuple(describe_value(find_example(node)) for node in layer.inputs)
     leaving = tuple(map(layer.nodes.index, layer.outputs))
-    return _spell(layer.nodes, layer.inputs), given, leaving, layer.settings
+    return spell(layer.nodes, layer.inputs), given, leaving, layer.settings
 
 
-def _spell(nodes: Iterable[fx.Node], inputs: Sequence[fx.Node]) -> Hashable:
+def spell(nodes: Iterable[fx.Node], inputs: Sequence[fx.Node]) -> Hashable:
     """The nodes, with numbers for their names."""
     numbers, bodies = {node: number for number, node in enumerate((*inputs, *nodes))}, []
 
-    def spell(value: Any) -> Any:
+    def spell_value(value: Any) -> Any:
         if not isinstance(value, fx.Node):
             return value if isinstance(value, _SPELLED) else ("object", id(value))
         if body := find_body(value):
             policy = body.meta.get("_checkpoint_context_fn")
-            bodies.append((_spell(body.graph.nodes, ()), id(policy)))
+            bodies.append((spell(body.graph.nodes, ()), id(policy)))
             return ("body",)
         return "node", numbers[value]
 
     def spell_node(node: fx.Node) -> Hashable:
         target = None if node.op in ("placeholder", "get_attr") else node.target
         line = (node.meta.get("stack_trace") or "").rpartition('File "')[2]
-        arguments = fx.node.map_aggregate((node.args, node.kwargs), spell)
+        arguments = fx.node.map_aggregate((node.args, node.kwargs), spell_value)
         return node.op, target, repr(arguments), repr(node.meta.get("custom")), line
 
     return tuple(map(spell_node, nodes)), tuple(bodies)

@@ -16,7 +16,7 @@ from unittest import mock
 
 import sympy
 import torch
-from torch._dynamo import exc, guards, variables
+from torch._dynamo import guards, variables
 from torch._dynamo.source import ShapeEnvSource
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 from torch._dynamo.variables.builder import wrap_fx_proxy
@@ -65,7 +65,7 @@ def _inline(
             return _call_whole(_Call(tx, function.fn, given, history), inline, enclose, known)
         except UnrecordableError as error:
             history.is_whole = False
-            _restart(tx, f"{code.co_name} cannot be one call: {error}")
+            aside.restart(tx, f"{code.co_name} cannot be one call: {error}")
 
     count = len(env.guards)
     result = inline()
@@ -77,7 +77,7 @@ def _inline(
         varies = any(each - fixed and fixed - each for each in earlier)
         if varies and history.is_whole is None:
             history.is_whole = True
-            _restart(tx, f"{code.co_name} has fixed another size")
+            aside.restart(tx, f"{code.co_name} has fixed another size")
     return result
 
 
@@ -87,11 +87,6 @@ def is_fixing(guard: sympy.Basic) -> bool:
 
 def _read_symbols(env: Any) -> dict[sympy.Symbol, Any]:
     return dict(env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val)
-
-
-def _restart(tx: Any, reason: str) -> None:
-    tx.speculation_log.clear()
-    raise exc.RestartAnalysis(restart_reason=reason)
 
 
 class _Call:

@@ -45,11 +45,11 @@ fx.node.has_side_effect(_FORWARD)  # It may draw random numbers.
 
 
 def _make_outputs(place: int, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
-    return [_imitate(node.meta["val"]) for node in _places[place].stamp.outputs]
+    return [imitate(node.meta["val"]) for node in _places[place].stamp.outputs]
 
 
 def _make_gradients(place: int, tangents: list[Tensor]) -> list[Tensor]:
-    return [_imitate(node.meta["val"]) for node in _places[place].stamp.gradients.values()]
+    return [imitate(node.meta["val"]) for node in _places[place].stamp.gradients.values()]
 
 
 torch.library.register_fake(_FORWARD, _make_outputs, lib=_library)
@@ -262,7 +262,7 @@ def _extract(layer: Layer) -> fx.GraphModule:
     return fx.GraphModule(layer.nodes[0].graph.owning_module, graph)  # type: ignore[arg-type]
 
 
-def _imitate(like: Tensor) -> Tensor:
+def imitate(like: Tensor) -> Tensor:
     """A new fake tensor with the same layout."""
     made = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
     if describe_value(offset := like.storage_offset()) != 0:
@@ -272,4 +272,4 @@ def _imitate(like: Tensor) -> Tensor:
 
 
 def _imitate_input(like: Any) -> Any:
-    return _imitate(like).requires_grad_(like.requires_grad) if torch.is_tensor(like) else like
+    return imitate(like).requires_grad_(like.requires_grad) if torch.is_tensor(like) else like

@@ -18,7 +18,7 @@ from torch._dynamo import convert_frame, exc, output_graph, symbolic_convert
 from torch._dynamo.variables import TensorVariable, higher_order_ops
 
 from lowtide._patches import report_missing
-from lowtide._torch import data_sizes
+from lowtide._torch import aside, data_sizes
 from lowtide._torch.custom_functions import noting_originals
 from lowtide._torch.derivatives import tracing_derivatives
 
@@ -159,16 +159,12 @@ def _leaks_gradient(tx: Any) -> bool:
     body = tx.output.nn_modules[call.args[0].target].graph.nodes
     made = {id(node.meta.get("example_value")) for node in body if node.op != "placeholder"}
     made -= {id(node.meta.get("example_value")) for node in body if node.op == "placeholder"}
-    effects = tx.output.side_effects
+    output, effects = tx.output, tx.output.side_effects
     roots = [each for each in effects.id_to_variable.values() if each.source is not None]
     roots = list(filter(effects.is_modified, roots))
     while tx is not None:
         roots, tx = [*roots, tx.symbolic_locals], tx.parent
-    reached: list[Any] = []
-    seen: dict[int, Any] = {}
-    TensorVariable.visit(reached.append, roots, seen)
-    for each in reached:  # It grows meanwhile. PyTorch 2.11 cannot visit what the trace has stored.
-        TensorVariable.visit(reached.append, effects.store_attr_mutations.get(each), seen)
+    reached = aside.list_reached(output, roots)
     tensors = (each for each in reached if isinstance(each, TensorVariable) and each.requires_grad)
     return any(id(each.proxy.node.meta.get("example_value")) in made for each in tensors)
 
