@@ -116,6 +116,11 @@ def _compile_frame(original: Any, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
+# CPython maps a piece of its stack whenever a call passes the end of the last, and unmaps it on
+# return. A trace may do so 100,000 times. This frame takes a piece of 1 MiB, and leaves half of it.
+_compile_frame.__code__ = _compile_frame.__code__.replace(co_stacksize=2**16)
+
+
 def _trace_checkpoint(self: Any, original: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     if self.allow_side_effects or not _is_ours(tx.output):
         return original(self, tx, args, kwargs)

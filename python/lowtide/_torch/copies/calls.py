@@ -99,7 +99,7 @@ def _may_copy(tx: Any, layer: Any) -> bool:
         and layer.source is not None
         and output.current_tracer.parent is None
         and not output.frame_state.get(_BANNED)
-        and not output.tracing_context.guards_context.skip_install
+        and not getattr(output.tracing_context.guards_context, "skip_install", False)
         and not getattr(config, "trace_autograd_ops", False)
         and not aside.is_transformed()
         and tracer.is_tracing()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 from torch._dynamo import variables
+from torch._dynamo.variables.tensor import SymNodeVariable
 from torch._guards import Source
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -14,7 +15,7 @@ from lowtide._torch import aside, repeats
 from lowtide._torch.copies.twins import SCALARS
 from lowtide._torch.copies.watch import LAYER, Mover, Watch, identify, is_within
 
-_TRACED = variables.TensorVariable, variables.SymNodeVariable
+_TRACED = variables.TensorVariable, SymNodeVariable
 _MUTABLE = variables.ListVariable, variables.ConstDictVariable
 
 

@@ -54,7 +54,7 @@ class Gap:
 class Record:
     """All that a call has done. Those of two layers are equal if they did the same."""
 
-    form: Hashable
+    form: object
     root: Source = field(compare=False)
     depth: int = field(compare=False)  # How many modules were running around it.
     steps: list[fx.Node | Gap] = field(compare=False)

@@ -51,12 +51,12 @@ class Template:
     def suits(self, call: Call) -> bool:
         """Whether the layer is built as this one is, and agrees with it in all that was read."""
         watch, roots = self._watch, (self.record.root, call.root)
-        if not (twins := Twins.find(self._module, call.layer.value)):
-            return False
-        move = Mover(*roots)
+        twins, move = Twins(), Mover(*roots)
         try:
+            if not twins.agree(self._module, call.layer.value):
+                return False
             values = {way: (own, watch.find_value(move(way))) for way, own in self._read.items()}
-        except Exception:  # The layer lacks it, or only Dynamo's guards can find it.
+        except Exception:  # It holds what cannot be compared, or lacks what was read.
             return False
         checks = ((g.inner_create_fn(), values[g.originating_source]) for g in self._guards)
         return (
@@ -202,6 +202,6 @@ def find_path(call: Call) -> str:
         return str([*call.tx.nn_module_stack.values()][-1][0])
 
 
-def _describe(node: fx.Node) -> Hashable:
+def _describe(node: fx.Node) -> object:
     value = repeats.find_example(node)
     return type(value), repeats.describe_value(value)

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lowtide._torch.repeats import describe_value
 
@@ -26,11 +26,6 @@ class Twins:
     def __init__(self) -> None:
         self._pairs: dict[int, tuple[Any, Any]] = {}
         self._taken: set[int] = set()
-
-    @classmethod
-    def find(cls, one: nn.Module, other: nn.Module) -> "Twins | None":
-        twins = cls()
-        return twins if twins.agree(one, other) else None
 
     def list_own(self) -> list[tuple[Any, Any]]:
         """The pairs, without the objects that the two share."""

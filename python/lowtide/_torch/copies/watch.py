@@ -19,7 +19,7 @@ LAYER = LocalSource("<layer>")
 # A call may add to these tables of Dynamo's, and still do no more than make nodes.
 _HARMLESS = frozenset(
     """
-    attr_mutation_kinds attr_source_cache cleanup_hooks id_to_variable
+    attr_mutation_kinds attr_source_cache cleanup_hooks guard_on_key_order id_to_variable
     input_source_to_sizes_strides input_source_to_var keepalive local_generators
     mutation_user_stacks nn_modules param_name_to_source store_attr_mutations traced_code
     tracked_fakes tracked_fakes_id_to_source variable_tracker_cache
@@ -97,7 +97,12 @@ class Watch:
 
     def measure_tables(self) -> dict[str, int]:
         """Dynamo notes hooks, Python's random numbers and the like apart from its graph."""
-        tables = vars(self.output) | vars(self.output.side_effects)
+        output = self.output
+        tables = vars(output) | vars(output.side_effects)
+        tables |= {
+            "logs": output.root_tx.debug_locals,
+            "values": output.root_tracer.real_value_cache,
+        }
         return {
             name: len(table)
             for name, table in tables.items()
@@ -105,12 +110,12 @@ class Watch:
         }
 
 
-def identify(variable: Any) -> Hashable:
+def identify(variable: Any) -> Any:
     """A constant by its value, and any other variable by itself."""
     variable = variable.unwrap()
     if issubclass(type(variable), variables.ConstantVariable):
         return type(variable.value), repr(variable.value)
-    return variable  # type: ignore[no-any-return]
+    return variable
 
 
 def _list_frames(tx: Any) -> Iterator[Any]:
@@ -137,7 +142,7 @@ class Mover:
     """Turns the sources within one root into those within another."""
 
     def __init__(self, old: Source, new: Source) -> None:
-        self._moved = {old: new}
+        self._moved: dict[Source, Source | None] = {old: new}  # None for one that stays.
 
     def __call__(self, source: Any) -> Any:
         if not isinstance(source, Source):
