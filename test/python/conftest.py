@@ -119,12 +119,16 @@ def budget(request):
     return request.param
 
 
+def choose_products(are_own):
+    before = extension.runtime().choose_own_products(are_own)
+    yield
+    extension.runtime().choose_own_products(before)
+
+
 @pytest.fixture(params=["own", "library"])
 def products(request):
     """Who does the host's products and attention, which otherwise depends on the processor."""
-    before = extension.runtime().choose_own_products(request.param == "own")
-    yield
-    extension.runtime().choose_own_products(before)
+    yield from choose_products(request.param == "own")
 
 
 @pytest.fixture
@@ -132,9 +136,7 @@ def library_products():
     """For a test that compares PyTorch's allocator with a plan less its `library_bytes`, of
     which it sees oneDNN's share and not MKL's. Or for one that times PyTorch's own attention.
     """
-    before = extension.runtime().choose_own_products(False)
-    yield
-    extension.runtime().choose_own_products(before)
+    yield from choose_products(False)
 
 
 @pytest.fixture(params=["host", "emulated-cuda"])

@@ -48,6 +48,12 @@ def test_products_with_a_bias(dynamic):
     assert_agrees(function, leaf(201, 140), *given[1:], dynamic=dynamic)
 
 
+def test_the_first_call_gives_the_bits_of_later_ones():
+    function = compiled(lambda x, w: F.scaled_dot_product_attention(x @ w, x, x))
+    given = leaf(2, 2, 300, 500), leaf(500, 500)
+    assert torch.equal(function(*given), function(*given))
+
+
 def test_a_slice_is_not_copied_whole_for_its_product(target):
     x, weight = torch.randn(20_000, 300), torch.randn(256, 16)
     product = compiled(lambda x, weight: x[:, :256] @ weight)

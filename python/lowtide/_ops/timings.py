@@ -54,7 +54,8 @@ def time_call(node: Node, loop: int = 0) -> float:
     piece, share = at_sizes(node), 1.0
     if (rates := calibration.host_rates()) is None or count_bytes(piece) == 0:
         return 0
-    if is_own_half_attention(node):  # Its products are faster than in fp32, and its softmax is not.
+    if node.op.overloadpacket in attention.BACKWARDS and is_own_half_attention(node):
+        # Its products are faster than in fp32, and its softmax is not.
         in_float32 = int(operators.describe(piece).flops) / rates.attention_flops
         return in_float32 * (1 + 2 * min(rates.flops / rates.half_flops, 1)) / 3
     if loops := find_loops(piece):

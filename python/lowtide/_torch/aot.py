@@ -17,6 +17,7 @@ from torch._higher_order_ops.effects import with_effects
 from torch._inductor import config as inductor_config
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 from torch.utils._pytree import tree_leaves
 
 from lowtide._errors import UnplannableError
@@ -108,7 +109,8 @@ def _trace(
         wrapper = runtime_wrappers.RuntimeWrapper([], trace_joint=False, disable_amp=False)
 
         def boxed(args: list[Any]) -> Sequence[Any]:
-            return compiled(args)
+            with _without_alias_check():
+                return compiled(args)
 
         boxed._boxed_call = True  # type: ignore[attr-defined]
         function = wrapper.post_compile(boxed, config, runtime_metadata=metadata)
@@ -137,6 +139,17 @@ def _trace(
             decompositions=decompositions,
             keep_inference_input_mutations=True,
         )
+
+
+def _without_alias_check() -> contextlib.AbstractContextManager[Any]:
+    """AOTAutograd runs a first call under a mode that looks for aliases among results.
+
+    The executor copies any such result anyway. Under a mode it would take other kernels.
+    """
+    is_on = isinstance(
+        _get_current_dispatch_mode(), runtime_wrappers._AnalyzeCustomOpInputOutputMode
+    )
+    return _pop_mode_temporarily() if is_on else contextlib.nullcontext()
 
 
 def _describe(state: Any, capture: Any) -> tuple[Joint, Subclasses | None]:
