@@ -111,10 +111,10 @@ def test_the_executors_own_attention_stays_in_bf16(monkeypatch, products):
     rates = dataclasses.replace(RATES, attention_flops=4e9)
     monkeypatch.setattr(calibration, "host_rates", lambda: rates)
     monkeypatch.setattr(timings, "_find_seconds", lambda node: 3.0)
-    heads = [torch.ones(4, 4, 256, 64, dtype=torch.bfloat16, requires_grad=True) for _ in range(3)]
+    heads = torch.ones(3, 4, 4, 256, 64, dtype=torch.bfloat16).unbind()
     torch.compile(torch.nn.functional.scaled_dot_product_attention, backend="lowtide")(*heads)
     assert "<wide" not in lowtide.plans()[-1]._require_source().text
-    assert 2.9 < lowtide.plans()[-1].seconds < 3.5  # Only forward is PyTorch's, and timed as such.
+    assert lowtide.plans()[-1].seconds < 0.2
 
 
 def test_products_can_be_left_to_pytorch():

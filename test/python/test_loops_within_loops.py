@@ -58,6 +58,21 @@ def test_the_outputs_do_not_depend_on_the_tiles_of_causal_attention(loops):
     assert loops.programs and b"_piece" not in loops.programs
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_masked_tiles_give_the_bits_of_the_whole(dtype, loops, products):
+    def attend_alone(x, key, value):
+        query = (x * 2).expand(-1, 8, -1, -1).contiguous()
+        return F.scaled_dot_product_attention(query, key, value, padded, enable_gqa=True).amax(1)
+
+    at, results = torch.arange(600), []
+    padded = (at <= at[:, None]) & (at >= 7)
+    given = [torch.randn(1, 1, 600, 8, dtype=dtype) for _ in range(3)]
+    for limit in 0, 10_000:
+        loops.above(limit)
+        results.append(compiled(attend_alone, budget="min")(*given))
+    assert b"for_cpu_piece" in loops.programs and torch.equal(*results)
+
+
 def mix(x, widen, queries, rate):
     """Its keys are as large as its scores, and a loop over samples hides both."""
     keys = (x @ widen).tanh()

@@ -48,9 +48,10 @@ def test_products_with_a_bias(dynamic):
     assert_agrees(function, leaf(201, 140), *given[1:], dynamic=dynamic)
 
 
-def test_the_first_call_gives_the_bits_of_later_ones():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_first_call_gives_the_bits_of_later_ones(dtype):
     function = compiled(lambda x, w: F.scaled_dot_product_attention(x @ w, x, x))
-    given = leaf(2, 2, 300, 500), leaf(500, 500)
+    given = leaf(2, 2, 300, 500, dtype=dtype), leaf(500, 500, dtype=dtype) / 500
     assert torch.equal(function(*given), function(*given))
 
 
@@ -129,12 +130,6 @@ def test_attention_in_bf16_is_as_near_to_fp32_as_eagers(seed):
     for name in (name for name, value in exact.items() if value is not None):
         errors = [torch.dist(each[name].float(), exact[name].float()) for each in (got, eager)]
         assert errors[0] <= 1.5 * errors[1] + 2e-3 * max(exact[name].float().norm(), 1), name
-
-
-def test_attention_in_bf16_gives_the_same_bits_in_every_call():
-    given = torch.randn(3, 2, 2, 200, 32, dtype=torch.bfloat16)
-    attend = compiled(lambda given: F.scaled_dot_product_attention(*given))
-    assert torch.equal(attend(given), attend(given))
 
 
 def test_attention_passes_a_nan_on():

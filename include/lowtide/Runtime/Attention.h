@@ -29,7 +29,8 @@ struct Attention {
   void (*multiply)(const BlockProduct &) = nullptr;
   int64_t heads = 1, queries = 0, keys = 0, width = 0;
   float scale = 1;
-  bool isCausal = false; ///< Whether a query sees only the keys up to its own position.
+  bool isCausal = false;  ///< Whether a query sees only the keys up to its own position.
+  int64_t firstQuery = 0; ///< The position of the first one, if they are a piece of all.
   Matrices<const Element> query, key, value, mask; ///< The mask may be absent.
   /// Forward writes those that are present, and backward reads both. `logSums` is one column.
   Matrices<Element> output;

@@ -12,6 +12,7 @@
 
 #include "lowtide/Runtime/Attention.h"
 
+#include <bit>
 #include <cmath>
 #include <cstdlib>
 #include <numbers>
@@ -105,7 +106,9 @@ public:
     float maxima[kQueries], totals[kQueries] = {};
     std::ranges::fill(maxima, -INFINITY);
     for (left = 0; left < countSeenKeys(); left += kKeys) {
-      columns = std::min(kKeys, countSeenKeys() - left);
+      // A sum is made in parts, and those must not depend on the other queries of the block.
+      auto seen = static_cast<int64_t>(std::bit_ceil<uint64_t>(countSeenKeys() - left));
+      columns = std::min({kKeys, task.keys - left, seen});
       multiplyAlongWidth(queries, turnKeys(task.key, scratch.turnedKeys), scores);
       for (int64_t i = 0; i < rows; ++i) {
         float *row = scores.at(i, 0).data, most = std::max(maxima[i], finishScores(i, row));
@@ -179,7 +182,7 @@ private:
   }
 
   int64_t countSeenKeys() const {
-    return task.isCausal ? std::min(task.keys, top + rows) : task.keys;
+    return task.isCausal ? std::min(task.keys, task.firstQuery + top + rows) : task.keys;
   }
 
   Matrices<float> clear(Block &block) const {
@@ -232,7 +235,8 @@ private:
   }
 
   Scoring<Element> getScoring(int64_t i) const {
-    return {task.scale, std::min(columns, task.isCausal ? top + i + 1 - left : kKeys),
+    return {task.scale,
+            std::min(columns, task.isCausal ? task.firstQuery + top + i + 1 - left : kKeys),
             task.mask.at(top + i, left, head).data};
   }
 

@@ -17,6 +17,7 @@ struct Operands {
   std::array<at::Tensor, 3> results;
   float scale;
   bool isCausal;
+  int64_t firstQuery;
 };
 
 /// The heads of one sample, from `head` on.
@@ -57,6 +58,7 @@ void attend(const Operands &given, Host &host) {
         given.key.size(3),
         given.scale,
         given.isCausal,
+        given.firstQuery,
         ofQueries(given.query, group).read(),
         ofKeys(given.key, group).read(),
         ofKeys(given.value, group).read(),
@@ -84,18 +86,23 @@ void attend(const Operands &given, Host &host) {
 
 bool lowtide::runtime::tryAttention(const Call &call, torch::jit::Stack &stack, const Frame &frame,
                                     Host &host) {
-  bool isBackward = call.name == "aten::_scaled_dot_product_flash_attention_for_cpu_backward";
-  if (!(isBackward || call.name == "aten::_scaled_dot_product_flash_attention_for_cpu") ||
-      !prefersOneDnn())
+  // A piece of causal attention must run as the whole does, or outputs would depend on the plan.
+  bool isPiece = call.name == "lowtide::flash_attention_for_cpu_piece" ||
+                 call.name == "lowtide::flash_attention_for_cpu_backward_piece";
+  bool isWhole = call.name == "aten::_scaled_dot_product_flash_attention_for_cpu" ||
+                 call.name == "aten::_scaled_dot_product_flash_attention_for_cpu_backward";
+  if (!(isPiece || isWhole) || !prefersOneDnn())
     return false;
+  bool isBackward = call.name.find("backward") != std::string::npos;
   // Backward takes the tangent ahead of query, key and value, and forward's results after them.
   std::span operands = std::span(stack).subspan(isBackward ? 1 : 0);
-  std::span settings = std::span(stack).last(4); // Dropout, causality, the mask and the scale.
+  // Dropout, causality, the mask, the scale, and the position of a piece.
+  std::span settings = std::span(stack).last(isPiece ? 5 : 4);
   Operands given{operands[0].toTensor(), operands[1].toTensor(), operands[2].toTensor()};
-  auto &[query, key, value, mask, output, logSums, tangent, results, scale, isCausal] = given;
+  auto &[query, key, value, mask, output, logSums, tangent, results, scale, isCausal, firstQuery] =
+      given;
   at::ScalarType type = query.scalar_type();
-  // Pieces take PyTorch's kernel, and in bf16 an output's last bit must not depend on the plan.
-  bool isOwnType = type == at::kFloat || (type == at::kBFloat16 && isBackward);
+  bool isOwnType = type == at::kFloat || type == at::kBFloat16;
   if (settings[0].toDouble() != 0 || !isOwnType || query.dim() != 4 || key.dim() != 4 ||
       query.numel() == 0 || key.numel() == 0 || query.size(1) % key.size(1) != 0)
     return false;
@@ -107,7 +114,8 @@ bool lowtide::runtime::tryAttention(const Call &call, torch::jit::Stack &stack, 
       return false;
     mask = settings[2].toTensor().expand(scoreSizes);
   }
-  isCausal = settings[1].toBool();
+  isCausal = isPiece || settings[1].toBool();
+  firstQuery = isPiece ? settings[4].toInt() : 0;
   scale = static_cast<float>(settings[3].toOptional<double>().value_or(1 / std::sqrt(width)));
 
   for (size_t position = 0; position < std::min(call.results.size(), results.size()); ++position)

@@ -42,7 +42,7 @@ def attach(node: Node, whole: Node, sample: Node) -> Node:
 
 
 def is_own_half_attention(node: Node) -> bool:
-    """Whether the executor has its own backward for it in bf16, which a trial call would miss."""
+    """Whether the executor runs it in bf16 with its own kernel, which a trial call would miss."""
     if not attention.is_attention(node) or node.inputs[0].dtype is not torch.bfloat16:
         return False
     with trials.apart(_CPU):
@@ -54,8 +54,7 @@ def time_call(node: Node, loop: int = 0) -> float:
     piece, share = at_sizes(node), 1.0
     if (rates := calibration.host_rates()) is None or count_bytes(piece) == 0:
         return 0
-    if node.op.overloadpacket in attention.BACKWARDS and is_own_half_attention(node):
-        # Its products are faster than in fp32, and its softmax is not.
+    if is_own_half_attention(node):  # Its products are faster than in fp32, and its softmax is not.
         in_float32 = int(operators.describe(piece).flops) / rates.attention_flops
         return in_float32 * (1 + 2 * min(rates.flops / rates.half_flops, 1)) / 3
     if loops := find_loops(piece):
