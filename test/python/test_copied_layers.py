@@ -196,14 +196,12 @@ CHANGES = {
     "frozen": lambda block: block.weight.requires_grad_(False),
     "shape": lambda block: setattr(block, "weight", nn.Parameter(torch.randn(1))),
     "forward": lambda block: setattr(block, "forward", torch.cos),
+    "hook": lambda block: block.register_forward_hook(lambda _, x, y: -y),
+    "pre-hook": lambda block: block.register_forward_pre_hook(lambda _, x: -x[0]),
 }
 
 
-@pytest.mark.parametrize(
-    "change",
-    [*CHANGES.values(), lambda block: block.register_forward_hook(lambda _, x, y: -y)],
-    ids=[*CHANGES, "hook"],
-)
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_a_layer_that_differs_is_traced(change):
     model = Stack()
     change(model.blocks[4])
@@ -223,6 +221,14 @@ def test_a_later_change_to_a_copied_layer_is_noticed(change):
 
 def store_first(stack, x):
     STATE.first = x
+
+
+def store_table(stack, x):
+    STATE.first = {stack.blocks[5]: 2}
+
+
+def pass_on(block, x, given):
+    return block(x, given)
 
 
 def change_fifth(stack, x):
@@ -245,17 +251,42 @@ TRAPS = {
     "identity": {"ending": lambda b, y: -y if b is STATE.layer else y},
     "member": {"ending": lambda b, y: -y if b in SPECIAL else y},
     "id": {"ending": lambda b, y: -y if id(b) == STATE.scale else y},
+    "last": {
+        "begin": lambda s, x: s.blocks[5],
+        "ending": lambda b, y, last: -y if b is last else y,
+        "call": pass_on,
+    },
+    "early": {
+        "begin": lambda s, x: list(s.blocks)[:5],
+        "ending": lambda b, y, early: -y if b in early else y,
+        "call": pass_on,
+    },
+    "fast-weights": {
+        "begin": lambda s, x: {b.weight: 2 for b in list(s.blocks)[5:]},
+        "ending": lambda b, y, fast: y * fast.get(b.weight, 1),
+        "call": pass_on,
+    },
+    "stored-table": {"begin": store_table, "ending": lambda b, y: y * STATE.first.get(b, 1)},
+    "stored-set": {
+        "begin": lambda s, x: setattr(STATE, "first", {s.blocks[5]}),
+        "ending": lambda b, y: -y if b in STATE.first else y,
+    },
+    "model": {
+        "begin": lambda s, x: s,
+        "ending": lambda b, y, stack: -y if b is stack.blocks[5] else y,
+        "call": pass_on,
+    },
     "weight-from-outside": {"ending": lambda b, y: y * STATE.layer.weight},
     "stored-input": {"begin": store_first, "ending": lambda b, y: y + STATE.first},
     "changed-beforehand": {"begin": change_fifth},
     "gradient": {"ending": lambda b, y: y if b.weight.grad is None else -y},
     "counter": {"ending": count},
     "random": {"ending": lambda b, y: y * random.random()},
-    "in-place": {"begin": lambda s, x: x * 1, "ending": in_place, "call": lambda b, x, g: b(x, g)},
+    "in-place": {"begin": lambda s, x: x * 1, "ending": in_place, "call": pass_on},
     "list": {
         "begin": lambda s, x: [],
         "ending": lambda b, y, seen: seen.append(y) or y * len(seen),
-        "call": lambda b, x, seen: b(x, seen),
+        "call": pass_on,
     },
     "view": {"ending": lambda b, y, x: x.t().t(), "call": lambda b, x, _: b(x, x)},
     "data-size": {"ending": lambda b, y: y + y[y > 0].sum()},
@@ -310,7 +341,7 @@ class Cache:
 
 
 def with_cache(ending, odd=None):
-    return Stack(ending, lambda b, x, cache: b(x, cache), lambda s, x: Cache(odd))
+    return Stack(ending, pass_on, lambda s, x: Cache(odd))
 
 
 def update(block, y, cache):

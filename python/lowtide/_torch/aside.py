@@ -68,13 +68,15 @@ def restart(tx: Any, reason: str) -> NoReturn:
 
 
 def list_reached(output: Any, roots: list[Any]) -> list[Any]:
-    """The variables that `roots` hold, with the attributes that the trace has stored on them."""
+    """The variables that `roots` hold, as keys too, or in attributes that the trace has stored."""
     reached: list[Any] = []
     seen: dict[int, Any] = {}
     base.VariableTracker.visit(reached.append, roots, seen)
     for each in reached:  # It grows meanwhile. PyTorch 2.11 cannot visit what the trace has stored.
         stored = output.side_effects.store_attr_mutations.get(each)
-        base.VariableTracker.visit(reached.append, stored, seen)
+        items = vars(each).get("items")
+        keys = [key.vt for key in items if hasattr(key, "vt")] if isinstance(items, dict) else []
+        base.VariableTracker.visit(reached.append, [stored, keys], seen)
     return reached
 
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch._dynamo import convert_frame, exc, output_graph, symbolic_convert
+from torch._dynamo import config, convert_frame, exc, output_graph, symbolic_convert
 from torch._dynamo.variables import TensorVariable, higher_order_ops
 
 from lowtide._patches import report_missing
@@ -41,6 +41,8 @@ breaks: deque[Break] = deque(maxlen=64)
 frame_contexts: list[Callable[[], contextlib.AbstractContextManager[Any]]] = [
     tracing_derivatives,
     noting_originals,
+    # By default a graph would go on running without a hook that a module has got since.
+    functools.partial(config.patch, skip_nnmodule_hook_guards=False),
 ]
 """Each is entered while Dynamo traces a frame for Lowtide."""
 

@@ -5,6 +5,7 @@ A call is copied only on this evidence:
 - Two earlier calls from the same line, on like arguments, have left equal records.
 - They changed nothing, and nothing that a layer can reach has changed since.
 - The layer is built as they are, and agrees with them in all that Dynamo has read or guards on.
+- They had no part of it within reach.
 
 It then gets the same guards, so a later change to it is noticed as if it had been traced.
 """
@@ -19,6 +20,7 @@ from unittest import mock
 import torch
 from torch._dynamo import config, exc, variables
 from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 
@@ -143,6 +145,11 @@ def copying_layers() -> Iterator[None]:
             layers.watch.reads.add(self.source)
         return original(self, value)
 
+    def push(original: Any, self: Any, variable: Any) -> None:
+        if (layers := find(self.output)).recorders and variable is not None:
+            layers.watch.touched.append(variable)
+        original(self, variable)
+
     def change(is_of_contents: bool, original: Any, self: Any, variable: Any) -> Any:
         find(self.output_graph_weakref()).watch.note_change(variable, is_of_contents)
         return original(self, variable)
@@ -159,6 +166,7 @@ def copying_layers() -> Iterator[None]:
             (CheckpointHigherOrderVariable, "call_function", call_checkpoint),
             (variables.UserMethodVariable, "call_function", call_method),
             (VariableBuilder, "__call__", read),
+            (InstructionTranslatorBase, "push", push),
             (SideEffects, "check_allowed_side_effect", functools.partial(change, False)),
             (SideEffects, "mutation", functools.partial(change, True)),
             (SideEffects, "has_pending_mutation_of_attr", look),

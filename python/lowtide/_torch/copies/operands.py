@@ -65,11 +65,14 @@ class Operands:
         self.slots: dict[fx.Node, Any] = {}
         self.groups: dict[Any, int] = {}  # With their versions.
         self.objects: set[Any] = set()  # Those that the frame has made, such as a cache of keys.
+        self.named: list[Any] = []  # Those that Python had before the frame.
         self.unread: set[Source] = set()
         self._states: dict[fx.Node, Hashable] = {}
         self._storages: dict[StorageWeakRef, fx.Node] = {}
 
     def describe(self, variable: Any) -> Hashable:
+        if variable.source is not None:
+            self.named.append(variable)
         if not variable.is_realized():
             return self._describe_unread(variable)
         kind = type(variable := variable.unwrap())

@@ -62,6 +62,7 @@ class Record:
     blanks: dict[int, Tensor] = field(compare=False)  # Of the slots that it made and handed out.
     weights: dict[fx.Node, Source] = field(compare=False)  # The layer's own inputs of the graph.
     passed: set[Source] = field(compare=False)  # What it has handed to gaps unread.
+    touched: list[Any] = field(compare=False)
     result: Hashable = field(compare=False)
 
 
@@ -73,6 +74,7 @@ class Recorder:
         self._depth, self._tables = len(call.tx.nn_module_stack), call.watch.measure_tables()
         self._last, self._objects = _find_last(self._graph), set(call.operands.objects)
         self._looks = self._watch.count_looks(self._objects)
+        self._start = len(self._watch.touched)
         self._open_gaps = 0  # One that cannot be recorded stays open.
         self._steps: list[fx.Node | Gap] = []
         self._blanks: dict[int, Tensor] = {}
@@ -123,7 +125,8 @@ class Recorder:
         places = [nodes.index(slots[number]) for number in self._blanks]
         spelled = repeats.spell(nodes, [*(n for n in slots if n not in nodes), *free])
         form = spelled, [weights.get(node, node) for node in free], gaps, places, result
-        made = self._steps, slots, self._blanks, weights, call.operands.unread, result
+        touched = [*call.operands.named, *self._watch.touched[self._start :]]
+        made = self._steps, slots, self._blanks, weights, call.operands.unread, touched, result
         return Record(form, root, self._depth, *made)
 
     def has_made_only_nodes(self) -> bool:

@@ -15,11 +15,11 @@ from torch._dynamo.variables.nn_module import record_nn_module_stack
 from torch._guards import Guard, Source
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from lowtide._torch import repeats
+from lowtide._torch import aside, repeats
 from lowtide._torch.copies.operands import Group, Own, Same, Slot, require
 from lowtide._torch.copies.recorder import Call, Gap, Record, Stack
 from lowtide._torch.copies.twins import Twins
-from lowtide._torch.copies.watch import LAYER, Mover, is_within
+from lowtide._torch.copies.watch import LAYER, Mover, find_root, is_within
 from lowtide._torch.stamps import imitate
 
 _numbers = itertools.count()
@@ -48,6 +48,13 @@ class Template:
         sources = (*(guard.originating_source for guard in self._guards), *read)
         return {source: watch.find_value(source) for source in sources}
 
+    @functools.cached_property
+    def _others(self) -> dict[Source, Any]:
+        """What it has had within reach, outside itself."""
+        reached = aside.list_reached(self._watch.output, [*dict.fromkeys(self.record.touched)])
+        named = {find_root(each): each for each in reached if each.source is not None}
+        return {way: each for way, each in named.items() if not is_within(way, self.record.root)}
+
     def suits(self, call: Call) -> bool:
         """Whether the layer is built as this one is, and agrees with it in all that was read."""
         watch, roots = self._watch, (self.record.root, call.root)
@@ -63,6 +70,8 @@ class Template:
             all(itertools.starmap(twins.agree, values.values()))
             and all(a is b for check, (a, b) in checks if check is GuardBuilder.ID_MATCH)
             and all(all(map(watch.is_private, pair, roots)) for pair in twins.list_own())
+            # It may have asked whether it is that other layer, or has one of its weights.
+            and not any(is_within(w, call.root) or is_within(call.root, w) for w in self._others)
         )
 
     def read_layer(self, call: Call) -> dict[fx.Node, fx.Node]:
@@ -76,6 +85,7 @@ class Template:
             if source in output.guard_on_key_order:
                 output.guard_on_key_order.add(move(source))
         watch.reads.update(map(move, self._read))
+        watch.touched += self._others.values()
         for guard in self._guards:
             if guard.inner_create_fn() is not GuardBuilder.TENSOR_MATCH:  # It has its own by now.
                 source = move(guard.originating_source)

@@ -32,6 +32,7 @@ class Watch:
 
     def __init__(self, output: Any) -> None:
         self.output, self.reads = output, set[Source]()
+        self.touched: list[Any] = []  # Each variable that the traced code has had in hand.
         self._routes: dict[int, dict[Source, Any]] = defaultdict(dict)  # By the `id` of a value.
         self._changed: dict[Any, None] = {}  # What a layer may reach without being handed it.
         self.versions = Counter[Any]()  # Of lists, iterators and the like.
@@ -124,9 +125,9 @@ def _list_frames(tx: Any) -> Iterator[Any]:
         tx = tx.parent
 
 
-def find_root(layer: Any) -> Source:
-    """Dynamo wraps the source of a module, to mark it as one."""
-    source = layer.source
+def find_root(variable: Any) -> Source:
+    """Its source, without the wrappers that mark a module as one."""
+    source = variable.source
     while isinstance(source, NNModuleSource):
         source = source.base
     return source  # type: ignore[no-any-return]
