@@ -181,6 +181,16 @@ def test_a_variable_may_be_set_and_set_back():
     assert number_copies(Stack(with_scale)) == [3, 4, 5, 6]
 
 
+def test_a_layer_that_ran_twice_lends_no_weight_to_the_next():
+    def run(x):
+        for number in 0, 0, 0, 0, 1:
+            x = torch.mul(*blocks[number](x))
+        return x
+
+    blocks = Stack(lambda b, y: (y, b.weight)).blocks
+    assert 1 not in number_copies(run)
+
+
 def test_kinds_may_alternate():
     model = Stack()
     for block in model.blocks[::2]:

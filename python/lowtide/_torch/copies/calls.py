@@ -102,7 +102,7 @@ def _may_copy(tx: Any, layer: Any) -> bool:
         and output.current_tracer.parent is None
         and not output.frame_state.get(_BANNED)
         and not getattr(output.tracing_context.guards_context, "skip_install", False)
-        and not getattr(config, "trace_autograd_ops", False)
+        and not (config.trace_autograd_ops or config.nested_graph_breaks)
         and not aside.is_transformed()
         and tracer.is_tracing()
     )
