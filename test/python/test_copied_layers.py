@@ -181,14 +181,20 @@ def test_a_variable_may_be_set_and_set_back():
     assert number_copies(Stack(with_scale)) == [3, 4, 5, 6]
 
 
-def test_a_layer_that_ran_twice_lends_no_weight_to_the_next():
+@pytest.mark.parametrize(
+    "ending",
+    [lambda b, y: (y, b.weight), lambda b, y: (y, STATE.first.get(b, 1))],
+    ids=["weight", "identity"],
+)
+def test_a_layer_that_ran_twice_is_no_evidence_for_another(ending):
     def run(x):
+        STATE.first = {blocks[0]: 2}
         for number in 0, 0, 0, 0, 1:
             x = torch.mul(*blocks[number](x))
         return x
 
-    blocks = Stack(lambda b, y: (y, b.weight)).blocks
-    assert 1 not in number_copies(run)
+    blocks = Stack(ending).blocks
+    assert set(number_copies(run)) <= {0}
 
 
 def test_kinds_may_alternate():

@@ -2,7 +2,7 @@
 
 A call is copied only on this evidence:
 
-- Two earlier calls from the same line, on like arguments, have left equal records.
+- Two earlier calls from the same place, on like arguments, have left equal records.
 - They changed nothing, and nothing that a layer can reach has changed since.
 - The layer is built as they are, and agrees with them in all that Dynamo has read or guards on.
 - They had no part of it within reach.
@@ -53,7 +53,7 @@ class _Layers:
             return run()
         templates = self._templates[call.key, tuple(kwargs)]
         like = next((each for each in templates if each.suits(call)), None)
-        if like and like.is_proven:
+        if like and like.is_proven_for(call):
             try:
                 inputs = like.read_layer(call)
             except UnlikeError:
@@ -70,8 +70,8 @@ class _Layers:
             self.recorders.pop()
         with contextlib.suppress(UnlikeError):
             record = recorder.finish(returned)
-            is_proven = bool(like and like.record == record and recorder.has_made_only_nodes())
-            templates.appendleft(Template(call, record, is_proven))
+            agrees = like and like.record == record and recorder.has_made_only_nodes()
+            templates.appendleft(Template(call, record, like.record if like and agrees else None))
         return returned
 
     def call_method(self, tx: Any, method: Any, args: Any, kwargs: Any, run: Any) -> Any:

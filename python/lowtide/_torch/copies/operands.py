@@ -71,13 +71,13 @@ class Operands:
         self._storages: dict[StorageWeakRef, fx.Node] = {}
 
     def describe(self, variable: Any) -> Hashable:
+        if variable.source is not None:
+            self.named.append(variable)
         if not variable.is_realized():
             return self._describe_unread(variable)
         kind = type(variable := variable.unwrap())
         if (key := identify(variable)) is not variable:
             return Same(key, variable)
-        if variable.source is not None:
-            self._add_named(variable)
         if kind in _TRACED:
             return self._describe_traced(variable)
         require(not variable.is_tensor())
@@ -106,12 +106,7 @@ class Operands:
         if is_within(variable.source, self._root) and variable.peek_type() in SCALARS:
             self.unread.add(source := Mover(self._root, LAYER)(variable.source))
             return Own(source)
-        self._add_named(variable)
         return Same(variable.source, variable)
-
-    def _add_named(self, variable: Any) -> None:
-        require(not is_within(variable.source, self._root))  # Another layer would have its own.
-        self.named.append(variable)
 
     def _describe_traced(self, variable: Any) -> Hashable:
         node, value = variable.as_proxy().node, aside.find_example(variable)

@@ -26,10 +26,10 @@ _numbers = itertools.count()
 
 
 class Template:
-    """It `is_proven` once an earlier layer like it has left an equal record."""
+    """`witness` is an earlier call of a like layer that has left an equal record."""
 
-    def __init__(self, call: Call, record: Record, is_proven: bool) -> None:
-        self.record, self.is_proven = record, is_proven
+    def __init__(self, call: Call, record: Record, witness: Record | None) -> None:
+        self.record, self._witness = record, witness and witness.root
         self.path, self._module, self._watch = find_path(call), call.layer.value, call.watch
 
     @functools.cached_property
@@ -54,6 +54,11 @@ class Template:
         reached = aside.list_reached(self._watch.output, [*dict.fromkeys(self.record.touched)])
         named = {find_root(each): each for each in reached if each.source is not None}
         return {way: each for way, each in named.items() if not is_within(way, self.record.root)}
+
+    def is_proven_for(self, call: Call) -> bool:
+        """Two calls of one layer do not show what is that layer's own."""
+        is_alone = self._witness == self.record.root
+        return self._witness is not None and (not is_alone or call.root == self.record.root)
 
     def suits(self, call: Call) -> bool:
         """Whether the layer is built as this one is, and agrees with it in all that was read."""
