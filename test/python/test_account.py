@@ -342,7 +342,7 @@ def test_a_retained_graph_that_passes_a_size_is_named_at_its_line():
 
 
 @pytest.mark.parametrize("kind", [optim.AdamW, functools.partial(optim.SGD, momentum=0.9)])
-def test_the_update_of_a_transposed_weight_is_counted(kind):
+def test_the_update_of_a_transposed_weight_is_counted(kind, library_products):
     model, x = nn.Linear(1024, 1024, bias=False), torch.randn(8, 1024)
     model.weight.data = model.weight.data.t()
     twin = copy.deepcopy(model)
