@@ -1,6 +1,7 @@
 """`lowtide fit`: will a model of the hub train on a device, and how?"""
 
 import argparse
+import atexit
 import contextlib
 import gc
 import json
@@ -69,6 +70,7 @@ def _images(text: str) -> Images:
 def run(args: argparse.Namespace) -> int:
     """The exit status: 0 if the job fits and 1 if not. An error is raised as a `ValueError`."""
     start = time.monotonic()
+    atexit.register(gc.freeze)  # Or Python would take seconds to collect the graphs as it exits.
 
     def report(activity: str) -> None:
         print(f"[{time.monotonic() - start:3.0f} s] {activity}", file=sys.stderr, flush=True)
