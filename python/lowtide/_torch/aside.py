@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 from unittest import mock
 
 import torch
-from torch._dynamo import exc, variables
+from torch._dynamo import exc, guards, variables
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 from torch._dynamo.variables import base, functions
 from torch._dynamo.variables.tensor import SymNodeVariable
@@ -65,6 +65,18 @@ def restart(tx: Any, reason: str) -> NoReturn:
     """Have Dynamo trace the frame again, and not expect it to go the same way."""
     tx.speculation_log.clear()
     raise exc.RestartAnalysis(restart_reason=reason)
+
+
+def list_frames(tx: Any) -> Iterator[Any]:
+    """That which is being traced, and its callers."""
+    while tx is not None:
+        yield tx
+        tx = tx.parent
+
+
+def find_scope(output: Any) -> dict[str, Any]:
+    """The names with which Dynamo spells the source of a value."""
+    return {**guards._get_closure_vars(), "L": output.local_scope, "G": output.global_scope}
 
 
 def list_reached(output: Any, roots: list[Any]) -> list[Any]:

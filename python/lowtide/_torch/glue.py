@@ -20,7 +20,7 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 
 from lowtide import _torch
-from lowtide._torch import autograd, size_loops, tracer
+from lowtide._torch import aside, autograd, size_loops, tracer
 
 # These save no floating-point tensor for backward, and compute none, so a plan gains nothing.
 _MOVES = """
@@ -95,7 +95,7 @@ def _is_own(node: fx.Node) -> bool:
 
 def _list_fixed(output: Any) -> Iterator[tuple[str, int]]:
     """The lengths of the frame's lists of data, and the sizes that its own lines have fixed."""
-    scope = {**guards._get_closure_vars(), "L": output.local_scope, "G": output.global_scope}
+    scope = aside.find_scope(output)
     for guard in output.guards:
         if guard.create_fn is guards.GuardBuilder.SEQUENCE_LENGTH:
             with contextlib.suppress(Exception):  # A few sources need more than this scope.

@@ -131,7 +131,7 @@ class _Stamp:
     def make(cls, layer: Layer, trace: Tracer) -> "_Stamp | None":
         """None for a layer that does more than make new tensors."""
         with TracingContext.get().fake_mode:  # type: ignore[union-attr]
-            given = [_imitate_input(find_example(node)) for node in layer.inputs]
+            given = [imitate_input(find_example(node)) for node in layer.inputs]
         try:
             with layer.settings.applied():
                 joint = trace(_extract(layer), given)
@@ -271,5 +271,5 @@ def imitate(like: Tensor) -> Tensor:
     return made
 
 
-def _imitate_input(like: Any) -> Any:
+def imitate_input(like: Any) -> Any:
     return imitate(like).requires_grad_(like.requires_grad) if torch.is_tensor(like) else like

@@ -166,12 +166,11 @@ def _leaks_gradient(tx: Any) -> bool:
     body = tx.output.nn_modules[call.args[0].target].graph.nodes
     made = {id(node.meta.get("example_value")) for node in body if node.op != "placeholder"}
     made -= {id(node.meta.get("example_value")) for node in body if node.op == "placeholder"}
-    output, effects = tx.output, tx.output.side_effects
+    effects = tx.output.side_effects
     roots = [each for each in effects.id_to_variable.values() if each.source is not None]
     roots = list(filter(effects.is_modified, roots))
-    while tx is not None:
-        roots, tx = [*roots, tx.symbolic_locals], tx.parent
-    reached = aside.list_reached(output, roots)
+    roots += (frame.symbolic_locals for frame in aside.list_frames(tx))
+    reached = aside.list_reached(tx.output, roots)
     tensors = (each for each in reached if isinstance(each, TensorVariable) and each.requires_grad)
     return any(id(each.proxy.node.meta.get("example_value")) in made for each in tensors)
 

@@ -121,15 +121,15 @@ def copying_layers() -> Iterator[None]:
     def find(output: Any) -> _Layers:
         return traces.get(id(output)) or traces.setdefault(id(output), _Layers(output))
 
-    def call_module(original: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    def call_module(self: Any, original: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         run = functools.partial(original, self, tx, args, kwargs)
         return find(tx.output).call(tx, self, args, kwargs, run)
 
-    def call_checkpoint(original: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    def call_checkpoint(self: Any, original: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         run = functools.partial(original, self, tx, args, dict(kwargs))
         return find(tx.output).call(tx, args[0].realize(), args[1:], kwargs, run) if args else run()
 
-    def call_method(original: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    def call_method(self: Any, original: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         run = functools.partial(original, self, tx)
         return find(tx.output).call_method(tx, self, args, kwargs, run)
 
@@ -138,23 +138,23 @@ def copying_layers() -> Iterator[None]:
             layers.start_again(tx, "autograd cannot see through the copy of a layer")
         return original(self, tx, *args, **kwargs)
 
-    def read(original: Any, self: Any, value: Any) -> Any:
+    def read(self: Any, original: Any, value: Any) -> Any:
         layers = find(self.tx.output)
         layers.watch.note_route(self.source, value)
         if self.source not in layers.passed:
             layers.watch.reads.add(self.source)
         return original(self, value)
 
-    def push(original: Any, self: Any, variable: Any) -> None:
+    def push(self: Any, original: Any, variable: Any) -> None:
         if (layers := find(self.output)).recorders and variable is not None:
             layers.watch.touched.append(variable)
         original(self, variable)
 
-    def change(is_of_contents: bool, original: Any, self: Any, variable: Any) -> Any:
+    def change(self: Any, original: Any, variable: Any, is_of_contents: bool) -> Any:
         find(self.output_graph_weakref()).watch.note_change(variable, is_of_contents)
         return original(self, variable)
 
-    def look(original: Any, self: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
+    def look(self: Any, original: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
         if is_stored := original(self, variable, *args, **kwargs):
             find(self.output_graph_weakref()).watch.note_look(variable)
         return is_stored
@@ -167,18 +167,17 @@ def copying_layers() -> Iterator[None]:
             (variables.UserMethodVariable, "call_function", call_method),
             (VariableBuilder, "__call__", read),
             (InstructionTranslatorBase, "push", push),
-            (SideEffects, "check_allowed_side_effect", functools.partial(change, False)),
-            (SideEffects, "mutation", functools.partial(change, True)),
+            (
+                SideEffects,
+                "check_allowed_side_effect",
+                functools.partial(change, is_of_contents=False),
+            ),
+            (SideEffects, "mutation", functools.partial(change, is_of_contents=True)),
             (SideEffects, "has_pending_mutation_of_attr", look),
         ):
-            stack.enter_context(
-                mock.patch.object(owner, name, _wrap(getattr(owner, name), wrapper))
-            )
+            patch = functools.partialmethod(wrapper, getattr(owner, name))
+            stack.enter_context(mock.patch.object(owner, name, patch))
         if derive := handlers.get(torch.autograd.grad):
-            wrapped = {torch.autograd.grad: _wrap(derive, differentiate)}
+            wrapped = {torch.autograd.grad: functools.partial(differentiate, derive)}
             stack.enter_context(mock.patch.dict(handlers, wrapped))
         yield
-
-
-def _wrap(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: wrapper(original, *args, **kwargs)

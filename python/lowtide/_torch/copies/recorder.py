@@ -12,7 +12,7 @@ from torch._guards import Source
 from lowtide._torch import repeats
 from lowtide._torch.copies.operands import Operands, UnlikeError, read_version, require
 from lowtide._torch.copies.watch import LAYER, Mover, Watch, find_root, is_within
-from lowtide._torch.stamps import imitate
+from lowtide._torch.stamps import imitate_input
 
 Stack = dict[str, tuple[str, type]]
 """The path and the class of each module that is running, by a key for its call."""
@@ -149,7 +149,7 @@ class Recorder:
             require(node in self._steps and operands.is_alone(node))
             require(value.requires_grad != value.is_leaf and not value.is_conj() | value.is_neg())
             with value.fake_mode:
-                self._blanks[number] = imitate(value).requires_grad_(value.requires_grad)
+                self._blanks[number] = imitate_input(value)
         return described
 
 

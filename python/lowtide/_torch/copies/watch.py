@@ -3,10 +3,10 @@
 import dataclasses
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from typing import Any
 
-from torch._dynamo import guards, variables
+from torch._dynamo import variables
 from torch._dynamo.source import LocalSource, NNModuleSource
 from torch._guards import ChainedSource, Source
 
@@ -39,8 +39,7 @@ class Watch:
         self._looks = Counter[Any]()
         self._stored: dict[Any, Hashable] | None = {}
         self._values: dict[Source, Any] = {}
-        closure = guards._get_closure_vars()
-        self._scope = {**closure, "L": output.local_scope, "G": output.global_scope}
+        self._scope = aside.find_scope(output)
 
     def note_route(self, source: Source, value: Any) -> None:
         self._routes[id(value)][source] = value
@@ -88,13 +87,14 @@ class Watch:
 
     def describe_state(self, tx: Any) -> Hashable:
         """What a trace depends on, other than Python's values."""
-        blocks = (block.with_context for frame in _list_frames(tx) for block in frame.block_stack)
+        frames = aside.list_frames(tx)
+        blocks = (block.with_context for frame in frames for block in frame.block_stack)
         contexts = [block for block in blocks if block is not None]
         contexts += tx.symbolic_torch_function_state.mode_stack
         return Settings.read(), self.output.current_tracer, tuple(contexts)
 
     def locate(self, tx: Any) -> Hashable:
-        return tuple((frame.f_code, frame.instruction_pointer) for frame in _list_frames(tx))
+        return tuple((frame.f_code, frame.instruction_pointer) for frame in aside.list_frames(tx))
 
     def measure_tables(self) -> dict[str, int]:
         """Dynamo notes hooks, Python's random numbers and the like apart from its graph."""
@@ -117,12 +117,6 @@ def identify(variable: Any) -> Any:
     if issubclass(type(variable), variables.ConstantVariable):
         return type(variable.value), repr(variable.value)
     return variable
-
-
-def _list_frames(tx: Any) -> Iterator[Any]:
-    while tx is not None:
-        yield tx
-        tx = tx.parent
 
 
 def find_root(variable: Any) -> Source:
