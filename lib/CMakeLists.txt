@@ -39,6 +39,7 @@ add_library(LowtideDialect STATIC
   Dialect/DataSizes.cpp
   Dialect/GraphFile.cpp
   Dialect/GraphVerifier.cpp
+  Dialect/Layers.cpp
   Dialect/Layout.cpp
   Dialect/Library.cpp
   Dialect/LoopVerifier.cpp

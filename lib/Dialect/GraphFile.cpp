@@ -21,8 +21,6 @@ using namespace lowtide;
 
 namespace {
 
-/// Calls, generics, pads and kernels count. Views do not.
-constexpr size_t kMaxOperators = 500'000;
 constexpr size_t kMaxDepth = 100;
 constexpr size_t kMaxAffineTokens = 1000;
 constexpr size_t kMaxAliasTokens = 1'000'000;
@@ -68,12 +66,9 @@ public:
     StringRef name = token.trim('"');
     if (name == "tide.graph" || name == "module" || name == "builtin.module")
       defined = nullptr;
-    operators += name == "linalg.generic" || name == "tide.call" || name == "tide.kernel" ||
-                 name == "tide.pad";
-    if (operators > kMaxOperators)
-      return llvm::formatv("has more than {0} operators, which is the most that Lowtide plans; "
-                           "compile the model in parts",
-                           kMaxOperators);
+    operators += tide::isOperator(name) ? 1 : 0;
+    if (operators > tide::kMaxOperators)
+      return tide::describeTooManyOperators();
     if (!affineDepth && (token == "affine_map" || token == "affine_set"))
       std::tie(affineDepth, affineTokens) = std::pair(open.size(), 0);
     else if (trackBrackets(token); affineDepth && open.size() <= *affineDepth)
@@ -130,6 +125,16 @@ std::unique_ptr<llvm::MemoryBuffer> tide::openGraphFile(StringRef path, std::str
     return llvm::MemoryBuffer::getMemBufferCopy(*decoded, name);
   error = (name + " starts as UTF-16, but is not valid as such; save it as UTF-8").str();
   return nullptr;
+}
+
+bool tide::isOperator(StringRef name) {
+  return llvm::is_contained({"linalg.generic", "tide.call", "tide.kernel", "tide.pad"}, name);
+}
+
+std::string tide::describeTooManyOperators() {
+  return llvm::formatv("has more than {0} operators, which is the most that Lowtide plans; "
+                       "compile the model in parts",
+                       kMaxOperators);
 }
 
 std::optional<std::string> tide::findExcess(llvm::MemoryBufferRef file) {

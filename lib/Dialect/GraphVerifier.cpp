@@ -68,6 +68,8 @@ private:
   }
 
   LogicalResult verifyOperands(Operation *op) {
+    if (isa<LayerOp>(op))
+      return op->emitOpError("needs a graph that is written as `tide.graph`, not in generic form");
     if (!isa<linalg::GenericOp>(op) &&
         (!isa_and_present<TideDialect>(op->getDialect()) || isa<GraphOp, IndexOp, RandomOp>(op)))
       return op->emitOpError("cannot appear in a graph");

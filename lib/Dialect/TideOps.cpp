@@ -1,5 +1,6 @@
 //===- TideOps.cpp - The ops of the tide dialect --------------------------===//
 
+#include "Layers.h"
 #include "Upgrade.h"
 #include "Verifiers.h"
 #include "lowtide/Dialect/Outcome.h"
@@ -47,6 +48,8 @@ ParseResult GraphOp::parse(OpAsmParser &parser, OperationState &state) {
     return failure();
   if (body.empty())
     body.emplaceBlock();
+  if (failed(unrollLayers(body.front())))
+    return failure();
   return version == 1 ? upgradeFromVersion1(body.front()) : success();
 }
 

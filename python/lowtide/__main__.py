@@ -1,3 +1,3 @@
-from lowtide._cli import main
+from lowtide._cli import run
 
-raise SystemExit(main())
+run()

@@ -1,12 +1,14 @@
 """The `lowtide` command."""
 
 import argparse
+import atexit
 import importlib
 import json
 import os
 import re
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 import lowtide
 from lowtide import _native
@@ -22,6 +24,21 @@ _COMMANDS = {
     "fit": ("lowtide._fit.command", "say whether a model will train on a GPU"),
     "check": ("lowtide._verify.command", "compare Lowtide with eager on this GPU"),
 }
+
+
+def run() -> NoReturn:
+    """Leaves without freeing each object, which takes seconds for the traces of a large model."""
+    statuses: list[int] = []
+
+    @atexit.register  # Before PyTorch is imported, and so it runs after all of PyTorch's own.
+    def leave() -> None:
+        for status in statuses:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(status)
+
+    statuses.append(main())
+    sys.exit(statuses[0])
 
 
 def main() -> int:

@@ -21,6 +21,8 @@ def string(text: str) -> str:
     return '"' + "".join(map(escape, text.encode(errors="replace"))) + '"'
 
 
-def location(origin: Origin) -> str:
+def location(origin: Origin, within: str = "") -> str:
+    """In a layer's body, the module's path goes on from that of the module it is `within`."""
     place = f"{string(origin.file)}:{origin.line}:0" if origin.file else "unknown"
-    return f"loc({string(origin.module)}({place}))" if origin.module else f"loc({place})"
+    path = string(origin.module.removeprefix(within))
+    return f"loc({path}({place}))" if origin.module else f"loc({place})"

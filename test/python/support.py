@@ -53,9 +53,12 @@ SIMPLIFYING = """
 
 def simplify(plan=None):
     """The graph of `plan`, by default the last one, after the passes that choose its calls."""
+    return run_opt(plan or lowtide.plans()[-1], *(f"--tide-{name}" for name in SIMPLIFYING.split()))
+
+
+def run_opt(plan, *flags):
     with tempfile.TemporaryDirectory() as folder:
-        (plan or lowtide.plans()[-1]).save_mlir(path := Path(folder, "graph.mlir"))
-        flags = [f"--tide-{name}" for name in SIMPLIFYING.split()]
+        plan.save_mlir(path := Path(folder, "graph.mlir"))
         return subprocess.check_output([_native.find("lowtide-opt"), *flags, path], text=True)
 
 

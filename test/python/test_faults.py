@@ -178,7 +178,7 @@ def test_a_long_compile_shows_its_progress_on_a_terminal(cache, stand_in, monkey
     with os.fdopen(terminal, "w") as stream, monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", stream)
         assert_trains(compiled(lambda x: x.exp()))
-        assert "Lowtide: planning and compiling 2 operators, 1 s" in os.read(screen, 999).decode()
+        assert "Lowtide: planning and compiling, 1 s" in os.read(screen, 999).decode()
     os.close(screen)
 
 

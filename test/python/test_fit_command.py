@@ -12,8 +12,10 @@ from lowtide import _cli
 from lowtide._emit.lowerings import has_lowering
 from lowtide._fit import comparison, hub
 from lowtide._fit.recipe import Recipe
+from lowtide._torch import single_call
+from lowtide._torch.copies import calls
 from lowtide._torch.weights import list_pieces
-from lowtide._trace import deepen, fake_trace
+from lowtide._trace import fake_trace
 
 SIZES = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
 DECODER = SIZES | {"num_key_value_heads": 2, "vocab_size": 8000}
@@ -137,9 +139,9 @@ def test_a_folder_without_a_config(tmp_path):
         hub.read(str(tmp_path))
 
 
-def trace(question, shortens):
+def trace(question):
     given = question.target, question.call, question.loss, question.autocast, question.sizes
-    return fake_trace.trace(*given, has_lowering, shortens)
+    return fake_trace.trace(*given, has_lowering)
 
 
 def describe(traced):
@@ -168,23 +170,12 @@ def describe(traced):
     ],
     ids=["adapters", "alternating", "first-differs"],
 )
-def test_a_few_layers_give_the_graph_of_all(config, lora):
+def test_copied_layers_give_the_graph_of_a_whole_trace(config, lora, monkeypatch):
     question = Recipe(hub.describe(config), "h100", length=64, lora=lora).question
-    assert describe(trace(question, True)) == describe(trace(question, False))
-
-
-def test_layers_that_only_seem_alike_are_all_traced():
-    class Scaled(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.layers = torch.nn.ModuleList(torch.nn.Linear(8, 8) for _ in range(6))
-
-        def forward(self, x, collects):
-            states = [x := layer(x) * (1 if collects else i) for i, layer in enumerate(self.layers)]
-            return torch.stack(states if collects else [x]).sum()
-
-    target = Recipe(hub.describe(hf.LlamaConfig(num_hidden_layers=1)), "t4").question.target
-    for collects in (False, True):
-        call = Scaled(), (torch.randn(2, 8), collects), {}
-        with pytest.raises(deepen.IrregularError):
-            fake_trace.trace(target, call, None, None, {}, has_lowering, shortens=True)
+    held, hold = [], single_call.hold
+    monkeypatch.setattr(single_call, "hold", lambda *given: held.append(given) or hold(*given))
+    copied = trace(question)
+    weights = {id(weight) for weight in copied.weights}
+    assert held and weights <= set(map(id, copied.calls[0][1]))
+    monkeypatch.setattr(calls, "_may_copy", lambda *_: False)
+    assert describe(copied) == describe(trace(question))

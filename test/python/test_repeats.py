@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import lowtide
-from lowtide._torch import repeats, stamps
+from lowtide._torch import aot, repeats, stamps
 from support import assert_agrees, assert_same_gradients, compiled, leaf
 
 WIDTH, DEPTH = 8, 4
@@ -74,7 +74,7 @@ def test_the_graph_file_is_that_of_a_whole_trace(call, dynamic, copied, monkeypa
     for block in model.blocks:
         block.rate = 0.25
     stamped = write()
-    assert len(copied) == DEPTH and "blocks.2.linear" in stamped
+    assert len(copied) == DEPTH and "blocks.2" in stamped
     monkeypatch.setattr(repeats, "LEAST_REPEATS", DEPTH + 1)
     assert write() == stamped and len(copied) == DEPTH
 
@@ -167,3 +167,69 @@ def test_a_result_that_is_not_differentiated_gives_no_gradient():
         block.router = nn.Parameter(torch.randn(WIDTH))
     got, _ = assert_agrees(model, leaf(6, WIDTH))
     assert sum(gradient is None for gradient in got.values()) == DEPTH
+
+
+@pytest.fixture
+def shown(monkeypatch):
+    """The number of inputs of each graph that AOTAutograd is given."""
+    counts, original = [], aot.aot.aot_module_simplified
+
+    def trace(module, inputs, *args, **kwargs):
+        counts.append(len(inputs))
+        return original(module, inputs, *args, **kwargs)
+
+    monkeypatch.setattr(aot.aot, "aot_module_simplified", trace)
+    return counts
+
+
+def test_only_one_input_of_a_layer_is_traced_with_the_whole_graph(shown):
+    assert_agrees(Stack(), leaf(6, WIDTH))
+    assert shown[-1] == DEPTH
+
+
+def test_inputs_among_the_withheld_weights_are_changed(shown):
+    class Counting(Stack):
+        def forward(self, x, other):
+            y = super().forward(x)
+            self.blocks[0].total.add_(y.detach().sum(0))
+            return y * other.mul_(2)
+
+    def run(model):
+        x, other = torch.ones(6, WIDTH, requires_grad=True), torch.ones(WIDTH, requires_grad=True)
+        model(x, changed := other * 3).sum().backward()
+        return x.grad, other.grad, changed.detach(), model.blocks[0].total
+
+    twin = copy.deepcopy(model := Counting())
+    torch.testing.assert_close(run(compiled(twin)), run(model), rtol=1e-3, atol=1e-5)
+    assert_same_gradients(model, twin)
+    assert shown[-1] == DEPTH + 2
+
+
+def test_withheld_weights_are_trained_behind_a_frozen_start(shown):
+    model = Stack(finish=lambda y: y.sin().sum())
+    for block in model.blocks:
+        block.norm.requires_grad_(False)
+    twin, x = copy.deepcopy(model), torch.randn(6, WIDTH)
+    model(x.clone().requires_grad_()).backward()
+    compiled(lambda x: twin(x.clone().requires_grad_()))(x).backward()
+    assert_same_gradients(model, twin)
+    assert shown[-1] < 2 * DEPTH + 2
+
+
+@pytest.mark.filterwarnings("ignore:.*create_graph=True")
+def test_withheld_weights_have_second_derivatives(shown):
+    twin, x = copy.deepcopy(model := Stack()), leaf(6, WIDTH)
+    for each in model, compiled(twin):
+        (slope,) = torch.autograd.grad(each(x).sum(), x, create_graph=True)
+        slope.square().sum().backward()
+    assert_same_gradients(model, twin)
+    assert shown[-1] == DEPTH
+
+
+def test_a_weight_that_is_read_elsewhere_too_is_not_withheld(shown):
+    class Penalized(Stack):
+        def forward(self, x):
+            return super().forward(x) + self.blocks[2].linear.bias.square()
+
+    assert_agrees(Penalized(), leaf(6, WIDTH))
+    assert shown[-1] == DEPTH + 1

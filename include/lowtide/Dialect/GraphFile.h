@@ -10,6 +10,12 @@
 
 namespace lowtide::tide {
 
+constexpr size_t kMaxOperators = 500'000;
+
+/// Whether ops of this name count toward `kMaxOperators`. Views and scalars do not.
+bool isOperator(llvm::StringRef name);
+std::string describeTooManyOperators();
+
 /// Reads a file, or standard input for "-", as UTF-8 without a byte-order mark.
 /// Returns null and sets `error` if it cannot.
 std::unique_ptr<llvm::MemoryBuffer> openGraphFile(llvm::StringRef path, std::string &error);

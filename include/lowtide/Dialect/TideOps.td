@@ -186,6 +186,50 @@ def Tide_EndStageOp : Tide_GraphLevelOp<"end_stage"> {
 }
 
 //===----------------------------------------------------------------------===//
+// Repeated layers
+//===----------------------------------------------------------------------===//
+
+def Tide_LayerOp : Tide_Op<"layer"> {
+  let summary = "One run of a layer, which may repeat";
+  let description = [{
+    The first run of a `name` has the layer's ops as its body, with an argument for each operand.
+    Later runs have none, and take the same types. A layer's forward and its backward are two layers,
+    and the first yields what the second reads. A layer holds no other layer.
+
+    Each `tide.random` in the body draws from its own stream plus `first_stream`. The name in the
+    location of each op there is appended to the name in the location of the run. Both locations must be
+    written out, or be aliases that are defined above the graph.
+
+    The tools replace each run by the body's ops as they read a graph, and then verify it. So kernels
+    and loops cross from one run into the next, and a plan may treat each run differently.
+
+    ```mlir
+    %h = tide.layer "block"(%x, %w0) : (tensor<4x4xf32>, tensor<4x4xf32>) -> tensor<4x4xf32> {
+    ^bb0(%in: tensor<4x4xf32>, %w: tensor<4x4xf32>):
+      %out = tide.call pure "aten::mm"(%in, %w) layouts [#tide.layout<[4, 4]>]
+          : (tensor<4x4xf32>, tensor<4x4xf32>) -> tensor<4x4xf32> loc(".linear")
+      tide.yield %out : tensor<4x4xf32>
+    } loc("blocks.0")
+    %y = tide.layer "block"(%h, %w1) : (tensor<4x4xf32>, tensor<4x4xf32>) -> tensor<4x4xf32>
+        loc("blocks.1")
+    ```
+  }];
+  let arguments = (ins StrAttr:$name, Variadic<AnyRankedTensor>:$inputs,
+                       DefaultValuedAttr<Tide_Position, "0">:$first_stream);
+  let results = (outs Variadic<AnyRankedTensor>:$results);
+  let regions = (region MaxSizedRegion<1>:$body);
+  let assemblyFormat = [{
+    $name `(` $inputs `)` attr-dict `:` functional-type($inputs, $results) ($body^)?
+  }];
+}
+
+def Tide_YieldOp : Tide_Op<"yield", [Terminator, HasParent<"LayerOp">]> {
+  let summary = "Ends a layer with its results";
+  let arguments = (ins Variadic<AnyRankedTensor>:$values);
+  let assemblyFormat = "attr-dict ($values^ `:` type($values))?";
+}
+
+//===----------------------------------------------------------------------===//
 // Values
 //===----------------------------------------------------------------------===//
 

@@ -25,8 +25,9 @@ _COMBINERS = {"add": ("addf", "addi"), "max": ("maximumf", "maxsi"), "min": ("mi
 class Builder:
     """The lines of a graph file so far, and the name that each tensor has in them."""
 
-    def __init__(self, device: str) -> None:
-        self.device = device
+    def __init__(self, device: str, within: str = "") -> None:
+        """That for the body of a layer is `within` the path of its first run."""
+        self.device, self._within = device, within
         self.lines: list[str] = []
         self.names: dict[Tensor, str] = {}
         self.locations: dict[Origin, str] = {}
@@ -35,11 +36,20 @@ class Builder:
         self.is_in_forward = True
         self._counter = itertools.count()
 
-    def emit(self, text: str, results: Sequence[Tensor] = ()) -> None:
-        names = [f"%{next(self._counter)}" for _ in results]
-        self.names.update(zip(results, names, strict=True))
-        alias = self.locations.setdefault(self.origin, f"#loc{len(self.locations)}")
-        self.lines.append(f"  {', '.join(names)}{' = ' if names else ''}{text} loc({alias})")
+    def emit(self, text: str, results: Sequence[Tensor] = (), location: str = "") -> None:
+        names = self.define(results)
+        location = location or self._spell_location()
+        self.lines.append(f"  {', '.join(names)}{' = ' if names else ''}{text} {location}")
+
+    def define(self, tensors: Sequence[Tensor]) -> list[str]:
+        names = [f"%{'l' if self._within else ''}{next(self._counter)}" for _ in tensors]
+        self.names.update(zip(tensors, names, strict=True))
+        return names
+
+    def _spell_location(self) -> str:
+        if self._within:
+            return _graph_file.location(self.origin, self._within)
+        return f"loc({self.locations.setdefault(self.origin, f'#loc{len(self.locations)}')})"
 
     def name(self, tensor: Tensor) -> str:
         if tensor.base is not None:

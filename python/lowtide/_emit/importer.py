@@ -10,6 +10,8 @@ from lowtide._emit import mlir
 from lowtide._emit.builder import Builder
 from lowtide._emit.calls import Calls
 from lowtide._emit.eager import EagerStep
+from lowtide._emit.layer_writer import LayerWriter
+from lowtide._emit.layers import Layers, Run
 from lowtide._emit.lowerings import has_lowering, lower
 from lowtide._errors import UnplannableError
 from lowtide._graph_file import Origin
@@ -94,6 +96,9 @@ class _Importer:
         read = [tensor for node in (*graph.forward, *graph.backward) for tensor in node.inputs]
         self.needed = {tensor.storage for tensor in read} | graph.escaping
         self.needed |= {n.outputs[0] for n in (*graph.forward, *graph.backward) if n.defines}
+        labels = [self.skip.labels.tensor.storage] if self.skip else []
+        self.layers = Layers(graph, [*graph.escaping, *labels])
+        self.layer_writer = LayerWriter(self.builder, self.write_body)
 
     def write(self, head: str) -> str:
         self.write_forward()
@@ -102,9 +107,17 @@ class _Importer:
         locations = [f"{alias} = {_graph_file.location(origin)}" for origin, alias in aliases]
         return "\n".join([head, *self.builder.lines, "}", *locations, ""])
 
-    def write_nodes(self, nodes: list[Node]) -> None:
+    def write_body(self, builder: Builder, nodes: list[Node]) -> None:
+        outer, self.builder = self.builder, builder
+        self.write_nodes(nodes)
+        self.builder = outer
+
+    def write_nodes(self, nodes: Sequence[Node | Run]) -> None:
         sent: dict[Tensor, list[Tensor]] = {}  # What each collective reads, by its results.
         for node in nodes:
+            if isinstance(node, Run):
+                self.layer_writer.write(node)
+                continue
             self.builder.origin = node.origin
             for storage in (t.storage for t in node.inputs if t.storage in self.graph.absent):
                 if storage not in self.builder.names:
@@ -193,7 +206,7 @@ class _Importer:
         self.write_parameters("input", graph.inputs, flags)
         for table in self.find_tables():
             builder.names[table] = builder.names[builder.copy(table, table)]
-        self.write_nodes(graph.forward)
+        self.write_nodes(self.layers.divide(graph.forward))
         if self.skip and (labels := self.skip.labels).tensor.storage in builder.names:
             promise = f"{builder.name(labels.tensor)} equal {labels.ignored} but <{self.skip.kept}>"
             builder.emit(f"tide.ignored_rows {promise} : {mlir.tensor_type(labels.tensor)}")
@@ -226,7 +239,7 @@ class _Importer:
         builder.is_in_forward = False
         relaid = {tangent: "relaid " for tangent in graph.tangents.values() if tangent.rank > 0}
         self.write_parameters("tangent", graph.tangents, relaid)
-        self.write_nodes(graph.backward)
+        self.write_nodes(self.layers.divide(graph.backward))
 
         # Autograd adopts a gradient as `.grad`, so it may share its storage with nothing.
         free = {result for node in graph.backward for result in node.outputs}

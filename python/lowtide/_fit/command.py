@@ -1,7 +1,6 @@
 """`lowtide fit`: will a model of the hub train on a device, and how?"""
 
 import argparse
-import atexit
 import contextlib
 import gc
 import json
@@ -24,7 +23,6 @@ from lowtide._fit.recipe import DTYPES, OPTIMIZERS, Recipe
 from lowtide._options import Options, check_steps
 from lowtide._toolchain import targets
 
-_OBJECTS_PER_COLLECTION = 500_000
 _FIRST_LENGTHS = {"tokens": 2048, "samples": 160_000}  # Where the search for the longest starts.
 
 
@@ -70,7 +68,6 @@ def _images(text: str) -> Images:
 def run(args: argparse.Namespace) -> int:
     """The exit status: 0 if the job fits and 1 if not. An error is raised as a `ValueError`."""
     start = time.monotonic()
-    atexit.register(gc.freeze)  # Or Python would take seconds to collect the graphs as it exits.
 
     def report(activity: str) -> None:
         print(f"[{time.monotonic() - start:3.0f} s] {activity}", file=sys.stderr, flush=True)
@@ -90,15 +87,16 @@ def run(args: argparse.Namespace) -> int:
 @contextlib.contextmanager
 def _quietly_and_quickly() -> Iterator[None]:
     """The libraries' notices would bury the progress, and a trace makes little garbage."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    gc.disable()
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
         logging.disable(logging.NOTSET)
-        gc.set_threshold(*thresholds)
+        gc.freeze()  # These two make all objects old, or the next collection would take seconds.
+        gc.unfreeze()
+        gc.enable()
 
 
 def _read_recipe(args: argparse.Namespace, report: Any) -> Recipe:

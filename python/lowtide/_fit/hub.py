@@ -156,10 +156,6 @@ def count_stacked_bytes(model: nn.Module) -> int:
     return sum(w.nbytes for m in experts for w in m.parameters(recurse=False) if w.dim() == 3)
 
 
-def find_decoders(*models: Any) -> list[nn.Module]:
-    return [model.get_decoder() for model in dict.fromkeys(models) if model is not None]
-
-
 def find_layers(model: nn.Module) -> set[str]:
     """The paths of the modules that the library's checkpointing wraps."""
     layer = need("transformers").GradientCheckpointingLayer

@@ -1,9 +1,9 @@
 """The checked arguments of `lowtide.plan`, which can be asked again at other sizes."""
 
-import contextlib
 import functools
+import gc
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -50,9 +50,7 @@ class Question:
     train_step: bool = False
     sizes: dict[int, int] = field(default_factory=dict)  # Another batch or length.
     traces: dict[Any, fake_trace.Traced] = field(default_factory=dict)  # The latest, by its sizes.
-    # Otherwise like layers are traced once, and a budget's figures are read off the frontier.
-    is_exact: bool = True
-    repeated: Sequence[nn.Module] | None = None  # Where to look for like layers, if not everywhere.
+    is_exact: bool = True  # Otherwise a budget's figures are read off the frontier.
     reads_floats: bool = False  # Whether the model may branch on the floats of its arguments.
     between_bytes: int = 0  # What is held between two steps, besides the weights and their state.
 
@@ -86,8 +84,11 @@ class Question:
     def _traced(self) -> fake_trace.Traced:
         key = tuple(sorted(self.sizes.items()))
         if key not in self.traces:
-            self.traces.clear()
-            self.traces[key] = self._trace()
+            if self.traces:
+                self.traces.clear()
+                gc.collect()  # A trace is full of cycles.
+            given = self.target, self.call, self.loss, self.autocast, self.sizes
+            self.traces[key] = fake_trace.trace(*given, has_lowering, self.reads_floats)
         return self.traces[key]
 
     @functools.cached_property
@@ -110,13 +111,6 @@ class Question:
         every = dict.fromkeys(map(id, self._traced.weights), 0)
         reason = None if self.parallel == "fsdp" else caller.terms.why_kept
         return Caller(replace(caller.terms, consumed=every, why_kept=reason))
-
-    def _trace(self) -> fake_trace.Traced:
-        given = self.target, self.call, self.loss, self.autocast, self.sizes, has_lowering
-        if not self.is_exact:
-            with contextlib.suppress(Exception):
-                return fake_trace.trace(*given, True, self.repeated, self.reads_floats)
-        return fake_trace.trace(*given, reads_floats=self.reads_floats)
 
     @functools.cached_property
     def _job(self) -> tuple[Setting, Division, optim.Optimizer | None]:

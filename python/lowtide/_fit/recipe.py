@@ -129,8 +129,6 @@ class Recipe:
             {0: self._rows} | ({1: self.length} if self.model.unit else {}),
             traces,
             is_exact=False,
-            # A tower may be read at any of its layers, which a shorter one would not show.
-            repeated=hub.find_decoders(module, reference) if self.images else None,
             reads_floats=True,
             between_bytes=self.generation_bytes,
         )

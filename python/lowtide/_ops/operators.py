@@ -95,8 +95,12 @@ def is_annotation(op: OpOverload) -> bool:
     return op.overloadpacket in (aten._assert_tensor_metadata, aten.sym_constrain_range_for_size)
 
 
-def default(formal: torch.Argument) -> Any:
-    return formal.default_value if formal.has_default_value() else None
+@functools.cache
+def list_defaults(op: OpOverload) -> dict[str, Any]:
+    """By the name of each argument, in order."""
+    return {
+        a.name: a.default_value if a.has_default_value() else None for a in schema(op).arguments
+    }
 
 
 def check_supported(op: OpOverload, args: tuple[Any, ...]) -> None:

@@ -235,7 +235,7 @@ def _copy(nodes: list[Node], near: Node, source: Tensor, result: Tensor) -> Tens
 
 
 def _arrange(op: _torch.OpOverload, given: dict[str, Any]) -> tuple[Any, ...]:
-    return tuple(given.get(f.name, operators.default(f)) for f in _torch.schema(op).arguments)
+    return tuple(given.get(*each) for each in operators.list_defaults(op).items())
 
 
 def _describe_state(kernel: str, query: Tensor) -> dict[str, Tensor]:

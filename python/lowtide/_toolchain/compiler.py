@@ -128,8 +128,7 @@ def _communicate(child: "subprocess.Popen[bytes]", graph: str) -> tuple[bytes, b
     source = graph.encode(errors="surrogateescape")
     if not (sys.stderr and sys.stderr.isatty()):
         return child.communicate(source)
-    count = sum(graph.count(f"{op} ") for op in ("linalg.generic", "tide.call", "tide.pad"))
-    line = f"Lowtide: planning and compiling {count:,} operators, {{elapsed_s:.0f}} s"
+    line = "Lowtide: planning and compiling, {elapsed_s:.0f} s"
     with (
         tqdm(bar_format=line, delay=_QUIET_SECONDS, leave=False) as progress,
         ThreadPoolExecutor(1) as pool,

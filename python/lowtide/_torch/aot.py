@@ -25,6 +25,7 @@ from lowtide._torch.eager_call import EagerCall
 from lowtide._torch.stamps import Stamps, UnforeseenError
 from lowtide._torch.subclasses import Boxed, Subclasses
 from lowtide._torch.upsampling import keeping_upsampling
+from lowtide._torch.withheld import Withheld
 
 AUTO_FUNCTIONALIZED = auto_functionalized_v2
 
@@ -90,6 +91,7 @@ def _trace(
     aliases among outputs.
     """
     original = graph_compile.aot_stage2_compile
+    outlined, withheld = stamps.outline() if stamps else (module, Withheld(module.graph, ()))
 
     def marker(gm: GraphModule, example_inputs: Sequence[Any]) -> None:
         raise AssertionError("Lowtide's second stage calls no compiler")
@@ -99,11 +101,14 @@ def _trace(
             return original(state, capture, *args, **kwargs)
         metadata, config = state.fw_metadata, state.aot_config
         if stamps:
-            stamps.inline(capture.graph_module)
+            stamps.check()
         joint, subclasses = _describe(state, capture)
+        if stamps:
+            stamps.inline(joint, withheld)
         if not subclasses and joint.num_inputs == len(inputs):
-            joint.eager = EagerCall(module, metadata)
-        compiled = subclasses.wrap(compile_joint(joint)) if subclasses else compile_joint(joint)
+            joint.eager = EagerCall(module, metadata, withheld)
+        compiled = withheld.take_up(compile_joint(joint))
+        compiled = subclasses.wrap(compiled) if subclasses else compiled
         metadata.make_runtime_safe()
         # The function connects its outputs to autograd itself, whatever the grad mode.
         wrapper = runtime_wrappers.RuntimeWrapper([], trace_joint=False, disable_amp=False)
@@ -132,13 +137,14 @@ def _trace(
         mock.patch.object(aot, "aot_stage2_compile", second_stage),
     ):
         # Not through Dynamo's `aot_autograd`, after which DDP would call the result on fakes.
-        return aot.aot_module_simplified(
-            stamps.outline() if stamps else module,
-            inputs,
+        function = aot.aot_module_simplified(
+            outlined,
+            withheld.show(inputs),
             marker,
             decompositions=decompositions,
             keep_inference_input_mutations=True,
         )
+    return withheld.pass_around(function)
 
 
 def _without_alias_check() -> contextlib.AbstractContextManager[Any]:

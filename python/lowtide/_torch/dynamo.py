@@ -7,13 +7,31 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 _numbers = itertools.count()
 
 
 def ends_at_graph_break(module: GraphModule) -> bool:
     return bool(getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False))
+
+
+def copy_node(node: Node, graph: Graph, copies: dict[Node, Any]) -> Node:
+    """An input keeps the source by which AOTAutograd names it."""
+    made: Any = graph.node_copy(node, copies.__getitem__)
+    if hasattr(node, "_dynamo_source"):
+        made._dynamo_source = node._dynamo_source
+    return made  # type: ignore[no-any-return]
+
+
+def with_graph(module: GraphModule, graph: Graph) -> GraphModule:
+    """One of Dynamo's modules, with another graph."""
+    made: Any = _LazyGraphModule(module, graph)
+    made.meta = module.meta
+    if hasattr(module, "_param_name_to_source"):
+        made._param_name_to_source = module._param_name_to_source
+    return made  # type: ignore[no-any-return]
 
 
 def is_last_recompile() -> bool:

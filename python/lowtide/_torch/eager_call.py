@@ -17,24 +17,26 @@ from torch.nn import attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lowtide._torch import custom_functions
+from lowtide._torch.withheld import Withheld
 
 
 class EagerCall:
     """It is made during the trace, and runs under the settings that held then."""
 
-    def __init__(self, module: fx.GraphModule, metadata: Any) -> None:
+    def __init__(self, module: fx.GraphModule, metadata: Any, withheld: Withheld) -> None:
         self._module, self._has_gradients = module, torch.is_grad_enabled()
         self._casts = [
             (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
             for device in ("cpu", "cuda")[: 1 + torch.cuda.is_available()]
         ]
         self._attention = attention._cur_sdpa_kernel_backends()
-        self._returned = list(metadata.mutated_inp_runtime_indices)
+        self._returned = withheld.locate(metadata.mutated_inp_runtime_indices)
         kinds = (info.output_type for info in metadata.output_info)
         saves_base = OutputType.alias_of_intermediate_save_as_output
         self._views = [index for index, kind in enumerate(kinds) if kind is saves_base]
         self.count = len(module.graph.find_nodes(op="placeholder"))
-        self.changed = {i for i, info in enumerate(metadata.input_info) if info.mutates_data}
+        changed = (i for i, info in enumerate(metadata.input_info) if info.mutates_data)
+        self.changed = set(withheld.locate(changed))
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
         """No argument changes."""

@@ -7,9 +7,10 @@ assumed of the modules themselves: Dynamo has run the code of each, and guards o
 
 import contextlib
 import enum
+import functools
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,12 +23,16 @@ from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
+Stack = dict[str, tuple[str, Any]]  # The path and the class of each module that is running.
+
 LEAST_REPEATS = 3
 _LEAST_NODES = 8  # A trace of its own costs about as much as this many nodes do.
 _RUNNING = ("call_function", "call_method", "call_module")
 _CASTING = ("cpu", "cuda")
 _SIZES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _SETTERS = (torch._C._set_grad_enabled, _enter_autocast, _exit_autocast)
+# Dynamo calls it just before and just after a `requires_grad_()`, as on a frozen embedding's output.
+_AROUND_REQUIRES_GRAD = torch._C._functorch.set_inplace_requires_grad_allowed
 _SPELLED = (
     *(type(None), type(...), bool, int, float, complex, str, enum.Enum),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
@@ -113,6 +118,12 @@ def walk(nodes: Iterable[fx.Node]) -> Iterator[fx.Node]:
             yield from walk(body.graph.nodes)
 
 
+def once_for_each_stack(change: Callable[[Stack], Stack]) -> Callable[[Stack], Stack]:
+    """Most nodes of a layer share their stack of modules with others."""
+    known = functools.cache(lambda items: change(dict(items)))
+    return lambda stack: known(tuple(stack.items()))
+
+
 def describe_value(value: Any) -> Hashable:
     """All that tracing can see of a tensor or a size."""
     if not isinstance(value, Tensor):
@@ -138,7 +149,7 @@ def _follow_settings(graph: fx.Graph) -> dict[fx.Node, Settings]:
         stack.enter_context((now := Settings.current()).applied())
         for node in graph.nodes:
             found[node] = now
-            if not _changes_settings(node, data):
+            if not _changes_settings(node, data) or node.target is _AROUND_REQUIRES_GRAD:
                 continue
             if node.target not in _SETTERS:
                 break

@@ -22,8 +22,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 from lowtide._errors import UnplannableError
-from lowtide._torch import dynamo, repeats
-from lowtide._torch.repeats import Layer, Settings, describe_value, find_example
+from lowtide._torch import dynamo, repeats, withheld
+from lowtide._torch.repeats import Layer, Settings, Stack, describe_value, find_example
+from lowtide._torch.withheld import Withheld
 
 if TYPE_CHECKING:
     from lowtide._torch.aot import Joint
@@ -49,7 +50,7 @@ def _make_outputs(place: int, tensors: list[Tensor], sizes: list[int]) -> list[T
 
 
 def _make_gradients(place: int, tangents: list[Tensor]) -> list[Tensor]:
-    return [imitate(node.meta["val"]) for node in _places[place].stamp.gradients.values()]
+    return [imitate(node.meta["val"]) for node in _places[place].gradients.values()]
 
 
 torch.library.register_fake(_FORWARD, _make_outputs, lib=_library)
@@ -57,7 +58,7 @@ torch.library.register_fake(_BACKWARD, _make_gradients, lib=_library)
 
 
 class UnforeseenError(Exception):
-    """Backward reached a layer with other tangents than its trace has. Trace the graph again."""
+    """A layer has met other inputs, settings or tangents than its trace has. Trace again."""
 
 
 class Stamps:
@@ -67,48 +68,52 @@ class Stamps:
         self._module, self._places = module, list[_Place]()
         placeholders = module.graph.find_nodes(op="placeholder")
         symbols = [node for node in placeholders if isinstance(find_example(node), torch.SymInt)]
+        candidates = withheld.list_candidates(module.graph)
         for group in repeats.find_repeats(module) if TracingContext.try_get() else ():
             for layer in group:  # A tensor's size may be made of symbols that no operand names.
                 tensors = [node for node in layer.inputs if torch.is_tensor(find_example(node))]
                 layer.inputs = [*tensors, *(n for n in layer.inputs if n not in tensors), *symbols]
             if stamp := _Stamp.make(group[0], trace):
-                self._places += [_Place(layer, stamp) for layer in group]
+                self._places += [_Place(layer, stamp, candidates) for layer in group]
 
-    def outline(self) -> fx.GraphModule:
-        """The graph, with one call for each of those layers."""
+    def outline(self) -> tuple[fx.GraphModule, Withheld]:
+        """The graph with one call for each of those layers, and the inputs that it lacks."""
         self._places = places = [place for place in self._places if place.is_foreseen]
+        hidden = {node for place in places for node in place.hidden.values()}
         if not places:
-            return self._module
+            return self._module, Withheld(self._module.graph, ())
         graph, copies = fx.Graph(), dict[fx.Node, Any]()
         lasts = {place.layer.nodes[-1]: place for place in places}
-        inner = {node for place in places for node in place.layer.nodes}
+        inner = {node for place in places for node in place.layer.nodes} | hidden
         for node in self._module.graph.nodes:
             if place := lasts.get(node):
-                call = graph.call_function(
-                    _call, (place.number, *map(copies.get, place.layer.inputs))
-                )
+                operands = (copies[place.layer.inputs[index]] for index in place.shown)
+                call = graph.call_function(_call, (place.number, *operands))
                 for index, output in enumerate(place.layer.outputs):
                     copies[output] = graph.call_function(operator.getitem, (call, index))
             elif node not in inner:
-                copies[node] = graph.node_copy(node, copies.__getitem__)
-                if hasattr(node, "_dynamo_source"):
-                    copies[node]._dynamo_source = node._dynamo_source
-        outlined = fx.GraphModule(self._module, graph)
-        outlined.meta = self._module.meta
-        if hasattr(self._module, "_param_name_to_source"):
-            outlined._param_name_to_source = self._module._param_name_to_source
-        return outlined
+                copies[node] = dynamo.copy_node(node, graph, copies)
+        return dynamo.with_graph(self._module, graph), Withheld(self._module.graph, hidden)
 
-    def inline(self, joint: fx.GraphModule) -> None:
-        """Put the layers into the joint graph of `outline()`."""
+    def check(self) -> None:
+        """Once the graph of `outline()` has been traced."""
         if not all(place.is_foreseen for place in self._places):
             raise UnforeseenError
-        copies: dict[int, dict[fx.Node, Any]] = {}
-        for call in [node for node in joint.graph.nodes if node.target in (_FORWARD, _BACKWARD)]:
-            number: Any = call.args[0]
-            _places[number].replace(call, copies.setdefault(number, {}))
-        if copies:
-            joint.graph.eliminate_dead_code()
+
+    def inline(self, joint: "Joint", lacking: Withheld) -> None:
+        """Put the layers, and the inputs that it lacks, into its joint graph."""
+        if not self._places:
+            return
+        graph, added, gradients = joint.module.graph, lacking.add_inputs(joint), {}
+        copies = {place: place.take_hidden(added) for place in self._places}
+        for call in [node for node in graph.nodes if node.target in (_FORWARD, _BACKWARD)]:
+            place = _places[call.args[0]]  # type: ignore[index]
+            place.replace(call, copies[place])
+            if call.target is _BACKWARD:
+                made = ((node, place.stamp.gradients.get(i)) for i, node in place.hidden.items())
+                gradients |= {node: copies[place][each] for node, each in made if each}
+        lacking.add_gradients(joint, gradients)
+        graph.eliminate_dead_code()
 
 
 class _Stamp:
@@ -160,22 +165,36 @@ class _Stamp:
 class _Place:
     """One run of a layer."""
 
-    def __init__(self, layer: Layer, stamp: _Stamp) -> None:
+    def __init__(self, layer: Layer, stamp: _Stamp, candidates: set[fx.Node]) -> None:
+        """Those of the `candidates` that only it reads are `hidden` from AOTAutograd."""
         self.layer, self.stamp, self.number, self.is_foreseen = layer, stamp, next(_numbers), True
-        _places[self.number] = self
+        _places[self.number], own = self, set(layer.nodes)
+        inputs = enumerate(layer.inputs)
+        self.hidden = {i: n for i, n in inputs if n in candidates and own.issuperset(n.users)}
+        # One that is trained stays in sight, so that autograd must come to the layer's backward.
+        self.hidden.pop(next((i for i in self.hidden if i in stamp.gradients), -1), None)
+        self.shown = [index for index in range(len(layer.inputs)) if index not in self.hidden]
+        self.gradients = {i: node for i, node in stamp.gradients.items() if i not in self.hidden}
 
     def run(self, args: Sequence[Any]) -> Sequence[Tensor]:
-        if [*map(describe_value, args)] != self.stamp.given or (
-            Settings.current() != self.layer.settings
-        ):
-            return fx.Interpreter(_extract(self.layer)).run(*args)  # type: ignore[no-any-return]
+        expected = [self.stamp.given[index] for index in self.shown]
+        self.is_foreseen &= [*map(describe_value, args)] == expected
+        self.is_foreseen &= Settings.current() == self.layer.settings
         return _Function.apply(self, *args)  # type: ignore[no-any-return]
+
+    def take_hidden(self, added: dict[fx.Node, fx.Node]) -> dict[fx.Node, Any]:
+        """The input of the whole graph for each of the stamp's that is hidden."""
+        copies = {self.stamp.inputs[index]: added[node] for index, node in self.hidden.items()}
+        for like, node in copies.items():
+            node.meta["val"] = like.meta["val"]
+        return copies
 
     def replace(self, call: fx.Node, copies: dict[fx.Node, Any]) -> None:
         """`copies` has the node of the whole graph for each of the stamp's."""
         stamp, graph, is_forward = self.stamp, call.graph, call.target is _FORWARD
         operands = tree_leaves(call.args[1:])
-        copies.update(zip(stamp.inputs if is_forward else stamp.tangents, operands, strict=True))
+        taken = map(stamp.inputs.__getitem__, self.shown) if is_forward else stamp.tangents
+        copies.update(zip(taken, operands, strict=True))
         with graph.inserting_before(call):
             for node in stamp.forward if is_forward else stamp.backward:
                 if node.op == "get_attr":
@@ -186,26 +205,29 @@ class _Place:
                     copies[node] = graph.node_copy(node, copies.__getitem__)
                 copies[node].meta = self._adapt(node.meta)
                 copies[node].meta["partitioner_tag"] = "is_forward" if is_forward else "is_backward"
-        results = stamp.outputs if is_forward else list(stamp.gradients.values())
+        results = stamp.outputs if is_forward else list(self.gradients.values())
         for item in list(call.users):
             item.replace_all_uses_with(copies[results[item.args[1]]])  # type: ignore[index]
             graph.erase_node(item)
         graph.erase_node(call)
 
     @functools.cached_property
-    def _paths(self) -> dict[str, str]:
-        """The path here of each module of the layer that was traced."""
+    def _move_stack(self) -> Callable[[Stack], Stack]:
+        """Gives each module of the layer that was traced its path here."""
         stacks = (
             [node.meta.get("nn_module_stack", {}).values() for node in repeats.walk(layer.nodes)]
             for layer in (self.stamp.layer, self.layer)
         )
         pairs = (pair for both in zip(*stacks, strict=True) for pair in zip(*both, strict=False))
-        return {theirs[0]: own[0] for theirs, own in pairs}
+        paths = {theirs[0]: own[0] for theirs, own in pairs}
+        return repeats.once_for_each_stack(
+            lambda stack: {key: (paths.get(p, p), kind) for key, (p, kind) in stack.items()}
+        )
 
     def _adapt(self, meta: dict[str, Any]) -> dict[str, Any]:
         own = dict(meta)
         for name in filter(meta.get, _STACKS):
-            own[name] = {k: (self._paths.get(p, p), kind) for k, (p, kind) in meta[name].items()}
+            own[name] = self._move_stack(meta[name])
         for name in _NUMBERED:
             if meta.get(name) is not None:
                 own[name] += self.number * _SPACING
@@ -237,8 +259,8 @@ class _Function(torch.autograd.Function):
         place.is_foreseen &= all(map(_is_laid_out_as, tangents, expected))
         present = [tangent for tangent in tangents if tangent is not None]
         made = _BACKWARD(place.number, present) if present else ()
-        gradients = dict(zip(stamp.gradients, made, strict=False))
-        return None, *map(gradients.get, range(len(stamp.inputs)))
+        gradients = dict(zip(place.gradients, made, strict=False))
+        return None, *map(gradients.get, place.shown)
 
 
 def _is_laid_out_as(tensor: Tensor | None, expected: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Reads PyTorch's joint graph into a `Graph`, after which the fake tensors can go."""
 
+import functools
 import itertools
 import operator
 import re
@@ -25,6 +26,7 @@ from lowtide._trace.values import Values, fold_conjugate
 
 aten = torch.ops.aten
 
+_ROOT = re.compile(r"^L\['(\w+)'\]")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
 
@@ -141,9 +143,9 @@ class _Reader(Values):
             return
         if self.defined and data_sizes.is_implied(op, node):
             return
-        given = dict(zip((a.name for a in _torch.schema(op).arguments), node.args, strict=False))
+        given = dict(zip(operators.list_defaults(op), node.args, strict=False))
         args = self.arguments(op, given | node.kwargs, fake)
-        is_lazy = any(map(self.signs.is_lazy, _torch.tree_leaves(args)))
+        is_lazy = self.signs.has_lazy(args)
         if is_lazy and not operators.is_view(op):
             args = self.signs.resolve_operands(op, args, phase, _find_origin(node))
         if op is aten.copy_.default and phase is self.graph.forward and args[0].base is None:
@@ -237,12 +239,17 @@ def _find_origin(node: fx.Node) -> Origin:
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
     # A library may wrap a plain function in a module, which then has no path in the model.
     paths = [path for path, _ in stack.values() if "__import_" not in path]
-    module = paths[-1] if paths else ""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    module = _ROOT.sub(lambda found: found[1], paths[-1]) if paths else ""
+    return Origin(module, *_find_line(node.meta.get("stack_trace") or ""))
+
+
+@functools.lru_cache(maxsize=1024)
+def _find_line(stack_trace: str) -> tuple[str, int]:
+    frames = _FRAME.findall(stack_trace)
     # The innermost frame that is the model's own code says the most.
     own = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + "/")]
     file, line = (own or frames or [("", "0")])[-1]
-    return Origin(re.sub(r"^L\['(\w+)'\]", r"\1", module), file, int(line))
+    return file, int(line)
 
 
 def _find_checkpoint(node: fx.Node) -> int | None:

@@ -17,8 +17,8 @@ from lowtide import _torch
 from lowtide._errors import UnplannableError
 from lowtide._ops import operators
 from lowtide._toolchain import targets
-from lowtide._torch import aot, autograd, data_sizes, dynamo, tracer, tracing
-from lowtide._trace import deepen, fake_run, known_values, sinks, stacks
+from lowtide._torch import aot, autograd, data_sizes, dynamo, single_call, tracer, tracing
+from lowtide._trace import fake_run, known_values, sinks
 from lowtide._trace.capture import Captured, capture
 from lowtide._trace.fake_copy import find_modules
 
@@ -46,15 +46,9 @@ def trace(
     autocast: torch.dtype | None,
     sizes: dict[int, int],
     is_core: Callable[[_torch.OpOverload], bool],
-    shortens: bool = False,
-    repeated: Sequence[nn.Module] | None = None,
     reads_floats: bool = False,
 ) -> Traced:
-    """`sizes` gives the arguments another batch or length.
-
-    If it `shortens`, only a few of the layers that repeat are traced: those within `repeated`, or
-    by default anywhere. A model may raise anything when it misses the others.
-    """
+    """`sizes` gives the arguments another batch or length."""
 
     def step(model: Any, args: Sequence[Any], kwargs: dict[str, Any], loss: Any) -> Any:
         output = model(*args, **kwargs)
@@ -66,6 +60,7 @@ def trace(
             getattr(node, "meta", {}).get("example_value", node)
             for node in module.graph.output_node().args[0]  # type: ignore[union-attr]
         ]
+        module, inputs, weights = single_call.add_weights(module, inputs)
         sinks.add_fused_calls(module)
         try:
             decompositions = operators.list_decompositions()
@@ -76,7 +71,8 @@ def trace(
         except UnplannableError as error:
             raise _Stopped(error) from None
 
-        def run(*args: Any) -> Any:
+        def run(*given: Any) -> Any:
+            args = *given, *weights
             try:
                 unwrap(*args)
             except _Stopped as stopped:
@@ -89,21 +85,18 @@ def trace(
 
         return dynamo.without_dynamo(run)
 
+    once = dynamo.with_own_cache(step)
     with (
         fake_run.faking(target, (*call, loss), autocast, sizes, reads_floats) as (copied, values),
         tracing.forgetting(backend),
+        single_call.calling_once(once),
         torch.enable_grad(),
     ):
-        traced, modules = (
-            Traced(copied.weights, copied.real, copied.fakes),
-            find_modules(copied.call),
-        )
+        traced = Traced(copied.weights, copied.real, copied.fakes)
+        modules = find_modules(copied.call)
         paths = {id(part): path for module in modules for path, part in module.named_modules()}
-        if repeated is not None:
-            modules = [copied.fakes[id(module)] for module in repeated]
-        shortened = [stack for module in modules if shortens for stack in stacks.shorten(module)]
         try:
-            compiled = torch.compile(dynamo.with_own_cache(step), backend=backend, dynamic=False)
+            compiled = torch.compile(once, backend=backend, dynamic=False)
             traced.eager_bytes = _count_saved(compiled(*copied.call), traced)
         except _Stopped as stopped:
             raise stopped.args[0] from None
@@ -121,12 +114,6 @@ def trace(
                 traced.real.setdefault(id(arg), value)
     if not traced.calls:
         raise UnplannableError("PyTorch could trace nothing that it computes with tensors")
-    for stack in shortened:
-        users = [i for i, each in enumerate(traced.calls) if deepen.find_rounds(*each, stack)]
-        if not users and len(traced.calls) > 1:
-            raise deepen.IrregularError
-        for index in users:
-            traced.calls[index] = deepen.deepen(*traced.calls[index], stack)
     return traced
 
 

@@ -7,7 +7,7 @@ import torch
 from lowtide._errors import UnplannableError
 from lowtide._graph_file import Origin
 from lowtide._ir.graph import Graph, Node, Tensor
-from lowtide._torch import OpOverload, tree_map
+from lowtide._torch import OpOverload, tree_leaves, tree_map
 
 aten = torch.ops.aten
 
@@ -26,9 +26,9 @@ class LazySigns:
         self._admitted: set[Tensor] = set()
 
     def note(self, tensor: Tensor, fake: torch.Tensor) -> None:
-        flags = {aten._conj_physical.default: fake.is_conj(), aten.neg.default: fake.is_neg()}
-        if due := [op for op, is_set in flags.items() if is_set]:
-            self._due[tensor] = due
+        if fake.is_conj() or fake.is_neg():
+            flags = {aten._conj_physical.default: fake.is_conj(), aten.neg.default: fake.is_neg()}
+            self._due[tensor] = [op for op, is_set in flags.items() if is_set]
 
     def admit(self, tangent: Tensor, phase: list[Node]) -> Tensor:
         """The storage that was traced for a tangent, which the executor passes with no flags."""
@@ -75,6 +75,9 @@ class LazySigns:
         if any(held.count(value.storage) > 1 for value in filter(self.is_lazy, returns)):
             raise UnplannableError("it returns a lazily conjugated view of an input or an output")
         return [self.resolve(v, graph.forward) if self.is_lazy(v) else v for v in returns]
+
+    def has_lazy(self, args: tuple[Any, ...]) -> bool:
+        return bool(self._due) and any(map(self.is_lazy, tree_leaves(args)))
 
     def is_lazy(self, value: object) -> bool:
         return isinstance(value, Tensor) and value in self._due

@@ -90,8 +90,7 @@ class Values:
     def arguments(
         self, op: _torch.OpOverload, given: dict[str, Any], result: object = None
     ) -> tuple[Any, ...]:
-        formals = _torch.schema(op).arguments
-        values = (fold_conjugate(given.get(f.name, operators.default(f))) for f in formals)
+        values = (fold_conjugate(given.get(*each)) for each in operators.list_defaults(op).items())
         return tuple(
             self.read_complex(value, result) if isinstance(value, complex) else self.argument(value)
             for value in values

@@ -19,10 +19,8 @@ static constexpr int64_t kLeastLimit = 1 << 15;
 /// An early gradient of more than this many times the limit is made in backward after all. That is
 /// slower, and a little leaner.
 static constexpr int64_t kEarlyLimits = 8;
-/// Each limit costs a search, so large graphs get fewer: those that fit in this many steps, or one.
-static constexpr size_t kMaxLimits = 3, kMaxSteps = 24'000;
-/// A value of this many elements may decide whether a job fits, and is worth a search in any graph.
-static constexpr int64_t kHuge = 1 << 28;
+/// Each limit costs a search.
+static constexpr size_t kMaxLimits = 3;
 /// What is read in more places than this, such as an attention mask, would tie all their layers
 /// together. Readers with no product between them are in one place.
 static constexpr size_t kMaxPlaces = 8;
@@ -201,9 +199,7 @@ SmallVector<int64_t> tide::proposeLimits(GraphOp graph) {
       sizes.insert(countElements(graph, storage));
   // Tiles need be no smaller than the next size down, which stays whole.
   SmallVector<int64_t> limits;
-  size_t most = std::clamp<size_t>(kMaxSteps / liveness.getSteps().size(), 1, kMaxLimits);
-  for (int64_t limit = *sizes.rbegin();
-       limits.size() < (limit >= kHuge ? kMaxLimits : most) && limit >= 3 * kLeastLimit;) {
+  for (int64_t limit = *sizes.rbegin(); limits.size() < kMaxLimits && limit >= 3 * kLeastLimit;) {
     int64_t next = *std::prev(sizes.upper_bound(limit / 3));
     limit = std::max({next, limit / 16, kLeastLimit});
     limits.push_back(limit);

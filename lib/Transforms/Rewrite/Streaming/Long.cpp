@@ -25,8 +25,6 @@ constexpr int64_t kLeastHeld = 1 << 18, kMostHeld = int64_t{1} << 31;
 /// The coarsest tiles hold one part in this many of forward's values, and each further size a
 /// quarter of the one before. A graph too huge for the coarsest has one more.
 constexpr int64_t kCoarsest = 8, kSizes = 3;
-/// A graph of more steps tries only one size, unless it is huge.
-constexpr size_t kManySteps = 8000;
 /// With more steps than this, that further size would spend nearly all its time in launches.
 constexpr size_t kFewSteps = 1000;
 
@@ -260,11 +258,8 @@ SmallVector<Limits> tide::proposeVariants(GraphOp graph) {
   int64_t held = std::min(coarsest, std::max(kMostHeld, 4 * least));
   if (proposed.empty() || held < least || !gains(graph, {proposed.front(), held}, total))
     return variants;
-  size_t steps = liveness.getSteps().size();
-  bool isHuge = coarsest > kMostHeld, triesAll = isHuge || steps <= kManySteps;
-  for (size_t size = 0; size < kSizes + (isHuge && steps <= kFewSteps ? 1 : 0) && held >= least;
-       ++size, held /= 4)
-    if (triesAll || size == 1 || (size == 0 && held / 4 < least))
-      variants.push_back({proposed[std::min(size, proposed.size() - 1)], held});
+  bool hasFurther = coarsest > kMostHeld && liveness.getSteps().size() <= kFewSteps;
+  for (size_t size = 0; size < kSizes + (hasFurther ? 1 : 0) && held >= least; ++size, held /= 4)
+    variants.push_back({proposed[std::min(size, proposed.size() - 1)], held});
   return variants;
 }

@@ -9,12 +9,11 @@ from typing import Any
 from torch import Tensor, fx
 from torch._guards import Source
 
-from lowtide._torch import repeats
+from lowtide._torch import repeats, single_call
 from lowtide._torch.copies.operands import Operands, UnlikeError, read_version, require
 from lowtide._torch.copies.watch import LAYER, Mover, Watch, find_root, is_within
 from lowtide._torch.stamps import imitate_input
 
-Stack = dict[str, tuple[str, type]]
 """The path and the class of each module that is running, by a key for its call."""
 
 
@@ -45,7 +44,7 @@ class Gap:
     names: tuple[str, ...]  # Of the last operands.
     result: Hashable
     method: Any = field(compare=False)
-    stack: Stack = field(compare=False)
+    stack: repeats.Stack = field(compare=False)
     # What the layer has changed for the time being. A copy does not, so the gap may not look at it.
     fenced: list[Any] = field(compare=False)
 
@@ -117,7 +116,7 @@ class Recorder:
         read = (each for node in nodes for each in node.all_input_nodes)
         free = [*dict.fromkeys(each for each in read if each not in known)]
         require(not any(map(read_version, free)))
-        sources = {n: n.meta["grapharg"].source for n in free if "grapharg" in n.meta}
+        sources = {node: way for node in free if (way := single_call.find_source(node))}
         move = Mover(root, LAYER)
         weights = {node: move(way) for node, way in sources.items() if is_within(way, root)}
         require(all(repeats.is_plain(repeats.find_example(node)) for node in weights))
@@ -136,7 +135,7 @@ class Recorder:
         """With the layer's own work since the last gap."""
         require(self._watch.count_looks(self._objects) == self._looks)
         newest = itertools.takewhile(lambda n: n is not self._last, reversed(self._graph.nodes))
-        self._steps += reversed([node for node in newest if node.op != "placeholder"])
+        self._steps += reversed([node for node in newest if not single_call.is_input(node)])
         self._last = _find_last(self._graph)
 
     def _hand_out(self, variable: Any) -> Hashable:

@@ -15,11 +15,12 @@ from torch._dynamo.variables.nn_module import record_nn_module_stack
 from torch._guards import Guard, Source
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from lowtide._torch import aside, repeats
+from lowtide._torch import aside, repeats, single_call
 from lowtide._torch.copies.operands import Group, Own, Same, Slot, require
-from lowtide._torch.copies.recorder import Call, Gap, Record, Stack
+from lowtide._torch.copies.recorder import Call, Gap, Record
 from lowtide._torch.copies.twins import Twins
 from lowtide._torch.copies.watch import LAYER, Mover, find_root, is_within
+from lowtide._torch.repeats import Stack
 from lowtide._torch.stamps import imitate
 
 _numbers = itertools.count()
@@ -49,6 +50,11 @@ class Template:
         return {source: watch.find_value(source) for source in sources}
 
     @functools.cached_property
+    def _weights(self) -> dict[fx.Node, Source]:
+        within = Mover(LAYER, self.record.root)
+        return {node: within(way) for node, way in self.record.weights.items()}
+
+    @functools.cached_property
     def _others(self) -> dict[Source, Any]:
         """What it has had within reach, outside itself."""
         reached = aside.list_reached(self._watch.output, [*dict.fromkeys(self.record.touched)])
@@ -63,7 +69,7 @@ class Template:
     def suits(self, call: Call) -> bool:
         """Whether the layer is built as this one is, and agrees with it in all that was read."""
         watch, roots = self._watch, (self.record.root, call.root)
-        twins, move = Twins(), Mover(*roots)
+        twins, move = Twins(), watch.find_mover(*roots)
         try:
             if not twins.agree(self._module, call.layer.value):
                 return False
@@ -82,11 +88,16 @@ class Template:
     def read_layer(self, call: Call) -> dict[fx.Node, fx.Node]:
         """Guard on a layer that it suits, and return the graph's input for each of its tensors."""
         watch, output = self._watch, call.tx.output
-        move, inputs = Mover(self.record.root, call.root), {}
+        move, inputs = watch.find_mover(self.record.root, call.root), {}
+        held = {way: n for n, way in self._weights.items() if single_call.is_traced(output)}
         for source, value in self._read.items():
             if isinstance(value, Tensor):
-                variable = VariableBuilder(call.tx, move(source))(watch.find_value(move(source)))
-                inputs[source] = variable.as_proxy().node
+                weight = watch.find_value(move(source))
+                if source in held:
+                    watch.note_route(move(source), weight)
+                    inputs[source] = single_call.hold(held[source], move(source), weight)
+                else:
+                    inputs[source] = VariableBuilder(call.tx, move(source))(weight).as_proxy().node
             if source in output.guard_on_key_order:
                 output.guard_on_key_order.add(move(source))
         watch.reads.update(map(move, self._read))
@@ -94,9 +105,10 @@ class Template:
         for guard in self._guards:
             if guard.inner_create_fn() is not GuardBuilder.TENSOR_MATCH:  # It has its own by now.
                 source = move(guard.originating_source)
-                install_guard(source.make_guard(move.move_check(guard.create_fn)))
-        within = Mover(LAYER, self.record.root)
-        found = {node: inputs.get(within(way)) for node, way in self.record.weights.items()}
+                own = source.make_guard(move.move_check(guard.create_fn))
+                own.user_stack = guard.user_stack
+                install_guard(own)
+        found = {node: inputs.get(way) for node, way in self._weights.items()}
         require(all(own and _describe(own) == _describe(node) for node, own in found.items()))
         return found  # type: ignore[return-value]
 
@@ -108,6 +120,7 @@ class Copy:
         self._record, self._call, self._tx = template.record, call, call.tx
         self._paths, self._number = (template.path, find_path(call)), next(_numbers)
         self._nodes, self._stack = dict(inputs), dict(call.tx.nn_module_stack)
+        self._move_stack = repeats.once_for_each_stack(self._make_stack)
 
     def make(self) -> Any:
         """Returns what the layer does."""
@@ -148,7 +161,7 @@ class Copy:
         stack = meta.get("nn_module_stack")
         return meta | ({"nn_module_stack": self._move_stack(stack)} if stack else {})
 
-    def _move_stack(self, stack: Stack) -> Stack:
+    def _make_stack(self, stack: Stack) -> Stack:
         old, new = self._paths
         inner = itertools.islice(stack.items(), self._record.depth, None)
         return self._stack | {

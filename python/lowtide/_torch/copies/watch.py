@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -40,6 +41,7 @@ class Watch:
         self._stored: dict[Any, Hashable] | None = {}
         self._values: dict[Source, Any] = {}
         self._scope = aside.find_scope(output)
+        self.find_mover = functools.lru_cache(maxsize=1)(Mover)
 
     def note_route(self, source: Source, value: Any) -> None:
         self._routes[id(value)][source] = value
@@ -128,9 +130,17 @@ def find_root(variable: Any) -> Source:
 
 
 def is_within(source: Source, root: Source) -> bool:
-    while source != root and isinstance(source, ChainedSource):
+    mark = hash(root)  # Sources keep their hashes, and take long to compare.
+    while hash(source) != mark or source != root:
+        if not isinstance(source, ChainedSource):
+            return False
         source = source.base
-    return source == root
+    return True
+
+
+@functools.cache
+def _list_fields(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind) if field.init]
 
 
 class Mover:
@@ -143,9 +153,9 @@ class Mover:
         if not isinstance(source, Source):
             return source
         if source not in self._moved:
-            parts = {part.name: getattr(source, part.name) for part in dataclasses.fields(source)}
-            changes = {name: new for name, old in parts.items() if (new := self(old)) is not old}
-            self._moved[source] = dataclasses.replace(source, **changes) if changes else None
+            old = [getattr(source, name) for name in _list_fields(type(source))]
+            new = list(map(self, old))
+            self._moved[source] = None if all(map(operator.is_, old, new)) else type(source)(*new)
         return self._moved[source] or source
 
     def move_check(self, check: Any) -> Any:
