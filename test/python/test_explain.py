@@ -39,7 +39,7 @@ def graph(plan, tmp_path):
     path = tmp_path / "graph.mlir"
     plan.save_mlir(path)
     spelled = "".join(f"\\{byte:02X}" for byte in HOSTILE.encode())
-    path.write_text(path.read_text().replace(".blocks.1.1", spelled))
+    path.write_text(path.read_text().replace(".blocks.1", spelled))
     return path
 
 

@@ -31,7 +31,7 @@ _RUNNING = ("call_function", "call_method", "call_module")
 _CASTING = ("cpu", "cuda")
 _SIZES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _SETTERS = (torch._C._set_grad_enabled, _enter_autocast, _exit_autocast)
-# Dynamo calls it just before and just after a `requires_grad_()`, as on a frozen embedding's output.
+# Dynamo calls it before and after a `requires_grad_()`, as on a frozen embedding's output.
 _AROUND_REQUIRES_GRAD = torch._C._functorch.set_inplace_requires_grad_allowed
 _SPELLED = (
     *(type(None), type(...), bool, int, float, complex, str, enum.Enum),
