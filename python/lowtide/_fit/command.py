@@ -88,6 +88,7 @@ def run(args: argparse.Namespace) -> int:
 def _quietly_and_quickly() -> Iterator[None]:
     """The libraries' notices would bury the progress, and a trace makes little garbage."""
     gc.disable()
+    gc.freeze()
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"):

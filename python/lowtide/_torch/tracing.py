@@ -71,7 +71,7 @@ def forgetting(backend: Callable[..., Any]) -> Iterator[None]:
     """Whatever is compiled inside does not count toward the recompiles of the user's real steps."""
     seen = torch._dynamo.convert_frame.input_codes
     before = set(seen.seen_ids)
-    with torch._dynamo.config.patch(recompile_limit=_MOST_RECOMPILES):
+    with torch._dynamo.config.patch(recompile_limit=_MOST_RECOMPILES, run_gc_after_compile=False):
         try:
             yield
         finally:

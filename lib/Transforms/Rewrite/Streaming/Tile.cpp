@@ -118,7 +118,7 @@ private:
       int64_t elements = countElements(graph, seed);
       return limits.held == 0 ? -elements : llvm::Log2_64(largest / elements) / kAlikeBits;
     });
-    Scope scope{graph, streamed, otherPhase, limits};
+    Scope scope{graph, streamed, otherPhase, limits, !backward};
     DenseSet<Value> searched;
     for (Value seed : seeds) {
       if (!large.contains(seed) || searched.contains(seed))

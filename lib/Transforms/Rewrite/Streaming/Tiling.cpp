@@ -198,9 +198,8 @@ private:
   }
 
   /// Outputs must not depend on the plan.
-  bool changesOutputs(const Cut &cut) {
-    return cut.getPiece() && cut.getPiece().getRounds() &&
-           scope.otherPhase.contains(graph.getEndForward());
+  bool changesOutputs(const Cut &cut) const {
+    return cut.getPiece() && cut.getPiece().getRounds() && scope.isForward;
   }
 
   /// Takes in all the ops that touch `storage`, or none.

@@ -47,6 +47,7 @@ struct Scope {
   const Streamed &streamed;
   const llvm::DenseSet<mlir::Operation *> &otherPhase;
   Limits limits;
+  bool isForward = false;
 };
 
 /// Gives `tiling` its tile and its savings. Fails if a loop would save nothing.

@@ -103,7 +103,7 @@ class Template:
         watch.reads.update(map(move, self._read))
         watch.touched += self._others.values()
         for guard in self._guards:
-            if guard.inner_create_fn() is not GuardBuilder.TENSOR_MATCH:  # It has its own by now.
+            if _is_copied(guard, single_call.is_traced(output)):
                 source = move(guard.originating_source)
                 own = source.make_guard(move.move_check(guard.create_fn))
                 own.user_stack = guard.user_stack
@@ -228,6 +228,12 @@ def find_path(call: Call) -> str:
     source = call.layer.get_nn_module_stack_source()
     with record_nn_module_stack("", source, call.tx, call.layer.value):
         return str([*call.tx.nn_module_stack.values()][-1][0])
+
+
+def _is_copied(guard: Guard, is_single: bool) -> bool:
+    """A tensor gets its own guard. A trace for a single call has use only for those of `suits`."""
+    check = guard.inner_create_fn()
+    return check is GuardBuilder.ID_MATCH if is_single else check is not GuardBuilder.TENSOR_MATCH
 
 
 def _describe(node: fx.Node) -> object:
