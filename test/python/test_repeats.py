@@ -233,3 +233,26 @@ def test_a_weight_that_is_read_elsewhere_too_is_not_withheld(shown):
 
     assert_agrees(Penalized(), leaf(6, WIDTH))
     assert shown[-1] == DEPTH + 1
+
+
+NOTES = []
+
+
+@torch.library.custom_op("test_repeats::note", mutates_args=())
+def note(x: torch.Tensor) -> None:
+    NOTES.append(x.shape)
+
+
+note.register_fake(lambda x: None)
+note.register_effect(torch._library.effects.EffectType.ORDERED)
+
+
+def test_effects_and_checks_beside_copied_layers_stay(copied):
+    def finish(y):
+        note(y.detach())
+        torch.linalg.cholesky(y[:2, :2].detach() * 0 - 1)
+        return y.sin()
+
+    with pytest.raises(RuntimeError, match="positive-definite"):
+        compiled(Stack(finish=finish))(leaf(6, WIDTH))
+    assert len(copied) == DEPTH and NOTES.pop() == (6, WIDTH)

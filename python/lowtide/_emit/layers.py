@@ -85,7 +85,7 @@ class Layers:
         run, numbers = Run(path, nodes, [], [], first), dict[Tensor, int]()
         storages: list[Tensor] = []
 
-        def spell(value: Any) -> Hashable:
+        def spell(value: Any) -> Any:
             if isinstance(value, Tensor):
                 if value in numbers:
                     return numbers[value]

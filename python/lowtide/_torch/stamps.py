@@ -104,16 +104,18 @@ class Stamps:
         """Put the layers, and the inputs that it lacks, into its joint graph."""
         if not self._places:
             return
-        graph, added, gradients = joint.module.graph, lacking.add_inputs(joint), {}
+        graph, added = joint.module.graph, lacking.add_inputs(joint)
+        gradients: dict[fx.Node, fx.Node] = {}
         copies = {place: place.take_hidden(added) for place in self._places}
+        effects = {node for node in graph.nodes if not node.users}  # AOTAutograd has kept them.
         for call in [node for node in graph.nodes if node.target in (_FORWARD, _BACKWARD)]:
-            place = _places[call.args[0]]  # type: ignore[index]
+            place = _places[call.args[0]]
             place.replace(call, copies[place])
             if call.target is _BACKWARD:
                 made = ((node, place.stamp.gradients.get(i)) for i, node in place.hidden.items())
                 gradients |= {node: copies[place][each] for node, each in made if each}
         lacking.add_gradients(joint, gradients)
-        graph.eliminate_dead_code()
+        graph.eliminate_dead_code(lambda node: node in effects or node.is_impure())
 
 
 class _Stamp:

@@ -153,9 +153,10 @@ class Mover:
         if not isinstance(source, Source):
             return source
         if source not in self._moved:
-            old = [getattr(source, name) for name in _list_fields(type(source))]
+            kind: Any = type(source)
+            old = [getattr(source, name) for name in _list_fields(kind)]
             new = list(map(self, old))
-            self._moved[source] = None if all(map(operator.is_, old, new)) else type(source)(*new)
+            self._moved[source] = None if all(map(operator.is_, old, new)) else kind(*new)
         return self._moved[source] or source
 
     def move_check(self, check: Any) -> Any:
