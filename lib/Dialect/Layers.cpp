@@ -39,16 +39,37 @@ struct Definition {
   Count count;
 };
 
+/// The parser leaves a mark for an alias that it has yet to read.
+LogicalResult requireLocation(Operation *op) {
+  if (isa<OpaqueLoc>(op->getLoc()))
+    return op->emitOpError("is or is in a layer, so its location's alias must be above the graph");
+  return success();
+}
+
+/// Checks that each op of `block` can be copied, given that the values in `known` have been.
+LogicalResult verifyCopyable(Block &block, DenseSet<Value> &known) {
+  known.insert_range(block.getArguments());
+  for (Operation &op : block) {
+    if (op.getNumSuccessors() > 0 || isa<LayerOp>(op))
+      return op.emitOpError("cannot appear in a layer");
+    if (!llvm::all_of(op.getOperands(), [&](Value operand) { return known.contains(operand); }))
+      return op.emitOpError("uses a value that its layer has not taken or defined before it");
+    for (Region &region : op.getRegions())
+      for (Block &inner : region)
+        if (failed(verifyCopyable(inner, known)))
+          return failure();
+    known.insert_range(op.getResults());
+  }
+  return success();
+}
+
 LogicalResult verifyBody(LayerOp run) {
   Block &body = run.getBody().front();
   if (body.empty() || !isa<YieldOp>(body.back()))
     return run.emitOpError("must end with a tide.yield");
-  WalkResult walked = body.walk([&](Operation *op) {
-    if (op->getNumSuccessors() == 0 && !isa<LayerOp>(op))
-      return WalkResult::advance();
-    return WalkResult(op->emitOpError("cannot appear in a layer"));
-  });
-  return failure(walked.wasInterrupted());
+  DenseSet<Value> known;
+  return success(succeeded(verifyCopyable(body, known)) &&
+                 llvm::all_of(body, [](Operation &op) { return succeeded(requireLocation(&op)); }));
 }
 
 /// Gives a copy of an op in a layer the name and the random numbers that it has in `run`.
@@ -87,8 +108,10 @@ public:
 
 private:
   LogicalResult admit(LayerOp run) {
-    if (failed(run->getName().verifyInvariants(run)))
+    if (failed(run->getName().verifyInvariants(run)) || failed(requireLocation(run)))
       return failure();
+    for (NamedAttribute unknown : run->getDiscardableAttrs())
+      return run.emitOpError("has no attribute ") << unknown.getName();
     Definition &layer = layers[run.getNameAttr()];
     if (run.getBody().empty() == (layer.body == nullptr))
       return run.emitOpError("needs a body in the first run of ")
@@ -122,7 +145,7 @@ private:
     for (Operation &op : body.without_terminator())
       adapt(builder.clone(op, copies), run);
     for (OpResult result : run->getResults()) {
-      Value made = copies.lookupOrDefault(body.back().getOperand(result.getResultNumber()));
+      Value made = copies.lookup(body.back().getOperand(result.getResultNumber()));
       if (made.getDefiningOp<LayerOp>())
         return run.emitOpError("uses a value before it is defined");
       result.replaceAllUsesWith(made);

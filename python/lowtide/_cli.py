@@ -33,8 +33,8 @@ def run() -> NoReturn:
     @atexit.register  # Before PyTorch is imported, and so it runs after all of PyTorch's own.
     def leave() -> None:
         for status in statuses:
-            sys.stdout.flush()
-            sys.stderr.flush()
+            for stream in filter(None, (sys.stdout, sys.stderr)):
+                stream.flush()
             os._exit(status)
 
     statuses.append(main())

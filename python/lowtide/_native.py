@@ -1,11 +1,13 @@
 """Finds the compiled parts, and the source of those that may have to be built."""
 
 import ctypes
+import fcntl
 import os
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parent
 _CLOSE_ON_EXEC = 1
+_FIRST_OWN_DESCRIPTOR = 3
 
 
 def find(name: str) -> Path:
@@ -28,4 +30,7 @@ def create_memory_file(name: str) -> int:
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return descriptor
+    try:  # Where a standard stream is closed, it has that number, and a child would mistake it.
+        return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _FIRST_OWN_DESCRIPTOR)
+    finally:
+        os.close(descriptor)

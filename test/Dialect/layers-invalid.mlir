@@ -65,6 +65,36 @@ tide.graph version 2 {
 
 // -----
 
+tide.graph version 2 {
+  tide.layer "a"() : () -> () {
+    // expected-error @+1 {{uses a value that its layer has not taken or defined before it}}
+    %v = tide.view %v <[4]> : tensor<4xf32> to tensor<4xf32>
+    tide.yield
+  }
+  tide.end_forward
+}
+
+// -----
+
+tide.graph version 2 {
+  %x = tide.input 0 <[4]> : tensor<4xf32>
+  %y = tide.layer "a"() : () -> tensor<4xf32> {
+    // expected-error @+1 {{uses a value that its layer has not taken or defined before it}}
+    tide.yield %x : tensor<4xf32>
+  }
+  tide.end_forward
+}
+
+// -----
+
+tide.graph version 2 {
+  // expected-error @+1 {{has no attribute "first_steam"}}
+  tide.layer "a"() {first_steam = 1} : () -> () { tide.yield }
+  tide.end_forward
+}
+
+// -----
+
 // Each run is verified with its own operands.
 tide.graph version 2 {
   %long = tide.input 0 <[4] strides [2]> : tensor<4xf32>

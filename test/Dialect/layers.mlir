@@ -1,5 +1,9 @@
 // RUN: lowtide-opt %s --mlir-print-debuginfo --mlir-print-local-scope | FileCheck %s
 // RUN: lowtide-opt %s --tide-plan | FileCheck %s --check-prefix=PLAN
+// RUN: sed -e 's/loc("blocks.1")$/loc(#late)/' -e '$a #late = loc("blocks.1")' %s \
+// RUN:   | not lowtide-opt 2>&1 | FileCheck %s --check-prefix=LATE
+
+// LATE: its location's alias must be above the graph
 
 // CHECK-NOT: tide.layer
 // CHECK: %[[X:.*]] = tide.input 0

@@ -80,6 +80,12 @@ def test_a_budget_error_explains_itself():
     assert str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)
 
 
+def test_the_command_ends_with_its_output_closed(graph):
+    line = 'exec "$0" -m lowtide explain "$1" >&-'
+    done = subprocess.run(["sh", "-c", line, sys.executable, graph], timeout=60, check=False)
+    assert done.returncode == 0
+
+
 def test_names_stay_text(graph, command):
     found = json.loads(command("explain", graph, "--json")[1])
     assert any(HOSTILE in row["module"] for row in found["modules"])

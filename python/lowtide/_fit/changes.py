@@ -28,7 +28,7 @@ def find_changes(recipe: Recipe, report: Callable[[str], None]) -> list[Change]:
     for flags, changed in _list_candidates(recipe, report):
         if any(earlier <= set(flags) for earlier in fitting):
             continue
-        report(f"trying {' '.join(flags)}")
+        report(f"trying {' '.join(flag or '--host-budget' for flag in flags)}")
         try:
             plan = changed.question.answer("auto") if changed.question.may_fit() else None
         except (BudgetError, UnplannableError, ValueError):
