@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lowtide
 from lowtide._torch import aot, repeats, stamps
-from support import assert_agrees, assert_same_gradients, compiled, leaf
+from support import assert_agrees, assert_same_gradients, compiled, leaf, run_opt
 
 WIDTH, DEPTH = 8, 4
 
@@ -74,7 +74,8 @@ def test_the_graph_file_is_that_of_a_whole_trace(call, dynamic, copied, monkeypa
     for block in model.blocks:
         block.rate = 0.25
     stamped = write()
-    assert len(copied) == DEPTH and "blocks.2" in stamped
+    unrolled = run_opt(lowtide.plans()[-1], "--mlir-print-debuginfo")
+    assert len(copied) == DEPTH and "blocks.2.linear" in unrolled
     monkeypatch.setattr(repeats, "LEAST_REPEATS", DEPTH + 1)
     assert write() == stamped and len(copied) == DEPTH
 

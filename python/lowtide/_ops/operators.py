@@ -103,6 +103,11 @@ def list_defaults(op: OpOverload) -> dict[str, Any]:
     }
 
 
+def arrange(op: OpOverload, given: dict[str, Any]) -> tuple[Any, ...]:
+    """All its arguments in the order of the schema, from some of them by name."""
+    return tuple(given.get(name, default) for name, default in list_defaults(op).items())
+
+
 def check_supported(op: OpOverload, args: tuple[Any, ...]) -> None:
     updates_statistics = op is aten.native_batch_norm.default and args[3] is not None and args[5]
     if schema(op).is_mutable or updates_statistics:

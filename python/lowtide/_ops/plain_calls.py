@@ -64,7 +64,7 @@ def _hide_later_keys(sample: Sample) -> Sample:
 
 
 def _call(op: OpOverload, given: dict[str, Any]) -> list[Any]:
-    return trials.call(op, [given.get(*each) for each in operators.list_defaults(op).items()])
+    return trials.call(op, list(operators.arrange(op, given)))
 
 
 def _run_forward(op: OpOverload, given: dict[str, Any]) -> dict[str, Any]:

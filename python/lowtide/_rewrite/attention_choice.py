@@ -151,7 +151,7 @@ class _Rewriter:
         given |= {name: forward.argument(name) for name in ("dropout_p", "is_causal", "scale")}
         state = _describe_state(kernel, query)
         results = [result, state["logsumexp"], *[None] * 4, *list(state.values())[1:], None]
-        args = _arrange(op, given | {"compute_log_sumexp": True})
+        args = operators.arrange(op, given | {"compute_log_sumexp": True})
         self.changes[forward] = [*nodes, replace(forward, op=op, args=args, results=results)]
         if backward is not None:
             lengths = {"max_q": query.sizes[2], "max_k": given["key"].sizes[2]}
@@ -175,7 +175,7 @@ class _Rewriter:
                 _copy(after, backward, new, old)
             results.append(new)
         given = given | {"grad_out": backward.args[0], "out": backward.argument("out")}
-        call = replace(backward, op=op, args=_arrange(op, given), results=results)
+        call = replace(backward, op=op, args=operators.arrange(op, given), results=results)
         self.changes[backward] = [call, *after]
 
     def find_grouped(self, tensor: Tensor, backward: Node | None, position: int) -> _Grouped | None:
@@ -232,10 +232,6 @@ def _copy(nodes: list[Node], near: Node, source: Tensor, result: Tensor) -> Tens
     args = (source, result.dtype, None, None, None, False, None)
     nodes.append(replace(near, op=aten._to_copy.default, args=args, results=[result]))
     return result
-
-
-def _arrange(op: _torch.OpOverload, given: dict[str, Any]) -> tuple[Any, ...]:
-    return tuple(given.get(*each) for each in operators.list_defaults(op).items())
 
 
 def _describe_state(kernel: str, query: Tensor) -> dict[str, Tensor]:

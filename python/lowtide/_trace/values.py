@@ -90,7 +90,7 @@ class Values:
     def arguments(
         self, op: _torch.OpOverload, given: dict[str, Any], result: object = None
     ) -> tuple[Any, ...]:
-        values = (fold_conjugate(given.get(*each)) for each in operators.list_defaults(op).items())
+        values = map(fold_conjugate, operators.arrange(op, given))
         return tuple(
             self.read_complex(value, result) if isinstance(value, complex) else self.argument(value)
             for value in values

@@ -40,9 +40,8 @@ class Checker(TorchDispatchMode):
         results = op(*args, **(kwargs or {}))
         is_plain = all(t.layout == torch.strided for t in tensors_of((args, kwargs, results)))
         if is_plain and not op._schema.is_mutable and not operators.is_view(op):
-            defaults = operators.list_defaults(op)
-            given = dict(zip(defaults, args, strict=False)) | (kwargs or {})
-            self.check(op, [given.get(*each) for each in defaults.items()], results)
+            given = dict(zip(operators.list_defaults(op), args, strict=False)) | (kwargs or {})
+            self.check(op, list(operators.arrange(op, given)), results)
         return results
 
     def check(self, op: Any, args: list[Any], results: Any) -> None:

@@ -14,8 +14,6 @@ from lowtide._torch.copies.operands import Operands, UnlikeError, read_version, 
 from lowtide._torch.copies.watch import LAYER, Mover, Watch, find_root, is_within
 from lowtide._torch.stamps import imitate_input
 
-"""The path and the class of each module that is running, by a key for its call."""
-
 
 class Call:
     """A call of a layer. Two that may leave the same nodes have equal keys."""

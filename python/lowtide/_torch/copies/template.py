@@ -89,7 +89,8 @@ class Template:
         """Guard on a layer that it suits, and return the graph's input for each of its tensors."""
         watch, output = self._watch, call.tx.output
         move, inputs = watch.find_mover(self.record.root, call.root), {}
-        held = {way: n for n, way in self._weights.items() if single_call.is_traced(output)}
+        is_single = single_call.is_traced(output)
+        held = {way: node for node, way in self._weights.items()} if is_single else {}
         for source, value in self._read.items():
             if isinstance(value, Tensor):
                 weight = watch.find_value(move(source))
@@ -103,7 +104,7 @@ class Template:
         watch.reads.update(map(move, self._read))
         watch.touched += self._others.values()
         for guard in self._guards:
-            if _is_copied(guard, single_call.is_traced(output)):
+            if _is_copied(guard, is_single):
                 source = move(guard.originating_source)
                 own = source.make_guard(move.move_check(guard.create_fn))
                 own.user_stack = guard.user_stack
